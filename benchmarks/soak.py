@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.e2e.test_layouts import LAYOUTS
+from tests.gpu import machine
 from tests.harness import Job
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "move": signal.SIGTERM}
@@ -48,23 +49,24 @@ def burst(job, chance, layout):
     return list(struck.values())
 
 
-def soak(layout, faults, seed, scratch):
+def soak(layout, faults, seed, scratch, env=None):
     """Returns the faults by kind and the incidents. Raises if the job hangs, loses a step or differs by a bit."""
     chance, kinds = random.Random(f"{seed} {layout}"), Counter()
-    with Job(scratch / "faults", "train_layout.py", layout, 10**6, flags=["--spares", 2, "--hang-timeout", 2]) as job:
+    flags = ["--spares", 2, "--hang-timeout", 2]
+    with Job(scratch / "faults", "train_layout.py", layout, 10**6, flags=flags, env=env) as job:
         job.await_step(0, spares=1)
         while kinds.total() < faults:
             kinds.update(burst(job, chance, layout))
-        return kinds, finish_and_compare(job, layout, scratch)
+        return kinds, finish_and_compare(job, layout, scratch, env)
 
 
-def finish_and_compare(job, layout, scratch):
+def finish_and_compare(job, layout, scratch, env=None):
     job.set_gate(0)
     held = job.await_status(lambda now: now.state == "running", "the last recovery")
     epochs = held.step // STEPS_IN_EPOCH + 20  # beyond wherever it has stopped
     (job.out / "last-epoch").write_text(str(epochs - 1))
     job.set_gate(None)
-    job.wait().assert_same_as(Job(scratch / "plain", "train_layout.py", layout, epochs, plain=True).wait())
+    job.wait().assert_same_as(Job(scratch / "plain", "train_layout.py", layout, epochs, plain=True, env=env).wait())
     return job.assert_lossless(["live", "memory"])
 
 
@@ -73,8 +75,11 @@ def main():
     parser.add_argument("--faults", type=int, default=1001, help="in all")
     parser.add_argument("--jobs", type=int, default=3, help="how many run at once")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--layouts", nargs="+", default=LAYOUTS, choices=LAYOUTS)
+    parser.add_argument("--layouts", nargs="+", choices=sorted({*LAYOUTS, *machine.LAYOUTS}))
+    parser.add_argument("--gpu", action="store_true", help="on CUDA and NCCL; simulated if there is no GPU")
     options = parser.parse_args()
+    options.layouts = options.layouts or (machine.LAYOUTS if options.gpu else LAYOUTS)
+    env = machine.environment(gpus=6) if options.gpu else None
     scratch, kinds, recoveries = Path(tempfile.mkdtemp(prefix="samestep-soak-")), Counter(), Counter()
     print(f"The jobs' logs are in {scratch}", flush=True)
     # A compiled replacement takes ten times as long to get ready, so those layouts get a third as many faults.
@@ -82,7 +87,7 @@ def main():
 
     def run(layout):
         faults = math.ceil(options.faults * shares[layout] / sum(shares.values()))
-        struck, incidents = soak(layout, faults, options.seed, scratch / layout)
+        struck, incidents = soak(layout, faults, options.seed, scratch / layout, env)
         rungs = Counter(incident["recovery"] for incident in incidents)
         print(f"{layout}: {dict(struck)} -> {dict(rungs)}; no step lost, same bits", flush=True)
         return struck, rungs

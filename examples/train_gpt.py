@@ -67,6 +67,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="any file (default: the Python language reference)")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--layout", choices=["ddp", "hsdp", "fsdp"], default="ddp")
+    parser.add_argument(
+        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if each rank has one"
+    )
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--context", type=int, default=64)
@@ -77,10 +80,15 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def start_ranks() -> torch.device:
+def start_ranks(kind: str = "auto") -> torch.device:
+    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if kind == "cuda" and not gpus:
+        raise SystemExit("--device cuda: torch finds no GPU")
+    if kind == "cuda" or (kind == "auto" and gpus >= local_ranks):
+        if gpus < local_ranks:  # ranks can share a GPU if NCCL takes them for hosts of their own
+            os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
         torch.cuda.set_device(device)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -107,7 +115,9 @@ def parallelize(model: GPT, layout: str, device: torch.device) -> nn.Module:
 
 def main() -> None:
     options = parse_options()
-    device = start_ranks()
+    device = start_ranks(options.device)
+    if dist.get_rank() == 0:
+        print(f"training on {device.type} with {dist.get_backend()}")
     torch.manual_seed(0)
     model = parallelize(GPT(options.width, options.layers, options.context).to(device), options.layout, device)
     torch.manual_seed(1 + dist.get_rank())  # for dropout

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -116,6 +117,9 @@ class Job:
             return status.state == "running" and status.step >= step and sum(s.ready for s in status.spares) >= spares
 
         return self.await_status(has_come, f"step {step}")
+
+    def kill(self, rank):
+        os.kill(self.status().ranks[rank].pid, signal.SIGKILL)
 
     def set_gate(self, step):
         assert ask(self.run, Gate(step))

@@ -39,7 +39,7 @@ def every_moment(layout):
     add("spare copying", 3, after=first)
     add("halting", 1, after=add("forward", 0, 17))
     add("rejoining", 2, after=add("tail", 3, 18))
-    if layout in WITH_TWINS and layout != "hsdp":  # there the donor is the only twin
+    if layout.partition(":")[0] in WITH_TWINS and layout != "hsdp":  # there the donor is the only twin
         add("donating", 1, after=add("forward", 0, 19))
     add("backward", 0, 21, **{"with": 1})
     # A worker dies while another is being moved.

@@ -22,6 +22,10 @@ def assert_logged_once(job, plain):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_hugging_face_ends_with_the_same_bits(kind, oracle, tmp_path):
+    check_hugging_face(kind, oracle, tmp_path)
+
+
+def check_hugging_face(kind, oracle, out, **options):
     plan = [
         fault("accumulating", 1, 0),
         fault("backward", 2, 3),
@@ -34,7 +38,8 @@ def test_hugging_face_ends_with_the_same_bits(kind, oracle, tmp_path):
         fault("saving", 2, 20),
         fault("end", 0),
     ]
-    job, plain = Job(tmp_path, "train_hf.py", kind, flags=SPARE, plan=plan).wait(), oracle("train_hf.py", kind)
+    plain = oracle("train_hf.py", kind, **options)
+    job = Job(out, "train_hf.py", kind, flags=SPARE, plan=plan, **options).wait()
     incidents = job.assert_same_as(plain).assert_lossless()
     assert [incident["kind"] for incident in incidents].count("planned") == 1
     assert_logged_once(job, plain)
@@ -58,6 +63,10 @@ def test_hugging_face_with_a_stream_that_rank_0_deals_out(oracle, tmp_path):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "manual"])
 def test_lightning_ends_with_the_same_bits(kind, oracle, tmp_path):
+    check_lightning(kind, oracle, tmp_path)
+
+
+def check_lightning(kind, oracle, out, **options):
     epoch = 13 if kind == "manual" else 7
     plan = [
         fault("accumulating", 1, 0),
@@ -72,7 +81,8 @@ def test_lightning_ends_with_the_same_bits(kind, oracle, tmp_path):
         fault("end", 0),
     ]
     script = "train_lightning.py"
-    job, plain = Job(tmp_path, script, kind, flags=SPARE, plan=plan).wait(), oracle(script, kind)
+    plain = oracle(script, kind, **options)
+    job = Job(out, script, kind, flags=SPARE, plan=plan, **options).wait()
     incidents = job.assert_same_as(plain).assert_lossless()
     assert [incident["kind"] for incident in incidents].count("planned") == 1
     assert_logged_once(job, plain)

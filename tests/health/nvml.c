@@ -6,6 +6,7 @@
 
 enum { OK = 0, BAD_ARGUMENT = 2, NOT_SUPPORTED = 3, LOST = 15, LINKS = 2 };
 typedef struct { char old_id[16]; unsigned domain, bus, device; } Pci;
+typedef struct { unsigned long long total, free, used; } Memory;
 
 static long long value(long gpu, const char *name, long long otherwise) {
     char path[4096];
@@ -40,6 +41,15 @@ int nvmlDeviceGetPciInfo_v3(long handle, Pci *pci) { ANSWER(pci->bus, "bus", 0);
 int nvmlDeviceGetUUID(long handle, char *text, unsigned size) { snprintf(text, size, "GPU-%08ld", handle - 1); return OK; }
 int nvmlDeviceGetTemperature(long handle, int sensor, unsigned *c) { ANSWER(*c, "temperature", 55); return OK; }
 int nvmlDeviceGetTemperatureThreshold(long handle, int kind, unsigned *c) { ANSWER(*c, "slowdown", kind == 1 ? 89 : 95); return OK; }
+
+int nvmlDeviceGetComputeMode(long handle, int *mode) { ANSWER(*mode, "compute_mode", 0); return OK; }
+
+int nvmlDeviceGetMemoryInfo(long handle, Memory *memory) {
+    memory->total = 80ULL << 30;
+    ANSWER(memory->used, "used_bytes", 0);
+    memory->free = memory->total - memory->used;
+    return OK;
+}
 
 /* Only under its old name, as before driver 535. */
 int nvmlDeviceGetCurrentClocksThrottleReasons(long handle, unsigned long long *bits) { ANSWER(*bits, "throttle", 0); return OK; }

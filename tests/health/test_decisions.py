@@ -105,8 +105,8 @@ def test_a_restart_needs_no_spare_and_a_verdict_outlives_the_coordinator():
 def test_a_shunned_gpu_is_a_last_resort():
     devices = Devices(["a", "b", "c"], workers=1)
     devices.shunned |= {"a", "b"}
-    assert (devices.count_free(), devices.assign("first", 0, is_first=True)[0]) == (1, "c")
-    assert (devices.count_free(), devices.assign("second", 0, is_first=False)[0]) == (0, "b")
+    assert (devices.count_free(), devices.assign("first", 0, is_first=True).gpu) == (1, "c")
+    assert (devices.count_free(), devices.assign("second", 0, is_first=False).gpu) == (0, "b")
 
 
 def work(world, seconds, work_s, role=lambda rank: 0):

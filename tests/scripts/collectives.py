@@ -31,6 +31,9 @@ def eager(x):
     dist.all_to_all_single(exchanged := blanks(1)[0], x)
     dist.all_to_all(swapped := blanks(), gathered)
     dist.gather(x, collected := blanks() if rank == 0 else None, 0)
+    whole = torch.cat(blanks()) if rank == 0 else None
+    if hasattr(dist, "gather_single"):  # from torch 2.14
+        dist.gather_single(x, whole, 0)
     dist.scatter(share := blanks(1)[0], gathered if rank == 1 else None, 1)
     dist.all_reduce_coalesced(together := [x.clone(), x * 2])
     with dist._coalescing_manager() as _:
@@ -43,7 +46,7 @@ def eager(x):
         dist.all_reduce(summed, group=pair)
     dist.all_gather_object(objects := [None] * size, {"rank": rank})
     return [summed, sent, reduced if rank == 0 else None, gathered, flat, scattered, from_list, exchanged, swapped,
-            collected, share, together, coalesced, later, future, objects]  # fmt: skip
+            collected, whole, share, together, coalesced, later, future, objects]  # fmt: skip
 
 
 def point_to_point(x):

@@ -6,8 +6,10 @@ import importlib
 import json
 import os
 import signal
+import socket
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -47,7 +49,12 @@ def strike(moment, step=None):
             continue
         if is_alone() != moment.startswith("spare") or ("after" in fault and not has_fired(fault["after"])):
             continue
+        if RANK in fault.get("once_waiting", ()) and not has_fired(index):
+            threading.Thread(target=tell_when_waiting, args=[index], daemon=True).start()
         if fault["rank"] == RANK and (fault.get("always") or not has_fired(index)):
+            while not all((OUT / f"waiting-{index}-{rank}").exists() for rank in fault.get("once_waiting", ())):
+                member().progress.ticks += 1
+                time.sleep(0.01)
             (OUT / f"fired-{index}").write_text(json.dumps({"pid": os.getpid(), "time": time.time()}))
             if "with" in fault:
                 os.kill(int((OUT / f"pid-{fault['with']}").read_text()), signal.SIGKILL)
@@ -55,6 +62,15 @@ def strike(moment, step=None):
         if fault["action"] == "move" and RANK == 0 and not (OUT / f"moving-{index}").exists():
             (OUT / f"moving-{index}").touch()
             await_wish()
+
+
+def tell_when_waiting(index):
+    """So that the fault finds this rank inside a collective, and not on its way there."""
+    before = None
+    while (vitals := member().vitals()) != before or not vitals.waiting:
+        before = vitals
+        time.sleep(0.05)
+    (OUT / f"waiting-{index}-{RANK}").touch()
 
 
 def await_wish():
@@ -75,6 +91,24 @@ def kill_node():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def hear_halts_late():
+    control = member().control
+    hear = control.on_halt
+
+    def hear_late(generation):
+        time.sleep(1)  # as on a busy node
+        hear(generation)
+
+    control.on_halt = hear_late
+
+
+def cut_simulated_nccl():
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError), socket.fromfd(int(name), socket.AF_UNIX, socket.SOCK_STREAM) as sock:
+            if "simnccl" in repr([sock.getsockname(), sock.getpeername()]):
+                sock.shutdown(socket.SHUT_RDWR)
+
+
 def fail():
     raise ValueError(f"planned failure on rank {RANK}")
 
@@ -89,13 +123,15 @@ ACTIONS = {
     "raise": fail,
     "move": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "stop job": stop_job,
+    "hear halts late": hear_halts_late,
+    "cut nccl": cut_simulated_nccl,
 }
 
 
 def watch_inner_moments(job):
     """Moments that lie inside samestep, where a script has no line of its own."""
     if "GLOO_TIMEOUT_S" in os.environ:  # stands in for half an hour
-        from samestep._groups.fabric import Lane
+        from samestep._groups.lanes import Lane
 
         Lane.patience = timedelta(seconds=float(os.environ["GLOO_TIMEOUT_S"]))
     if not PLAN:
@@ -104,6 +140,7 @@ def watch_inner_moments(job):
         from samestep._groups import traffic
 
         traffic.LOG_BYTES = int(os.environ["LOG_BYTES"])
+    from samestep._groups import nccl
     from samestep._state import transfer
     from samestep._worker import member as member_module
     from samestep._worker import vote
@@ -122,6 +159,7 @@ def watch_inner_moments(job):
         setattr(owner, name, wrapped)
 
     around(vote, "cast", "before vote", "after vote")
+    around(nccl.Communicator, "connect", "connecting")
     around(transfer, "describe", "donating")
     around(Restorer, "install", "spare copying")
     around(member_module.Member, "_go_on", "rejoining")

@@ -1,4 +1,7 @@
-"""One small model in every parallel layout, on four ranks (DDP, FSDP and ZeRO take any number)."""
+"""One small model in every parallel layout, on four ranks (DDP, FSDP and ZeRO take any number).
+
+A layout's name may go on with options, as in `ddp:scaler:fused`.
+"""
 
 import os
 from dataclasses import dataclass
@@ -22,18 +25,25 @@ class Setup:
     backward: object = lambda loss: loss.backward()
 
 
-def start_ranks():
+def start_ranks(binds_device=False):
+    """A rank that binds its GPU to the group never makes it the current device."""
     device = torch.device(os.environ.get("DEVICE", "cpu"))
-    if device.type == "cuda":
-        # Ranks may share a GPU if NCCL takes them for hosts of their own.
-        os.environ.update(
-            NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", CUBLAS_WORKSPACE_CONFIG=":4096:8"
-        )
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if device.type == "cpu":
+        dist.init_process_group("gloo")
+        return device
+    share_gpus()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if not binds_device:
         torch.cuda.set_device(device)
-        torch.use_deterministic_algorithms(True)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl", device_id=device if binds_device else None)
     return device
+
+
+def share_gpus():
+    """Ranks may share a GPU if NCCL takes them for hosts of their own."""
+    os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    torch.use_deterministic_algorithms(True)
 
 
 def block():
@@ -67,7 +77,7 @@ def summing_over(group, model):
     return backward
 
 
-def build(layout, device):
+def build(layout, device, options=()):
     rank, size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     model = nn.Sequential(block(), block(), block(), block()).to(device)
@@ -97,7 +107,11 @@ def build(layout, device):
         run = model = torch.compile(model, backend="aot_eager")
 
     def loss(x):
-        return run(x).square().mean()
+        with torch.autocast(device.type, torch.bfloat16, enabled="bf16" in options):
+            value = run(x).float().square().mean()
+        if "indexing" in options:  # on a GPU, NaN makes this a device-side assert
+            value = value * torch.ones(1, device=device)[(value.detach() * 0).long().view(1)].sum()
+        return value
 
     if layout == "ep":
         model = model[2 * (rank % 2) : 2 * (rank % 2) + 2]
@@ -112,7 +126,8 @@ def build(layout, device):
             for param in model.parameters() if layout == "pp" else []:
                 dist.all_reduce(param.grad, group=mesh["dp"].get_group())
 
-    return Setup(model, optimizer or torch.optim.AdamW(model.parameters(), lr=1e-3), loss, shard, backward)
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=1e-3, fused="fused" in options or None)
+    return Setup(model, optimizer, loss, shard, backward)
 
 
 def routing(expert, group):

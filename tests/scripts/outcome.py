@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 
 import torch
 from faults import OUT, RANK
@@ -39,3 +40,6 @@ def announce():
 
 def save(**state):
     (OUT / f"final-{RANK}.json").write_text(json.dumps(describe(state)))
+    if simulator := sys.modules.get("_simgpu"):
+        contexts = [index for index in range(torch.cuda.device_count()) if simulator.has_context(index)]
+        (OUT / f"simulator-{RANK}.json").write_text(json.dumps({"contexts": contexts, **simulator.counters()}))

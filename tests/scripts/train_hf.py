@@ -18,7 +18,7 @@ from transformers import (
 )
 from transformers.trainer_utils import get_last_checkpoint
 
-kind = sys.argv[1]
+kind, on_gpu = sys.argv[1], os.environ.get("DEVICE") == "cuda"
 set_seed(1)
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 model = LlamaForCausalLM(LlamaConfig(vocab_size=64, attention_dropout=0.1, **sizes))
@@ -78,7 +78,7 @@ class Average(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         self.updates += 1
         first = next(model.parameters()).detach()
-        self.weights.mul_(0.9).add_(getattr(first, "to_local", lambda: first)().sum())
+        self.weights.mul_(0.9).add_(getattr(first, "to_local", lambda: first)().sum().cpu())
 
     def on_log(self, args, state, control, logs, **_):
         self.losses.append(logs.get("loss"))
@@ -93,13 +93,15 @@ class Saving(Trainer):
 more = {
     "ddp": {"num_train_epochs": 4, "load_best_model_at_end": True, "eval_on_start": True},
     "fsdp": {"num_train_epochs": 4, "save_only_model": True},
+    "accelerate fsdp": {"num_train_epochs": 4, "fsdp": True, "fsdp_config": {"version": 2}},
     "resumed": {"num_train_epochs": 6, "restore_callback_states_from_checkpoint": True},
     "stream": {"max_steps": 24, "load_best_model_at_end": True},
 }[kind]
 arguments = TrainingArguments(
     output_dir="saved",
-    use_cpu=True,
-    ddp_backend="gloo",
+    use_cpu=not on_gpu,
+    ddp_backend="nccl" if on_gpu else "gloo",
+    bf16=on_gpu,
     per_device_train_batch_size=2,
     per_device_eval_batch_size=2,
     gradient_accumulation_steps=2,

@@ -12,17 +12,19 @@ import torch.distributed as dist
 import samestep
 
 STEPS_IN_EPOCH = 4
-layout, epochs = sys.argv[1], int(sys.argv[2])
+layout, *options = sys.argv[1].split(":")
+epochs = int(sys.argv[2])
 faults.strike("before groups")
-device = layouts.start_ranks()
+device = layouts.start_ranks(binds_device="device_id" in options)
 faults.strike("set-up")
 faults.strike("spare set-up")
-setup = layouts.build(layout, device)
+setup = layouts.build(layout, device, options)
 model, optimizer = setup.module, setup.optimizer
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
 totals = {"loss": 0.0, "evaluations": []}
 torch.manual_seed(100 + setup.data_shard)
-job = samestep.attach(model=model, optimizer=optimizer, scheduler=scheduler, totals=totals)
+scaler = torch.amp.GradScaler(device.type, growth_interval=3) if "scaler" in options else None
+job = samestep.attach(model=model, optimizer=optimizer, scheduler=scheduler, totals=totals, scaler=scaler)
 faults.watch_inner_moments(job)
 if not layout.startswith("compiled"):
     blocks = [module for module in model.modules() if isinstance(module, torch.nn.GELU)]
@@ -40,9 +42,17 @@ def train_step(batch):
     batch.mul_(0.5)
     loss = setup.loss(batch)
     faults.strike("forward", job.steps_done)
-    setup.backward(loss)
+    if scaler:
+        overflows = job.steps_done % 8 == 0 and job.steps_done > 0  # the scaler then skips the update
+        setup.backward(scaler.scale(loss * (float("inf") if overflows else 1.0)))
+    else:
+        setup.backward(loss)
     faults.strike("backward", job.steps_done)
-    optimizer.step()
+    if scaler:
+        scaler.step(optimizer)
+        scaler.update()
+    else:
+        optimizer.step()
     scheduler.step()
     optimizer.zero_grad()
     faults.strike("tail", job.steps_done)
@@ -86,7 +96,8 @@ for epoch in job.iterate(range(epochs)):
         break  # how a soak ends its job
 
 faults.strike("before saving")
-outcome.save(model=model, optimizer=optimizer, scheduler=scheduler, totals=totals, steps=job.steps_done)
+scaled = {"scaler": scaler} if scaler else {}
+outcome.save(model=model, optimizer=optimizer, scheduler=scheduler, totals=totals, steps=job.steps_done, **scaled)
 dist.barrier()
 faults.strike("end")
 dist.destroy_process_group()

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanAbsoluteError
 
-kind = sys.argv[1]
+kind, device = sys.argv[1], os.environ.get("DEVICE", "cpu")
 L.seed_everything(1)
 
 
@@ -109,7 +109,8 @@ stopping = EarlyStopping("held_out", min_delta=1e9, patience=100)
 best = Saving(monitor="held_out", save_top_k=2, save_last=True)
 periodic = Saving(every_n_train_steps=5, filename="every-{step}")
 trainer = L.Trainer(
-    accelerator="cpu",
+    accelerator=device,
+    precision="16-mixed" if (device, kind) == ("cuda", "ddp") else None,  # which brings a GradScaler
     devices=4,
     strategy=ModelParallelStrategy(4, 1) if kind == "fsdp" else "ddp",
     max_epochs=6 if "RESUME" in os.environ else 4,

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given, strategies
 
-from samestep._agent.devices import Devices
+from samestep._agent.devices import Devices, GpuView
 from samestep._core import watch
 from samestep._core.coordinator import Coordinator
 from samestep._core.effects import Send
@@ -138,8 +138,10 @@ def test_survivors_of_a_long_wait_are_not_taken_for_stuck(seed):
 
 def test_a_replacement_gets_a_free_gpu_at_its_local_rank():
     devices = Devices(["a", "b", "c"], workers=2)
-    assert [devices.assign(f"first{rank}", rank, is_first=True) for rank in range(2)] == [["a", "b", "c"]] * 2
+    first = [devices.assign(f"first{rank}", rank, is_first=True) for rank in range(2)]
+    assert first == [GpuView("a", 0, None), GpuView("b", 1, None)]
+    assert devices.views_for_replacements(1) == {GpuView("c", 0, "c,b,a"), GpuView("c", 1, "a,c,b")}
     devices.release("first0")
-    assert devices.assign("spare", 0, is_first=False)[0] == "c"
-    assert devices.assign("mover", 1, is_first=False)[1] == "a"
-    assert devices.assign("with none free", 0, is_first=False)[0] == "c"
+    assert devices.assign("spare", 0, is_first=False) == GpuView("c", 0, "c,b,a")
+    assert devices.assign("mover", 1, is_first=False) == GpuView("a", 1, "b,a,c")
+    assert devices.assign("with none free", 0, is_first=False).gpu == "c"

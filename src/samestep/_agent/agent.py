@@ -17,7 +17,8 @@ from samestep._agent.health import NodeHealth
 from samestep._agent.launch import STDERR, STDOUT, AgentSettings
 from samestep._agent.logs import Logs
 from samestep._agent.meetings import Meetings
-from samestep._agent.pool import Pool, Process
+from samestep._agent.pool import Pool
+from samestep._agent.process import Process
 from samestep._agent.store import Store
 from samestep._journal.run_directory import RunDirectory
 from samestep._net import addresses, streams
@@ -34,7 +35,7 @@ DISMISSAL_S = 10.0  # for a worker that only has to flush its files
 class Agent:
     def __init__(self, settings: AgentSettings, run: RunDirectory, id: str, secret: str, listen_on: str) -> None:
         self._settings, self._run, self._id, self._secret, self._listen_on = settings, run, id, secret, listen_on
-        self._devices = Devices(find_gpus(), settings.workers)
+        self._devices = Devices(find_gpus(), settings.workers, settings.virtual_local_rank)
         self._logs = Logs(settings.logs, settings.role, settings.run_id, run.path / "logs")
         self._uses_samestep = settings.uses_samestep()
         self._children = Children()
@@ -56,7 +57,7 @@ class Agent:
         settings, secret = self._settings, self._secret
         store_at = (settings.master_addr, settings.master_port) if settings.is_alone else (self._listen_on, 0)
         self._store = Store(self._children, *store_at)
-        self._pool = Pool(settings, self._id, self._children, lambda message: self.report(message))
+        self._pool = Pool(settings, self._id, self._children, self._devices, lambda message: self.report(message))
         self._checkpointer = Checkpointer(self._children, lambda message: self.report(message))
         workers, meetings, vaults = map(addresses.bind, (addresses.LOOPBACK, self._listen_on, self._listen_on))
         self._ports = Ports(door_port, addresses.port_of(vaults), addresses.port_of(meetings), self._store.port)
@@ -92,6 +93,7 @@ class Agent:
 
     def pulse(self) -> tuple[m.Sign, ...]:
         self._logs.echo()
+        self._pool.tend_gpus()
         if news := self._health.news():
             self.report(news)
         return tuple(process.sign() for process in self._pool.seated())
@@ -265,12 +267,12 @@ class Agent:
         variables = environment.of_rank(settings, layout, rank, self._logs.error_file(local_rank))
         is_first = order.start == m.Start.FIRST or rank not in self._launched
         self._health.make_way()
-        visible = self._devices.assign(order.worker, local_rank, is_first)
+        view = self._devices.assign(order.worker, local_rank, is_first)
         self._launched.add(rank)
-        if settings.virtual_local_rank:
-            variables["CUDA_VISIBLE_DEVICES"] = visible[local_rank] if visible else str(local_rank)
-        elif visible and not self._devices.is_usual(visible):
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+        if view:
+            variables |= view.variables
+        elif settings.virtual_local_rank:
+            variables["CUDA_VISIBLE_DEVICES"] = str(local_rank)
         self._uses_samestep |= order.start not in (m.Start.FIRST, m.Start.FROM_DUMP)
         script, *arguments = settings.command
         seating = m.Seating(
@@ -294,7 +296,7 @@ class Agent:
             line_pipe=self._logs.line_pipe,
         )
         try:
-            self._pool.seat(order.worker, seating, self._server.vaults[rank])
+            self._pool.seat(order.worker, seating, self._server.vaults[rank], view)
         except OSError as error:
             raise SamestepError(f"can't start {error.filename or script}: {error.strerror}") from None
 

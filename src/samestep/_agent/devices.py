@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 
 def find_gpus() -> list[str]:
@@ -18,16 +19,30 @@ def find_gpus() -> list[str]:
     return [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
 
 
+@dataclass(frozen=True)
+class GpuView:
+    """How a process sees the GPUs. It is fixed once the process has started CUDA."""
+
+    gpu: str  # its own
+    index: int  # of that GPU, in the process
+    visible: str | None  # CUDA_VISIBLE_DEVICES, or None if the node's own setting serves
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {} if self.visible is None else {"CUDA_VISIBLE_DEVICES": self.visible}
+
+
 class Devices:
-    def __init__(self, gpus: Sequence[str], workers: int) -> None:
+    def __init__(self, gpus: Sequence[str], workers: int, shows_one_gpu: bool = False) -> None:
         self.gpus = list(gpus)
+        self._shows_one_gpu = shows_one_gpu
         self.shunned: set[str] = set()  # a last resort
         self._free = self.gpus[workers:]
         self._held: dict[str, str] = {}  # by worker
         self._last = dict(enumerate(self.gpus[:workers]))  # by local rank
 
-    def assign(self, worker: str, local_rank: int, is_first: bool) -> list[str] | None:
-        """The worker's list of visible GPUs, or None if there are too few to tell workers apart."""
+    def assign(self, worker: str, local_rank: int, is_first: bool) -> GpuView | None:
+        """Returns None if there are too few GPUs to tell workers apart."""
         if local_rank not in self._last:
             return None
         # The GPU that has been free for longest, which keeps the one just vacated for last.
@@ -36,10 +51,31 @@ class Devices:
         if own in self._free:
             self._free.remove(own)
         self._held[worker] = self._last[local_rank] = own
+        return self._view(own, local_rank)
+
+    def _view(self, gpu: str, local_rank: int) -> GpuView:
+        if self._shows_one_gpu:
+            return GpuView(gpu, 0, gpu)
         visible = list(self.gpus)
-        at = visible.index(own)
+        at = visible.index(gpu)
         visible[at], visible[local_rank] = visible[local_rank], visible[at]
-        return visible
+        return GpuView(gpu, local_rank, None if at == local_rank else ",".join(visible))
+
+    def views_for_replacements(self, count: int) -> set[GpuView]:
+        """What `assign` may return for the next `count` replacements. No one knows which local ranks will fail."""
+        sound = [gpu for gpu in self._free if gpu not in self.shunned]
+        return {self._view(gpu, local_rank) for gpu in sound[:count] for local_rank in self._last}
+
+    def views_for_a_new_group(self) -> set[GpuView]:
+        """What `assign` will return on a spare node."""
+        return {self._view(gpu, local_rank) for local_rank, gpu in self._last.items() if gpu not in self.shunned}
+
+    def has_free(self) -> bool:
+        return bool(self._free)
+
+    def usable_by(self, worker: str) -> list[str]:
+        """Its own GPU, or all of them where workers outnumber GPUs and the script chooses."""
+        return [self._held[worker]] if worker in self._held else self.gpus
 
     def reset(self) -> None:
         """For a node that has become a spare."""
@@ -63,6 +99,3 @@ class Devices:
     def count_free(self) -> int | None:
         """Of the sound ones."""
         return len(set(self._free) - self.shunned) if self.gpus else None
-
-    def is_usual(self, visible: list[str]) -> bool:
-        return visible == self.gpus

@@ -19,6 +19,7 @@ from samestep._protocol.clock import Jam
 from samestep._protocol.health import Action, Ailment, HealthVerdict
 
 _LOOK_EVERY_S = 0.2
+_MEMORY_MARGIN = 1.1
 
 
 class NodeHealth:
@@ -61,7 +62,7 @@ class NodeHealth:
         is_sound = not (is_unfit or any(ailment.workers is None for ailment in ailments))
         self._pool.vouch_for_spares(is_sound and self._tried is not None)
         blind_spots = tuple(sorted(self._monitor.blind_spots.values())) if self._monitor.has_looked.is_set() else ()
-        health = m.Health(ailments, self._devices.count_free(), (), blind_spots)
+        health = m.Health(ailments, self._devices.count_free(), (), blind_spots, self._crowded())
         if self._told is None or (health == self._told and not self._fresh):
             return None
         news = structs.replace(
@@ -71,6 +72,20 @@ class NodeHealth:
         )
         self._told, self._fresh = health, []
         return news
+
+    def _crowded(self) -> tuple[str, ...]:
+        """With no GPU free, a move's new worker would start beside the old one."""
+        if not self._devices.gpus or self._devices.has_free() or not self._pool.uses_gpu:
+            return ()
+        roomy = {name for gpu in self._monitor.gpus if self._has_room(gpu) for name in self._names(gpu)}
+        workers = [process.name for process in self._pool.seated()]
+        return tuple(worker for worker in workers if not roomy.issuperset(self._devices.usable_by(worker)))
+
+    def _has_room(self, gpu: Gpu) -> bool:
+        if gpu.used_bytes is None or gpu.free_bytes is None or gpu.is_exclusive:
+            return False
+        sharers = max(1, self._settings.workers // len(self._devices.gpus))
+        return gpu.free_bytes >= _MEMORY_MARGIN * gpu.used_bytes / sharers
 
     def _names(self, gpu: Gpu) -> list[str]:
         """As CUDA_VISIBLE_DEVICES has it."""

@@ -1,6 +1,7 @@
 """torchrun's log files: `<log dir>/<run id>_<random>/attempt_<n>/<local rank>/`, and their echo on the console."""
 
 import os
+import socket
 import sys
 import tempfile
 from contextlib import suppress
@@ -79,8 +80,8 @@ class Logs:
 
     def _write(self, echo: _Echo, lines: list[bytes]) -> None:
         template = Template(self._settings.prefix_template or "[${role_name}${local_rank}]:")
-        rank = self.first_rank + echo.local_rank
-        prefix = template.safe_substitute(role_name=self._role, rank=rank, local_rank=echo.local_rank).encode()
+        ranks = {"rank": self.first_rank + echo.local_rank, "local_rank": echo.local_rank}
+        prefix = template.safe_substitute(ranks, role_name=self._role, hostname=socket.gethostname()).encode()
         console = (sys.stdout if echo.stream == STDOUT else sys.stderr).buffer
         console.write(b"".join(prefix + line + b"\n" for line in lines))
         console.flush()

@@ -6,58 +6,37 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 
 from samestep._agent import environment
-from samestep._agent.children import Children, cpu_ticks, is_stopped, signal_group
+from samestep._agent.children import Children, signal_group
+from samestep._agent.devices import Devices, GpuView
+from samestep._agent.gpu_spares import GpuSpares
 from samestep._agent.launch import AgentSettings
+from samestep._agent.process import Process
 from samestep._agent.tenancy import Tenancy
 from samestep._net.streams import Stream
 from samestep._protocol import messages as m
 from samestep._vault.lifeline import Lifeline
 from samestep._vault.vault import Vault
 
-_QUIET_S = 0.5  # two heartbeats missed
 _MOST_NURSERIES = 5
 _BOOTSTRAP = "samestep._worker.bootstrap"
 
 
-@dataclass(eq=False)
-class Process:
-    name: str
-    pid: int | None = None
-    stream: Stream | None = None
-    backlog: list[m.ToWorker] = field(default_factory=list)
-    seating: m.Seating | None = None
-    vault: Vault | None = None
-    tenancy: Tenancy | None = None
-    lifeline: Lifeline | None = None
-    unwarmed: int = 0  # lists of imports that it has yet to get through
-    vitals: m.Vitals = field(default_factory=m.Vitals)
-    heard_at: float = field(default_factory=time.monotonic)
-    cpu_ticks: int = 0
-    is_doomed: bool = False
-    is_dismissed: bool = False
-
-    def send(self, message: m.ToWorker) -> None:
-        if self.stream:
-            self.stream.send(message)
-        else:
-            self.backlog.append(message)
-
-    def sign(self) -> m.Sign:
-        stopped = False
-        if self.pid and time.monotonic() - self.heard_at > _QUIET_S:
-            # A long call that holds the GIL silences the heartbeat too, but uses the CPU.
-            stopped, before, self.cpu_ticks = is_stopped(self.pid), self.cpu_ticks, cpu_ticks(self.pid)
-            if before and before != self.cpu_ticks and not stopped:
-                self.heard_at = time.monotonic() - _QUIET_S
-        return m.Sign(self.name, self.vitals, time.monotonic() - self.heard_at, stopped)
-
-
 class Pool:
-    def __init__(self, settings: AgentSettings, agent: str, children: Children, report: Callable[[m.FromAgent], None]):
+    def __init__(
+        self,
+        settings: AgentSettings,
+        agent: str,
+        children: Children,
+        devices: Devices,
+        report: Callable[[m.FromAgent], None],
+    ) -> None:
+        self._devices = devices
+        self._gpu_spares = GpuSpares(self._fork_onto_gpu, self.kill)
+        self._is_spare_node = False
+        self.uses_gpu = False
         self._settings, self._agent, self._children, self._report = settings, agent, children, report
         self._nodes, self._wanted = 1, settings.spares
         self.holders: dict[int, Process] = {}  # by rank; one that has exited stays until another is launched
@@ -75,9 +54,9 @@ class Pool:
     def seated(self) -> list[Process]:
         return [process for process in self.processes.values() if process.seating]
 
-    def seat(self, name: str, seating: m.Seating, vault: Vault) -> None:
-        """In the spare of that name if it still lives, else in a new process."""
-        process = self.processes.get(name)
+    def seat(self, name: str, seating: m.Seating, vault: Vault, view: GpuView | None) -> None:
+        """In a spare that has started that GPU, else in the spare of that name, else in a new process."""
+        process = self._take_gpu_spare(name, view) or self.processes.get(name)
         if self._settings.is_transparent:
             process = self._start_bootstrap(name, seating.environment, "samestep._transparent.cell")
         elif self._settings.no_python or (self._settings.python and not seating.uses_samestep):
@@ -99,7 +78,52 @@ class Pool:
             self._report(m.Started(name, process.pid))
         self._top_up()
 
+    def _take_gpu_spare(self, name: str, view: GpuView | None) -> Process | None:
+        """It gets the name that the coordinator chose, and the plain spare of that name stays under a new one."""
+        plain = self.processes.get(name)
+        if view is None or (plain and not plain.stream) or not (process := self._gpu_spares.take(view)):
+            return None
+        if plain:
+            self._rename(plain, self._new_spare_name())
+            self._announce(plain)
+        self._rename(process, name)
+        return process
+
+    def _rename(self, process: Process, name: str) -> None:
+        self.processes[name] = self.processes.pop(process.name)
+        process.name = name
+
+    def _new_spare_name(self) -> str:
+        self._spares_made += 1
+        return f"spare-{self._agent[:6]}-{self._spares_made}"
+
+    def _plain_spares(self) -> list[Process]:
+        idle = [process for process in self.processes.values() if not (process.seating or process.gpu_view)]
+        return [process for process in idle if process is not self._nursery]
+
+    def tend_gpus(self) -> None:
+        """Keeps CUDA started wherever the next replacement may be wanted."""
+        views: set[GpuView] = set()
+        chooses_its_own = any("CUDA_VISIBLE_DEVICES" in imports.environment for imports in self.imports)
+        if self.has_spares and self.uses_gpu and not chooses_its_own:
+            views = self._devices.views_for_replacements(self._settings.spares)
+            if self._is_spare_node:
+                views = self._devices.views_for_a_new_group()
+        # Starting CUDA takes the driver's locks and much CPU, which a recovery needs more.
+        is_calm = all(process.tenancy and process.tenancy.running_in is not None for process in self.seated())
+        if self._gpu_spares.tend(views, may_start=is_calm):
+            self.announce_spares()
+
+    def _fork_onto_gpu(self, view: GpuView) -> Process:
+        process = self._fork(self._new_spare_name())
+        process.gpu_view = view
+        variables = {name: value for imports in self.imports for name, value in imports.environment.items()}
+        process.send(m.StartGpu(view.variables, view.index, variables))
+        process.unwarmed += 1
+        return process
+
     def stand_ready(self, nodes: int, is_spare_node: bool) -> None:
+        self._is_spare_node = is_spare_node
         self._nodes, self._wanted = nodes, self._settings.spares + self._settings.workers * is_spare_node
         self._top_up()
 
@@ -178,16 +202,17 @@ class Pool:
         self._announce(process)
 
     def _announce(self, process: Process) -> None:
-        if process.pid and not process.seating and process is not self._nursery and process.name in self.processes:
-            is_ready = bool(process.stream) and not process.unwarmed and self._is_vouched_for
+        if process.pid and process in self._plain_spares():
+            is_ready = process.is_warm and self._is_vouched_for and self._gpu_spares.are_ready
             self._report(m.SpareSeen(process.name, process.pid, is_ready))
 
     def learn_imports(self, imports: m.Imports) -> None:
         fresh = tuple(name for name in imports.modules if name not in self._imported)
-        if fresh or imports.attached > self._has_attached:
+        if fresh or imports.attached > self._has_attached or imports.uses_gpu > self.uses_gpu:
+            self.uses_gpu |= imports.uses_gpu
             self._has_attached |= imports.attached
             self._imported.update(fresh)
-            self.imports.append(m.Imports(fresh, imports.environment, imports.attached))
+            self.imports.append(m.Imports(fresh, imports.environment, imports.attached, imports.uses_gpu))
             if self.shares_imports:
                 self._report(self.imports[-1])
             for process in self.processes.values():
@@ -204,10 +229,9 @@ class Pool:
             variables = environment.shared(self._settings, self._nodes)
             self._nursery = self._start_bootstrap(f"nursery-{self._nurseries}", variables)
             self._nursery.backlog += self.imports
-        spares = sum(not process.seating and process is not self._nursery for process in self.processes.values())
-        for _ in range(self._wanted - spares if self._nursery and self._has_attached else 0):
-            self._spares_made += 1
-            self._fork(f"spare-{self._agent[:6]}-{self._spares_made}")
+        for _ in range(self._wanted - len(self._plain_spares()) if self._nursery and self._has_attached else 0):
+            self._fork(self._new_spare_name())
+        self.tend_gpus()
 
     def _fork(self, name: str) -> Process:
         assert self._nursery
@@ -232,6 +256,7 @@ class Pool:
         if self.processes.get(process.name) is process:
             del self.processes[process.name]
         self.on_exit(process)
+        self._gpu_spares.on_exit(process)
         dying_s = process.lifeline.dying_s(process.heard_at) if process.lifeline else 0.0
         exited = m.Exited(process.name, status, process.vault.holdings() if process.vault else None, dying_s)
         if process.tenancy:

@@ -1,6 +1,7 @@
 """`samestep drill`."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from samestep._drill.view import View
 from samestep._import_hooks import mentions_samestep, mentions_trainer
 from samestep._journal.run_directory import RunDirectory
 from samestep._protocol.errors import SamestepError, UsageError
+from samestep._protocol.nccl_variables import ARITHMETIC
 from samestep._report.summary import summarize
 from samestep._report.views import plain, show_outline
 
@@ -115,7 +117,8 @@ def _run_plain(command: list[str], directory: RunDirectory, view: View) -> dict[
         if view.is_due():
             view.draw(run.last_lines(3))
 
-    with Run(command, directory.path / "drill" / "plain", {}, draw) as run:
+    variables = {name: os.environ.get(name, value) for name, value in ARITHMETIC.items()}
+    with Run(command, directory.path / "drill" / "plain", variables, draw) as run:
         return _results(run, "under torchrun")
 
 

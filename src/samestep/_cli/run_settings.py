@@ -169,5 +169,5 @@ def _log_settings(options: Namespace, workers: int) -> LogSettings:
         tee=_streams("--tee", options.tee, workers),
         shown_ranks=frozenset(map(int, filter(None, options.local_ranks_filter.split(",")))),
         filters={STDOUT: tuple(options.duplicate_stdout_filters), STDERR: tuple(options.duplicate_stderr_filters)},
-        prefix_template=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
+        prefix_template=options.log_line_prefix_template or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
     )

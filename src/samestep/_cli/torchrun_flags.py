@@ -34,6 +34,7 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, Any, str]] = [
     ("log-dir", str, None, "where workers' log files go (default: logs/ in the run directory)"),
     ("redirects", str, "0", "send output to the log files: 1 stdout, 2 stderr, 3 both; or by rank, as in 0:1,1:3"),
     ("tee", str, "0", "the same, and show it on the console too"),
+    ("log-line-prefix-template", str, "", "before each teed line; has ${role_name} ${local_rank} ${rank} ${hostname}"),
     ("local-ranks-filter", str, "", "show only these ranks' output, as in 0,2"),
     ("duplicate-stdout-filters", _filters, [], "copy teed stdout lines that hold one of these texts to a file"),
     ("duplicate-stderr-filters", _filters, [], "the same for stderr"),

@@ -169,6 +169,8 @@ class Coordinator:
                     losses.on_failed_copy(self.job, recovery, worker, report.error)
                 else:
                     losses.on_broken(self.job, report.error)
+            case m.Halted() if recovery and roster.seats[worker.rank].worker is worker:
+                recovery.on_halted(worker, report.generation)
             case m.Parked() if recovery:
                 recovery.on_parked(worker, report)
             case m.Objected():
@@ -254,6 +256,7 @@ class Coordinator:
         if move := job.moves.advance(at_edge):
             began_at = roster.now if job.gate is not None and roster.step >= job.gate else job.edge_at
             job.recovery = Recovery(roster, "planned", began_at, began_at, dict.fromkeys(move.ranks, move.cause))
+            job.recovery.stops_first = move.stops_first
             if move.target:
                 job.recovery.handover = Handover(roster.group_of(move.ranks[0]), move.target)
                 roster.unbuilt[job.recovery.handover.group] = None

@@ -243,8 +243,7 @@ def _restore(job: Job, group: int, join: m.Join) -> None:
         if vacant:
             endings.restart(job, "the coordinator was lost while the script was being started or moved")
     elif job.recovery and job.is_taking_over:
-        job.recovery.awaited.update(worker.rank for worker in holders)
-        roster.tell(holders, m.Halt(roster.generation))
+        job.recovery.halt_latecomers(holders)
     elif job.recovery or vacant or generations != {roster.generation}:
         job.disrupt("the coordinator was lost", job.began_at - (job.succession.orphaned_s if job.succession else 0))
     if job.recovery:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from samestep._core import placement
 from samestep._core.effects import Reply
 from samestep._core.recovery import Recovery
-from samestep._core.roster import Node, Roster, Worker
+from samestep._core.roster import Node, Roster, Seat, Worker
 from samestep._protocol.messages import Adopted, Errand, Outcome, Region, Start, Wish
 from samestep._protocol.phrases import name_ranks
 
@@ -21,11 +21,14 @@ class Move:
     target: Node | None = None
     has_vaults: bool = False  # the target has a first copy, to rehearse from
     successors: list[Worker] = field(default_factory=list)
+    stops_first: Worker | None = None  # the old worker, if its GPU has no room for a successor beside it
     wished_in: int | None = None  # the generation in which rank 0 was asked to pause the job
     handing_over: bool = False
 
     @property
     def is_prepared(self) -> bool:
+        if self.stops_first:
+            return True
         return bool(self.successors) and all(worker.prepared for worker in self.successors)
 
 
@@ -66,7 +69,7 @@ class Moves:
             self._close(move, Outcome(True, f"{move.source.name} was lost, and its ranks have been replaced"))
         elif roster.now - move.asked_at > roster.settings.spare_timeout_s:
             self.fail(move, "no spare was ready at a step's edge within --spare-timeout")
-        elif not move.successors:
+        elif not (move.successors or move.stops_first):
             self._start(move)
         elif move.is_prepared and all_at_edge:
             move.handing_over = True
@@ -84,7 +87,7 @@ class Moves:
             return
         if move.source is None:
             if not move.needs_ready_spare or any(s.ready for s in roster.node_of(move.ranks[0]).spares.values()):
-                move.successors = [roster.launch(seats[0], Start.FROM_VAULT)]
+                self._start_on_its_node(move, seats[0])
         elif move.has_vaults:
             move.successors = [roster.launch(seat, Start.FROM_VAULT, move.target) for seat in seats]
         elif move.target is None and (spares := placement.spare_nodes(roster)):
@@ -94,6 +97,17 @@ class Moves:
             placement.request_vaults(roster, move.target, group)
         elif move.target is None and not any(node.stands_by for node in roster.nodes.values()):
             self.fail(move, "the job has no spare node left; start one more")
+
+    def _start_on_its_node(self, move: Move, seat: Seat) -> None:
+        roster = self._roster
+        assert seat.worker
+        if seat.worker.name not in roster.node_of(seat.rank).health.crowded:
+            move.successors = [roster.launch(seat, Start.FROM_VAULT)]
+        elif seat.protection is None or seat.protection.gap:
+            self.fail(move, "its GPU has no room for a second worker, and its state would not outlive the first")
+        else:
+            move.stops_first = seat.worker
+            roster.notice(f"no GPU has room for another worker, so rank {seat.rank} stops before its successor starts")
 
     def on_adopted(self, node: Node, adopted: Adopted) -> bool:
         """Returns whether that was a move's first copy."""
@@ -123,10 +137,14 @@ class Moves:
         if move.source:
             return not (move.target and move.target.group is not None)
         holder = self._roster.seats[move.ranks[0]].worker
+        if move.stops_first:
+            return holder is move.stops_first
         return holder is not None and bool(move.successors) and holder not in move.successors
 
     def withdraw(self, move: Move, recovery: Recovery | None) -> None:
         if recovery:
+            if recovery.stops_first and recovery.stops_first.rank in move.ranks:
+                recovery.stops_first = None
             if move.source and recovery.handover and recovery.handover.group == move.source.group:
                 self._roster.unbuilt.pop(recovery.handover.group, None)
                 recovery.handover = None
@@ -143,12 +161,13 @@ class Moves:
             move.target.is_reserved = False
             placement.send_layout(roster, move.target, None)
         move.target, move.successors, move.has_vaults, move.handing_over = None, [], False, False
+        move.stops_first = None
 
     def on_recovered(self, text: str) -> None:
         for move in list(self.queue):
             if move.handing_over:
                 self._close(move, Outcome(True, text))
-            elif any(worker.name not in self._roster.workers for worker in move.successors):
+            elif move.stops_first or any(worker.name not in self._roster.workers for worker in move.successors):
                 self._reset(move)
 
     def fail(self, move: Move, reason: str, recovery: Recovery | None = None) -> None:

@@ -6,6 +6,7 @@
     SPILLING ──▶ HALTING, with every seat vacant (the `memory` rung) ── no plan ──▶ LOADING (the `disk` rung)
        └──▶ SAVING
 
+With NCCL, HALTING has two parts: every rank hears of the halt, and only then are the ranks told to abort.
 HALTING lasts until every group has a node that can be reached, with its vaults filled.
 A loss in any stage starts HALTING again under a new generation. Survivors stand still until JOINING, so the point
 chosen stays the same and a replacement that is under way is kept.
@@ -23,6 +24,7 @@ from samestep._core.resume import NoPlan, Plan, choose_plan, last_commit
 from samestep._core.roster import Node, Roster, Seat, Worker
 from samestep._protocol.events import Rung, Seated
 from samestep._protocol.messages import (
+    Abort,
     Adopted,
     Dismiss,
     Donor,
@@ -86,6 +88,8 @@ class Recovery:
     stage: Stage = Stage.HALTING
     to_save: bool = False  # the job is ending: gather its state and seat no one
     awaited: set[int] = field(default_factory=set)
+    unaware: set[int] = field(default_factory=set)  # ranks that may not have heard of the halt yet
+    owes_abort: bool = False  # some ranks can't park until their NCCL kernels are aborted
     plan: Plan | None = None
     steps_before: int = 0
     why_not_live: str = ""
@@ -96,6 +100,7 @@ class Recovery:
     prepared_at: float = 0.0
     restored_at: float = 0.0
     handover: Handover | None = None
+    stops_first: Worker | None = None  # it is moved on a GPU that has no room for two workers
     new_nodes: list[str] = field(default_factory=list)
     objected: int | None = None  # the call whose vote showed that twins differ
     policy: int = 0  # what the coordinator has learned, and no vote yet
@@ -119,6 +124,30 @@ class Recovery:
         for worker in holders:
             worker.standing = worker.edge = None
         self.awaited, self.asked_at = {worker.rank for worker in holders}, roster.now
+        self.unaware = set(self.awaited)
+
+    def halt_latecomers(self, workers: list[Worker]) -> None:
+        """For a node that has only now found a new coordinator."""
+        self.awaited.update(worker.rank for worker in workers)
+        self.unaware.update(worker.rank for worker in workers)
+        self.roster.tell(workers, Halt(self.roster.generation))
+
+    def on_halted(self, worker: Worker, generation: int) -> None:
+        if self.stage == Stage.HALTING and generation == self.roster.generation:
+            self.owes_abort = True
+            self.unaware.discard(worker.rank)
+
+    def _abort_if_all_know(self) -> None:
+        """A rank that has not heard would take the garbage of a peer's aborted kernel for a result."""
+        if self.owes_abort and not (self.unaware or self.roster.missing):
+            self.owes_abort = False
+            self.asked_at = self.roster.now
+            self.roster.tell_holders(Abort())
+
+    @property
+    def holding_up(self) -> set[int]:
+        """The ranks that the recovery waits for, without those that wait for it in turn."""
+        return self.unaware if self.owes_abort and self.stage == Stage.HALTING else self.awaited
 
     def on_parked(self, worker: Worker, parked: Parked) -> None:
         if self.stage == Stage.HALTING and parked.generation == self.roster.generation:
@@ -126,6 +155,7 @@ class Recovery:
             # Most ranks stand alike. One object for them all keeps the plan, which reads every one, in the CPU's cache.
             bare = structs.replace(standing, donor_port=standing.donor_port and 1)
             worker.standing, worker.donor_port = self._alike.setdefault(bare, bare), standing.donor_port or 0
+            self.unaware.discard(worker.rank)
             self.awaited.discard(worker.rank)
 
     def on_spilled(self, worker: Worker, holdings: Holdings) -> None:
@@ -190,6 +220,7 @@ class Recovery:
         self.stage, self._is_loading = Stage.HALTING, False
 
     def advance(self) -> Outcome:
+        self._abort_if_all_know()
         if self.stage == Stage.HALTING and not self.to_save:
             self._start_successors_early()
         if self.awaited:
@@ -242,6 +273,8 @@ class Recovery:
         if not self._is_reviewed:
             self._is_reviewed = True
             return Halted()
+        if self._stop_to_make_room():
+            return None
         plan = NoPlan("") if self.to_save else self._choose(survivors, vaults)
         if isinstance(plan, NoPlan):
             self.why_not_live = plan.reason
@@ -254,6 +287,16 @@ class Recovery:
         for rank in vaults:
             self._seat_successor(roster.seats[rank], plan)
         return self.advance()
+
+    def _stop_to_make_room(self) -> bool:
+        """Only now, when the worker has parked and its vault is complete."""
+        worker = self.stops_first
+        self.stops_first = None
+        if worker is None or self.roster.seats[worker.rank].worker is not worker:
+            return False
+        self.roster.tell([worker], Dismiss(0))
+        self.roster.release(worker)
+        return True
 
     def _choose(self, survivors: dict[int, Standing], vaults: dict[int, Holdings]) -> Plan | NoPlan:
         plan = choose_plan(survivors, vaults, self.policy)

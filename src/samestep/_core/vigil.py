@@ -63,7 +63,7 @@ def _watch(job: Job) -> None:
     if recovery is None:
         hangs = hangs or _watch_training(job, holders, limit, now)
     elif recovery.stage in (Stage.HALTING, Stage.JOINING):
-        late = [w for w in holders if w.rank in recovery.awaited and not (w.vitals.connecting or w.stopped)]
+        late = [w for w in holders if w.rank in recovery.holding_up and not (w.vitals.connecting or w.stopped)]
         hangs = hangs or watch.find_stuck(late, max(job.quiet_since, recovery.asked_at), limit, now)
     for hang in hangs:
         if hang.worker.name in roster.workers:
@@ -87,6 +87,8 @@ def _watch_training(job: Job, holders: list[Worker], limit: watch.Limit, now: fl
     active = [w for w in holders if w.vitals.region not in (m.Region.HELD, m.Region.FINISHED)]
     if not active or any(worker.stopped for worker in holders):
         return []
+    if any(worker.vitals.connecting for worker in active):
+        job.quiet_since = now  # NCCL can take minutes in a large job, and has a time limit of its own
     quiet_since = max(job.quiet_since, *(worker.progress_at for worker in holders))
     idle = [worker for worker in active if not worker.vitals.waiting]
     if not idle:

@@ -1,84 +1,34 @@
-"""The native backends of one worker: built for each generation, cut all at once."""
+"""The native backends of one worker: built for each generation, cut all at once.
 
-import json
+NCCL is stopped in two steps. An aborted kernel lets its peers' kernels end as if all were well, with garbage. So `cut`
+only marks the generation as over, and `abort` follows when the coordinator knows that every rank has made that mark.
+"""
+
 import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 
+from samestep import _accelerator as accelerator
 from samestep._groups import gloo, nccl
+from samestep._groups.lanes import Cut, Lane, Link
 from samestep._groups.meeting import Meeting
 from samestep._groups.tree import Tree
 from samestep._net.frames import Refused
 from samestep._protocol.cluster import Routes
 from samestep._protocol.messages import Seating, Start
 
-# Hangs are the coordinator's to judge. A script's own short timeout would end a survivor that waits for a spare.
-SHORTEST_TIMEOUT = timedelta(minutes=30)
 
+class _Greeting(msgspec.Struct, array_like=True):
+    """What each member of a group tells the others before they connect."""
 
-class Cut(Exception):
-    """The groups of this generation are gone."""
-
-
-@dataclass(eq=False)
-class Lane:
-    """What stays the same about a process group from one generation to the next."""
-
-    name: str
-    ranks: tuple[int, ...]
-    rank: int
-    backends: dict[str, str]  # by device type; none for the vote's lane, which is a Tree
-    options: Any = None
-    timeout: timedelta = SHORTEST_TIMEOUT
-    closed: bool = False
-    link: "Link | None" = None
-
-    @property
-    def patience(self) -> timedelta:
-        return max(self.timeout, SHORTEST_TIMEOUT)
-
-
-@dataclass(eq=False)
-class Link:
-    """One generation's backends for a lane. Building them blocks on absent peers, so a thread does it."""
-
-    settled: threading.Event = field(default_factory=threading.Event)
-    abandoned: threading.Event = field(default_factory=threading.Event)
-    at_rest: threading.Event = field(default_factory=threading.Event)  # cut, and writing to no tensor any more
-    on_rest: dict[object, Callable[[], None]] = field(default_factory=dict)
-    meeting: Meeting | None = None
-    native: Any = None
-    error: BaseException | None = None
-    listeners: set[gloo.Address] = field(default_factory=set)
-    device_threads: set[str] = field(default_factory=set)
-    nccl_backend: Any = None
-    tree: Tree | None = None
-    threads: list[threading.Thread] = field(default_factory=list)
-
-    def abandon(self) -> None:
-        self.abandoned.set()
-        self.settled.set()
-        if self.meeting:
-            self.meeting.give_up()
-        if self.tree:
-            self.tree.cut()
-        if self.nccl_backend:
-            self.threads.append(nccl.abort(self.nccl_backend))
-            self.nccl_backend = None
-
-    def wait(self) -> None:
-        self.settled.wait()
-        if self.abandoned.is_set():
-            raise Cut
-        if self.error:
-            raise self.error
+    listeners: set[gloo.Address]
+    has_used_nccl: bool
 
 
 class Fabric:
@@ -97,7 +47,7 @@ class Fabric:
         self.lanes: list[Lane] = []
 
     def add(self, lane: Lane) -> None:
-        if self.outlives_peers and "nccl" in lane.backends.values():
+        if self.outlives_peers and lane.has_nccl:
             nccl.prepare_environment()
         with self._lock:
             # torch reuses names after destroy_process_group(), and gives one name to groups that don't overlap.
@@ -107,6 +57,25 @@ class Fabric:
             if not self.is_cut:
                 self._start(lane)
 
+    def nccl_lane(self, lane: Lane, gpu: torch.device, peer: int | None) -> Lane:
+        """The lane that carries an NCCL operation on `lane`. With a `peer`, that is a lone send or receive.
+
+        As in torch, each pair of ranks has a communicator for those. Here it has a backend of its own too.
+        """
+        accelerator.claim(gpu)
+        if peer is None:
+            lane.gpu = gpu
+            return lane
+        with self._lock:
+            if peer not in lane.pairs:
+                low, high = sorted((lane.rank, peer))
+                name = f"{lane.name}:{low}-{high}"
+                ranks = lane.ranks[low], lane.ranks[high]
+                rank = int(lane.rank == high)
+                lane.pairs[peer] = Lane(name, ranks, rank, {"cuda": "nccl"}, lane.options, gpu=gpu, is_pair=True)
+                self.add(lane.pairs[peer])
+            return lane.pairs[peer]
+
     def connected(self, lane: Lane) -> Link:
         link = lane.link
         if self.is_cut or link is None:
@@ -114,13 +83,59 @@ class Fabric:
         link.wait()
         return link
 
+    def connected_by_nccl(self, lane: Lane) -> Link:
+        """As in torch, a group that is never used gets no communicator, since each takes GPU memory."""
+        link = self.connected(lane)
+        assert link.communicator
+        if not link.communicator.settled.is_set() and link.communicator.request():
+            arguments = lane, link, self.generation
+            threading.Thread(target=self._first_use, args=arguments, name="samestep-nccl", daemon=True).start()
+        link.wait_for_nccl()
+        return link
+
+    def await_links(self, needed: list[Lane]) -> BaseException | None:
+        """Waits for those lanes, and then for any whose members are all there. Returns the error of one that failed."""
+        try:
+            for lane in needed:
+                self._await_link(lane)
+            for lane in list(self.lanes):
+                if lane.link and lane.link.has_all_members:
+                    self._await_link(lane)
+        except Cut:
+            pass
+        except RuntimeError as error:
+            return error
+        return None
+
+    def _await_link(self, lane: Lane) -> None:
+        link = self.connected(lane)
+        if link.reconnects_nccl:
+            link.wait_for_nccl()
+
+    def _communicators(self) -> list[nccl.Communicator]:
+        return [lane.link.communicator for lane in self.lanes if lane.link and lane.link.communicator]
+
+    def has_nccl(self) -> bool:
+        return any(lane.has_nccl for lane in self.lanes)
+
+    def is_connecting_nccl(self) -> bool:
+        return not self.is_cut and any(communicator.is_connecting for communicator in self._communicators())
+
+    def has_nccl_error(self) -> bool:
+        with self._lock:
+            return not self.is_cut and any(communicator.has_failed() for communicator in self._communicators())
+
+    def awaits_abort(self) -> bool:
+        with self._lock:
+            return self.is_cut and any(communicator.is_live for communicator in self._communicators())
+
     def cut(self, halted_by: int = -1) -> None:
-        """Wakes every wait in every group, also those of peers that wait for us."""
+        """Wakes every wait in every group, also those of peers that wait for us. Only NCCL's kernels run on."""
         with self._lock:
             self._halted_by = max(self._halted_by, halted_by)
             if self.is_cut:
                 return
-            self.is_cut = True  # first: an aborted NCCL kernel leaves garbage that looks like success
+            self.is_cut = True
             links = [lane.link for lane in self.lanes if lane.link]
             for link in links:
                 link.abandon()
@@ -130,12 +145,19 @@ class Fabric:
             threads = gloo.list_threads()
         threading.Thread(target=_see_to_rest, args=(links, threads), name="samestep-rest", daemon=True).start()
 
+    def abort(self) -> None:
+        """Ends NCCL's kernels. Only for when every rank has been cut."""
+        with self._lock:
+            for lane in self.lanes:
+                if self.is_cut and lane.link:
+                    lane.link.abort()
+
     def rejoin(self, generation: int) -> bool:
         """Starts to connect every lane again, unless a later generation has been announced."""
+        self.abort()
         for lane in self.lanes:
-            if lane.link and "nccl" in lane.backends.values():
-                for thread in lane.link.threads:
-                    thread.join()  # the agent ends a worker whose abort hangs
+            if lane.link and lane.link.aborter:
+                lane.link.aborter.join()  # the agent ends a worker whose abort hangs
         with self._lock:
             if self._halted_by > generation:
                 return False
@@ -154,12 +176,12 @@ class Fabric:
             self.lanes = [lane for lane in self.lanes if not lane.closed]
             old, self._old_links = self._old_links, []
         for link in old:
-            link.abandon()
+            link.abort()
             link.native = link.tree = None
 
     def close(self) -> None:
         for lane in self.lanes:
-            lane.closed = True
+            lane.close()
         links = [*self._old_links, *(lane.link for lane in self.lanes if lane.link)]
         self.sweep()
         self.is_cut = True
@@ -168,54 +190,80 @@ class Fabric:
 
     def _start(self, lane: Lane) -> None:
         link = lane.link = Link()
-        arguments = lane, link, self.generation
-        link.threads.append(threading.Thread(target=self._connect, args=arguments, name="samestep-link", daemon=True))
-        link.threads[0].start()
+        # Read here, so that a first use which overtakes the thread does not look like an earlier one.
+        arguments = lane, link, self.generation, lane.gpu is not None
+        link.builder = threading.Thread(target=self._connect, args=arguments, name="samestep-link", daemon=True)
+        link.builder.start()
 
-    def _connect(self, lane: Lane, link: Link, generation: int) -> None:
+    def _meet(self, lane: Lane, link: Link, generation: int) -> closing[Meeting]:
+        meeting = Meeting(self._routes().meetings, self._secret, generation, lane.name)
+        with self._lock:
+            link.meeting = meeting
+            if link.abandoned.is_set():
+                meeting.close()
+                raise Cut
+        return closing(meeting)
+
+    def _connect(self, lane: Lane, link: Link, generation: int, has_used_nccl: bool) -> None:
         try:
-            with closing(Meeting(self._routes().meetings, self._secret, generation, lane.name)) as meeting:
-                with self._lock:
-                    link.meeting = meeting
-                    link.tree = None if lane.backends else Tree(lane.rank, len(lane.ranks))
-                    if link.abandoned.is_set():
-                        return
-                native = self._build(lane, link, meeting, f"samestep/{generation}/{lane.name}")
             with self._lock:
-                if link.abandoned.is_set():
-                    gloo.cut(link.listeners)  # it connected after the cut
+                link.tree = None if lane.backends else Tree(lane.rank, len(lane.ranks))
+            with self._meet(lane, link, generation) as meeting:
+                native = self._build(lane, link, meeting, f"samestep/{generation}/{lane.name}", has_used_nccl)
+            with self._lock:
+                if link.abandoned.is_set():  # it connected after the cut
+                    gloo.cut(link.listeners)
+                    link.abort()
                 else:
                     link.native = native
         except (OSError, Refused) as error:
-            link.error = RuntimeError(f"the connection to the group's meeting place failed: {error}")
+            link.error = _meeting_failed(error)
         except Exception as error:
             link.error = RuntimeError(str(error))
+        # Not at its next use: that may be a batch of sends and receives, which only some members take part in.
+        communicator = link.communicator if link.reconnects_nccl and not link.error else None
+        if communicator:
+            communicator.request()
         link.settled.set()
+        if communicator:
+            communicator.connect(lane.gpu or accelerator.device())
 
-    def _build(self, lane: Lane, link: Link, meeting: Meeting, name: str) -> Any:
+    def _first_use(self, lane: Lane, link: Link, generation: int) -> None:
+        """Enters NCCL only once all members want to, which keeps short the time in which it can't be stopped."""
+        assert link.communicator and lane.gpu
+        try:
+            with self._meet(lane, link, generation) as meeting:
+                meeting.exchange("nccl", lane.rank, len(lane.ranks), b"")
+        except Cut:
+            pass
+        except (OSError, Refused) as error:
+            link.communicator.fail(_meeting_failed(error))
+        else:
+            link.communicator.connect(lane.gpu)
+
+    def _build(self, lane: Lane, link: Link, meeting: Meeting, name: str, has_used_nccl: bool) -> Any:
         if link.tree:
             link.tree.connect(meeting, self._routes().host, self._secret)
             return link.tree
         size, kinds = len(lane.ranks), dist.ProcessGroup.BackendType
         devices, listeners, link.device_threads = self._open_devices(lane)
         # All members are present before any backend is built, since its waits can't be given up.
-        keys = [f"listeners/{rank}" for rank in range(size)]
-        meeting.set(keys[lane.rank], json.dumps(sorted(listeners)).encode())
-        meeting.wait(keys)
-        link.listeners = {(host, port) for key in keys for host, port in json.loads(meeting.get(key))}
+        own = msgspec.json.encode(_Greeting(listeners, has_used_nccl))
+        heard = meeting.exchange("greeting", lane.rank, size, own)
+        greetings = [msgspec.json.decode(greeting, type=_Greeting) for greeting in heard]
+        link.listeners = {address for greeting in greetings for address in greeting.listeners}
+        link.reconnects_nccl = any(greeting.has_used_nccl for greeting in greetings)
+        link.has_all_members = True
 
         native: Any = dist.ProcessGroup(dist.HashStore(), lane.rank, size)
         built, timeout = {}, lane.patience if self.outlives_peers else lane.timeout
         if devices:
             built["gloo"] = kinds.GLOO, gloo.connect(meeting, lane.rank, size, devices, timeout)
-        if "nccl" in lane.backends.values():
+        if lane.has_nccl:
             # A client of its own: a wait on a shared one would hold up every other lane.
             store = dist.PrefixStore(name, dist.TCPStore(*self._routes().store, timeout=lane.patience))
-            built["nccl"] = kinds.NCCL, nccl.connect(store, lane.rank, lane.ranks, name, lane.options, timeout)
-            with self._lock:
-                if link.abandoned.is_set():
-                    raise Cut
-                link.nccl_backend = built["nccl"][1]
+            built["nccl"] = kinds.NCCL, nccl.make_backend(store, lane.rank, lane.ranks, name, lane.options, timeout)
+            link.communicator = nccl.Communicator(built["nccl"][1])
         native._set_default_backend(kinds.NCCL if "nccl" in built else kinds.GLOO)
         for device_type, backend in lane.backends.items():
             native._register_backend(torch.device(device_type), *built[backend])
@@ -227,15 +275,9 @@ class Fabric:
         routes = self._routes()
         return gloo.open_devices(None if self._is_one_node else routes.host, routes.is_detour)
 
-    def await_links(self, lanes: list[Lane]) -> BaseException | None:
-        """Returns the error of a lane that could not connect."""
-        with suppress(Cut):
-            for lane in lanes:
-                try:
-                    self.connected(lane)
-                except RuntimeError as error:
-                    return error
-        return None
+
+def _meeting_failed(error: Exception) -> RuntimeError:
+    return RuntimeError(f"the connection to the group's meeting place failed: {error}")
 
 
 def _see_to_rest(links: list[Link], threads: set[str]) -> None:

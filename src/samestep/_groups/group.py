@@ -1,14 +1,18 @@
 """The process group that scripts, DDP, FSDP and device meshes hold. All private calls into c10d are here."""
 
+import sys
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.distributed_c10d as _c10d
 
-from samestep._groups.fabric import Lane
+from samestep import _accelerator as accelerator
+from samestep._groups.lanes import Lane
 from samestep._groups.ops import BATCH, LAYOUTS, Op
 from samestep._groups.traffic import Mode, Traffic
 from samestep._import_hooks import after_import
@@ -34,7 +38,8 @@ class StableWork(dist.Work):
         return self._traffic.future(self._ops[-1], self._outputs)
 
     def is_completed(self) -> bool:
-        if all(work.is_completed() for op in self._ops for work in op.works):
+        is_aborting = self._traffic.fabric.is_cut and any(op.is_nccl for op in self._ops)  # asking would block then
+        if is_aborting or all(work.is_completed() for op in self._ops for work in op.works):
             self.wait()  # it may have completed by failing
         return all(op.done for op in self._ops)
 
@@ -68,14 +73,44 @@ class StableGroup(dist.ProcessGroup):
         if self._coalesced is not None and name in ("send", "recv"):
             self._batch.append((name, args[0][0], args[1], args[2]))
             return None
-        if name == "barrier" and self._device and "opts" in kwargs and not kwargs["opts"].device_ids:
-            kwargs["opts"].device = self._device
+        if name == "barrier":
+            kwargs = {"opts": self._place_barrier(*args, *kwargs.values())}
+            args = ()
         op = Op(self.lane, name, list(args), kwargs)
         outputs = op.outputs
         self._traffic.issue(op)
         if self._coalesced is not None:
             self._coalesced.append(op)
         return StableWork(self._traffic, [op], outputs)
+
+    def _place_barrier(self, given: Any = None) -> Any:
+        """Names its device. A new NCCL backend has seen no tensor yet, and would guess the GPU from the rank."""
+        options: Any = given if isinstance(given, dist.BarrierOptions) else dist.BarrierOptions()
+        backends = self.lane.backends
+        asks_for_gpu = options.device_ids or self._device or (options.device and options.device.type == "cuda")
+        if backends.get("cuda") != "nccl" or ("cpu" in backends and not asks_for_gpu):
+            options.device = torch.device("cpu" if "cpu" in backends else "cuda")
+            return options
+        options.device_ids = options.device_ids or [accelerator.device_for_barrier().index]
+        options.device = torch.device("cuda", options.device_ids[0])
+        return options
+
+    def issue_batch(self, p2p_ops: list[Any]) -> list[dist.Work]:
+        """What `batch_isend_irecv` does. Unless they are grouped, its sends and receives can deadlock on NCCL."""
+        device = p2p_ops[0].tensor.device
+
+        def issue_each() -> list[Any]:
+            return [each.op(each.tensor, each.peer, group=self, tag=each.tag) for each in p2p_ops]
+
+        if self.lane.backends.get(device.type) != "nccl":
+            return issue_each()
+        self._start_coalescing(device)
+        try:
+            issue_each()
+        except BaseException:
+            self._coalesced = None
+            raise
+        return [self._end_coalescing(device)]
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced, self._batch = [], []
@@ -119,7 +154,7 @@ class StableGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         # Not yet: a peer that fails in its last barrier needs this group again.
-        self.lane.closed = True
+        self.lane.close()
 
     abort = shutdown
     group_name = property(lambda self: self._name)
@@ -142,11 +177,14 @@ for _name in LAYOUTS:
 
 def _device_backends(backend: Any) -> dict[str, str]:
     backends = {device: str(name) for device, name in c10d.BackendConfig(backend).get_device_backend_map().items()}
+    if getattr(sys.modules.get("torch.distributed.config"), "use_torchcomms", False):
+        raise SamestepError("samestep can't protect TorchComms; unset TORCH_DISTRIBUTED_USE_TORCHCOMMS")
     if unknown := set(backends.values()) - {"gloo", "nccl"}:
         raise SamestepError(f"samestep can't protect the {unknown.pop()!r} backend; use 'nccl' or 'gloo'")
     if "nccl" in backends.values() and not dist.is_nccl_available():
         raise RuntimeError("Distributed package doesn't have NCCL built in")
-    return {device: name for device, name in backends.items() if device == "cpu" or torch.cuda.is_available()}
+    present = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
+    return {device: name for device, name in backends.items() if device in present}
 
 
 def install(traffic: Traffic, native_helper: Callable[..., Any]) -> Callable[..., Any]:
@@ -159,7 +197,9 @@ def install(traffic: Traffic, native_helper: Callable[..., Any]) -> Callable[...
         if backend == "fake":  # it reaches no one: device meshes use it for dimensions that are never communicated on
             return native_helper(size, rank, ranks, backend, store, group_name, *args, **kw)
         # With no bound device, torch makes subgroups afresh instead of splitting a communicator that may be replaced.
-        device = kw.pop("device_id", None)
+        if device := kw.pop("device_id", None):
+            accelerator.claim(device)
+            warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         options, backends = kw.pop("backend_options", None), _device_backends(backend)
 
         def create(prefixed: dist.Store, _rank: int, _size: int, timeout: timedelta) -> StableGroup:
@@ -192,19 +232,24 @@ def _keep_out_of_graphs(dynamo: Any) -> None:
 
 
 def _keep_batches_grouped() -> None:
-    """torch groups a batch of sends and receives only for its own class, and ungrouped they deadlock on NCCL."""
-    native = dist.batch_isend_irecv
+    """torch's own `batch_isend_irecv` either does not group our batches, or needs a backend that may be gone.
 
-    def batch_isend_irecv(p2p_op_list: list[Any]) -> list[Any]:
+    Its code is replaced, and not its name, because modules that were imported earlier hold the function itself.
+    """
+    public = c10d.batch_isend_irecv
+    native = FunctionType(public.__code__, public.__globals__)
+
+    def batch_isend_irecv(p2p_op_list: list[Any]) -> Any:
         c10d._check_p2p_op_list(p2p_op_list)
-        group, device = p2p_op_list[0].group or dist.group.WORLD, p2p_op_list[0].tensor.device
-        if not isinstance(group, StableGroup) or group.lane.backends.get(device.type) != "nccl":
-            return native(p2p_op_list)
-        group._start_coalescing(device)
-        native(p2p_op_list)
-        return [group._end_coalescing(device)]
+        group = p2p_op_list[0].group or dist.group.WORLD
+        return group.issue_batch(p2p_op_list) if isinstance(group, StableGroup) else native(p2p_op_list)
 
-    dist.batch_isend_irecv = c10d.batch_isend_irecv = batch_isend_irecv
+    c10d._samestep_batch_isend_irecv = batch_isend_irecv
+    public.__code__ = _forward_batch.__code__
+
+
+def _forward_batch(p2p_op_list: list[Any]) -> Any:
+    return globals()["_samestep_batch_isend_irecv"](p2p_op_list)  # these are c10d's globals
 
 
 def _keep_timeouts_ours() -> None:

@@ -1,4 +1,4 @@
-"""Where the members of a gloo group find each other.
+"""Where the members of a group find each other.
 
 Not the job's TCPStore: a wait there can't be given up, and each new client costs a reverse DNS lookup, which can stall
 a recovery for seconds.
@@ -30,6 +30,13 @@ class Meeting(dist.Store):
     def get(self, key: str) -> bytes:
         self.wait([key])
         return self._known[key]
+
+    def exchange(self, topic: str, rank: int, size: int, value: bytes) -> list[bytes]:
+        """Returns every member's value, once all have given theirs."""
+        keys = [f"{topic}/{member}" for member in range(size)]
+        self.set(keys[rank], value)
+        self.wait(keys)
+        return [self._known[key] for key in keys]
 
     def give_up(self) -> None:
         self._connection.interrupt()

@@ -1,48 +1,124 @@
-"""Builds an NCCL backend that a failure elsewhere won't take down, and aborts it."""
+"""NCCL communicators that a failure elsewhere won't take down.
+
+While a communicator connects, torch holds a lock that `abort()` needs, so a peer that dies then would block its caller
+for good. Hence each backend has one communicator alone, which is connected in a thread that can be left behind. A
+backend gets real work only after that, and can then always be aborted.
+"""
 
 import copy
 import os
 import threading
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-# torch reads these as each backend is built. Launchers and trainers set them to values that end a survivor.
-_FORCED = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_PROPAGATE_ERROR": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-}
-_DEFAULTS = {
-    "TORCH_NCCL_NONBLOCKING_TIMEOUT": "600",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000",
-    "NCCL_IB_RESILIENCY_PORT_FAILOVER": "1",  # from NCCL 2.29.7; earlier ones ignore it
-}
+from samestep import _accelerator as accelerator
+from samestep._protocol.nccl_variables import DEFAULTS, FORCED
+
+
+@cache
+def checks_every_result() -> bool:
+    """torch's own blocking wait would abort without our knowledge, so we do its waiting."""
+    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0").lower() in ("1", "y", "yes", "t", "true")
 
 
 def prepare_environment() -> None:
-    os.environ.update(_FORCED)
-    for name, value in _DEFAULTS.items():
+    checks_every_result()  # before its variable is overwritten
+    os.environ.update(FORCED)
+    for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # at which the watchdog ends the process after an error
+        dist.set_debug_level(dist.DebugLevel.INFO)
 
 
-def connect(store: dist.Store, rank: int, ranks: tuple[int, ...], name: str, given: Any, timeout: timedelta) -> Any:
-    if not dist.is_nccl_available():
-        raise RuntimeError("Distributed package doesn't have NCCL built in")
+def make_backend(
+    store: dist.Store, rank: int, ranks: tuple[int, ...], name: str, given: Any, timeout: timedelta
+) -> Any:
     nccl: Any = dist.ProcessGroupNCCL
     options = copy.copy(given) if isinstance(given, nccl.Options) else nccl.Options()
     options._timeout = timeout
-    options.global_ranks_in_group, options.group_name = list(ranks), name
-    options.config.blocking = 0  # a blocking communicator can't be aborted while it connects
+    options.global_ranks_in_group = list(ranks)
+    options.group_name = name
+    options.config.blocking = 0  # NCCL can't abort a blocking communicator while a call is under way
     return nccl(store, rank, len(ranks), options)
 
 
-def abort(backend: Any) -> threading.Thread:
-    """In a thread of its own: one communicator's abort can wait for another's, and any of them can hang."""
-    thread = threading.Thread(target=backend.abort, name="samestep-abort", daemon=True)
-    thread.start()
-    return thread
+class Communicator:
+    """Once abandoned, a communicator is aborted exactly once: by `abort`, or by `connect` as that ends."""
+
+    def __init__(self, backend: Any) -> None:
+        self.settled = threading.Event()  # it has connected, failed or been abandoned
+        self.error: RuntimeError | None = None
+        self.is_connecting = False
+        self._backend = backend
+        self._lock = threading.Lock()
+        self._is_requested = False
+        self._is_abandoned = False
+
+    def request(self) -> bool:
+        """Returns whether the caller is the first to want it, and so must have it connected."""
+        with self._lock:
+            is_first = not self._is_requested
+            self._is_requested = True
+        return is_first
+
+    def connect(self, device: torch.device) -> None:
+        with self._lock:
+            if self._is_abandoned:
+                return
+            self.is_connecting = True
+        try:
+            torch.accelerator.set_device_index(device)
+            # NCCL launches no kernel for an empty tensor, so many communicators can connect at once, in any order.
+            self._backend.allreduce([torch.empty(0, device=device)])
+        except RuntimeError as error:
+            self.error = dist.DistBackendError(f"NCCL could not connect: {error}")
+        with self._lock:
+            self.is_connecting = False
+            orphan = self._take_backend() if self._is_abandoned else None
+        self.settled.set()
+        if orphan:
+            orphan.abort()
+
+    def fail(self, error: RuntimeError) -> None:
+        self.error = error
+        self.settled.set()
+
+    def has_failed(self) -> bool:
+        """Whether torch's watchdog has seen an error, such as a lost connection. The kernels spin on after one."""
+        backend = self._backend
+        return backend is not None and backend.get_error().name != "SUCCESS"
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it may have kernels that only an abort can end."""
+        return self._backend is not None and self._is_requested and not self.is_connecting
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._is_abandoned = True
+        self.settled.set()
+
+    def abort(self) -> threading.Thread | None:
+        """In a thread of its own: one communicator's abort can wait for another's, and any of them can hang."""
+        self.abandon()
+        with self._lock:
+            backend = None if self.is_connecting else self._take_backend()
+        if backend is None:
+            return None
+        thread = threading.Thread(target=_abort, args=(backend,), name="samestep-abort", daemon=True)
+        thread.start()
+        return thread
+
+    def _take_backend(self) -> Any:
+        backend = self._backend
+        self._backend = None
+        return backend
+
+
+def _abort(backend: Any) -> None:
+    accelerator.use_in_this_thread()
+    backend.abort()

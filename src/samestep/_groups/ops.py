@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from samestep._groups import waiting
-from samestep._groups.fabric import Cut, Lane, Link
+from samestep._groups.lanes import Cut, Lane, Link
 
 # The positions of the output and of the input. Names differ between torch versions, so all are here.
 _IN_PLACE = ("allreduce", "allreduce_coalesced", "broadcast", "reduce")
@@ -17,7 +17,7 @@ _OUT_THEN_IN = (
     "allgather", "allgather_coalesced", "_allgather_base", "all_gather_single", "all_gather_single_coalesced",
     "allgather_into_tensor_coalesced", "reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
     "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced", "alltoall", "alltoall_base",
-    "all_to_all_single", "gather", "scatter",
+    "all_to_all_single", "gather", "gather_single", "gather_into_tensor", "scatter",
 )  # fmt: skip
 LAYOUTS: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(_IN_PLACE, (0, 0)),
@@ -70,6 +70,8 @@ class Op:
     outputs: list[torch.Tensor] = field(init=False)
     inputs: list[torch.Tensor] = field(init=False)
     works: list[Any] = field(default_factory=list)
+    device: torch.device = field(init=False)
+    carrier: Lane = field(init=False)  # whose backend runs it: its own lane, or on NCCL that of a pair of ranks
     link: Link = field(init=False)
     issued: bool = False  # in this generation
     done: bool = False
@@ -85,7 +87,15 @@ class Op:
         self.inputs = [] if in_at is None else flatten(self.args[in_at])
         self.is_p2p = self.name in _POINT_TO_POINT
         tensors = self.outputs or self.inputs
-        self.is_cuda = tensors[0].is_cuda if tensors else "cpu" not in self.lane.backends
+        self.device = tensors[0].device if tensors else self.kwargs["opts"].device
+        self.is_cuda = self.device.type == "cuda"
+        self.is_nccl = self.lane.backends.get(self.device.type) == "nccl"
+        self.carrier = self.lane
+
+    @property
+    def peer(self) -> int | None:
+        """Of a lone send or receive."""
+        return self.args[1] if self.name in ("send", "recv") else None
 
     def signature(self, site: str) -> str:
         peer = self.args[1] if self.name == "recv" else ""
@@ -95,27 +105,40 @@ class Op:
         self.link, native = link, link.native
         if native is None:
             raise Cut
-        if self.name != BATCH:
-            works = [getattr(native, self.name)(*self.args, **self.kwargs)]
+        if self.name == BATCH:
+            works = self._run_batch(native, *self.args)
+        elif self.carrier is not self.lane:
+            # As a batch, or torch would connect a second communicator for the same two ranks.
+            works = self._run_batch(native, self.outputs, self.inputs, [(self.name, 1 - self.carrier.rank, 0)])
         else:
-            received, sent, plan = iter(self.args[0]), iter(self.args[1]), self.args[2]
-            device = (self.outputs or self.inputs)[0].device
-            if grouped := self.lane.backends.get(device.type) == "nccl":
-                native._start_coalescing(device)
-            works = [getattr(native, name)([next(sent if name == "send" else received)], *to) for name, *to in plan]
-            if grouped:
-                works = [native._end_coalescing(device)]
+            works = [getattr(native, self.name)(*self.args, **self.kwargs)]
         self.works, self.issued = [work for work in works if work is not None], True
+
+    def _run_batch(self, native: Any, received: list[Any], sent: list[Any], plan: list[Any]) -> list[Any]:
+        tensors = {"recv": iter(received), "send": iter(sent)}
+
+        def run_each() -> list[Any]:
+            return [getattr(native, name)([next(tensors[name])], peer, tag) for name, peer, tag in plan]
+
+        if not self.is_nccl:
+            return run_each()
+        native._start_coalescing(self.device)
+        try:
+            run_each()
+        finally:
+            # NCCL's group belongs to the thread. Left open, it would hold back all later work, on any communicator.
+            work = native._end_coalescing(self.device)
+        return [work]
 
     def wait_native(self) -> None:
         works, self.works = self.works, []  # waiting twice for a gloo send or receive never returns
         failures = []
         for work in works:
             try:
-                if self.is_cuda:
+                can_slice = not self.is_p2p and "reduce_scatter" not in self.name
+                if self.is_nccl or (self.is_cuda and not can_slice):  # it orders this thread's stream
                     work.wait()
                 else:
-                    can_slice = not self.is_p2p and "reduce_scatter" not in self.name
                     waiting.wait(work, self.link, self.lane.patience, can_slice)
                 if self.name == "recv_anysource":
                     self.source_rank = work._source_rank()
@@ -134,6 +157,18 @@ class Op:
                 output.data.zero_()
             else:
                 output.data.copy_(source.reshape(-1).repeat(output.numel() // source.numel()).view(output.shape))
+
+    def prepare_undo(self) -> None:
+        """`fake` relies on the inputs, and an aborted kernel spoils those that lie within its outputs."""
+        written = {output.untyped_storage().data_ptr() for output in self.outputs}
+        if self.needs_inputs_saved() and any(each.untyped_storage().data_ptr() in written for each in self.inputs):
+            self.saved_inputs = [tensor.detach().clone() for tensor in self.inputs]
+
+    def undo(self) -> None:
+        self.restore_inputs()
+        if not self.needs_inputs_saved():  # it was to receive a broadcast
+            for output in self.outputs:
+                output.data.zero_()
 
     def needs_inputs_saved(self) -> bool:
         if self.name != "broadcast":
@@ -161,4 +196,6 @@ class Op:
         for at in {out_at, in_at} - {None, in_at if self.saved_inputs else None}:
             assert at is not None
             args[at] = _remake(args[at], lambda b: torch.empty(b.shape, dtype=b.dtype, device=b.device))
-        return Op(self.lane, self.name, args, self.kwargs)
+        twin = Op(self.lane, self.name, args, self.kwargs)
+        twin.carrier = self.carrier
+        return twin

@@ -1,4 +1,7 @@
-"""Times a step's own work: from its entry to its commit, less all waiting for other ranks."""
+"""Times a step's own work: from its entry to its commit, less all waiting for other ranks.
+
+On a GPU the times are those of the stream that computes, which stands still whenever it waits for another stream.
+"""
 
 import os
 import time
@@ -8,6 +11,7 @@ from typing import Any
 
 import torch
 
+from samestep import _accelerator as accelerator
 from samestep._groups.ops import Op
 
 
@@ -20,16 +24,36 @@ class Stopwatch:
         self._pattern = 0
         self._schedstat: int | None = None
 
-    def start(self, is_cuda: bool) -> None:
+    def start(self) -> None:
         if self._schedstat is None:
             with suppress(OSError):
                 self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        self._stream = torch.cuda.current_stream() if is_cuda else None
+        if accelerator.is_in_use():
+            if self._stream is None:
+                self._leave_out_stream_waits()
+            self._stream = accelerator.current_stream()
         self._is_running, self._stamps, self._handed_off, self._pattern = True, [self._stamp()], [], 0
+
+    def _leave_out_stream_waits(self) -> None:
+        """FSDP runs its collectives on streams of its own, so our groups never see the computation wait for them."""
+        native = torch.cuda.Stream.wait_event  # wait_stream() calls it too
+
+        def wait_event(stream: Any, event: Any) -> None:
+            is_timed = self._is_working() and stream.stream_id == self._stream.stream_id
+            if is_timed:
+                self._stamps.append(self._stamp())
+            native(stream, event)
+            if is_timed:
+                self.resume()
+
+        torch.cuda.Stream.wait_event = wait_event  # type: ignore[method-assign, assignment]
+
+    def _is_working(self) -> bool:
+        return self._is_running and len(self._stamps) % 2 == 1
 
     def _stamp(self) -> Any:
         if self._stream:  # the host runs ahead of a GPU, so only the GPU knows
-            return self._stream.record_event(torch.cuda.Event(enable_timing=True))
+            return self._stream.record_event(torch.Event(self._stream.device, enable_timing=True))
         # Time spent queueing for a CPU says that the machine is busy, not that this rank is slow.
         queued_ns = 0
         if self._schedstat is not None:
@@ -38,7 +62,7 @@ class Stopwatch:
         return (time.monotonic_ns() - queued_ns) / 1e9
 
     def pause(self, op: Op) -> None:
-        if self._is_running and len(self._stamps) % 2:
+        if self._is_working():
             self._note(op)
             self._stamps.append(self._stamp())
 
@@ -48,7 +72,7 @@ class Stopwatch:
 
     def hand_off(self, op: Op) -> None:
         """DDP waits for a collective's future where we can't see it, so what follows the last of these is left out."""
-        if self._is_running and len(self._stamps) % 2:
+        if self._is_working():
             self._note(op)
             self._handed_off = [len(self._stamps), self._stamp()]
 

@@ -5,6 +5,10 @@ LOGGED    Its inputs are kept. After a recovery every rank issues again all that
 DROPPABLE It returns at once with made-up outputs, so that the call runs out and leaves DDP and FSDP clean. The call
           never commits, and is done again.
 ALONE     A replacement that has not joined yet gets what the lost rank got, or made-up outputs.
+
+An aborted NCCL kernel looks like success and leaves garbage. Its result is known to be valid only once the host has
+waited for it and has then found the groups uncut. That wait is made at once, unless the result is floating point and
+inside a step: such a result can reach nothing but the step's own tensors, and the commit waits for the whole device.
 """
 
 import re
@@ -19,7 +23,10 @@ from typing import Any
 
 import torch
 
-from samestep._groups.fabric import Cut, Fabric, Lane
+from samestep import _accelerator as accelerator
+from samestep._groups import nccl
+from samestep._groups.fabric import Fabric
+from samestep._groups.lanes import Cut, Lane, Link
 from samestep._groups.ops import Op, count_bytes
 from samestep._groups.stopwatch import Stopwatch
 from samestep._protocol.errors import SamestepError
@@ -29,8 +36,10 @@ LOG_BYTES = 1 << 30
 LOG_ENTRIES = 100_000
 SCRATCH_BYTES = 64 << 20
 _LINK_ERROR = re.compile(
-    r"gloo/transport|[Cc]onnection|[Ss]ocket|[Tt]imed out|Broken pipe|NCCL error|NCCL communicator|[Aa]bort"
+    r"gloo/transport|[Cc]onnection|[Ss]ocket|[Tt]imed out|Broken pipe|[Aa]bort"
+    r"|NCCL (error|communicator|timeout|could not connect)"
 )
+_LOST_IN_A_THREAD = "samestep is replacing a rank, and can't resume a collective of this thread"
 _MID_MODEL = ("torch.nn.modules", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.pipelining")
 
 
@@ -64,7 +73,8 @@ class Traffic:
         self._sections: dict[Point, int] = {START: 0}
         self._open: dict[Op, None] = {}
         self._scratch: deque[Op] = deque()
-        self._device_event: Any = None
+        self._busy_streams: set[torch.Stream] = set()  # they may be waiting for a collective that the host is not
+        self._ticks_at_last_look = -1
 
     @property
     def error(self) -> str:
@@ -87,6 +97,8 @@ class Traffic:
                 "a collective is being captured in a CUDA graph, which would keep using a group that a recovery "
                 "replaces; keep collectives outside the graph"
             )
+        if op.is_nccl:
+            op.carrier = self.fabric.nccl_lane(op.lane, op.device, op.peer)
         if self.mode is Mode.ALONE:
             self.answer(op)
             op.done = True
@@ -94,14 +106,14 @@ class Traffic:
         if self._is_foreign_thread():
             # An asynchronous save, say. It has no place in the order of collectives, so a failure is its own.
             try:
-                op.run(self.fabric.connected(op.lane))
+                op.run(self._link_for(op))
             except Cut:
-                raise RuntimeError(
-                    "samestep is replacing a rank, and can't resume a collective of this thread"
-                ) from None
+                raise RuntimeError(_LOST_IN_A_THREAD) from None
             return
         if self.mode is Mode.LOGGED:
             self._keep(op)
+        elif self._must_check(op):
+            op.prepare_undo()
         self._open[op] = None
         try:
             self.start(op)
@@ -111,27 +123,45 @@ class Traffic:
                 self._log.pop()
             raise
 
+    def _link_for(self, op: Op) -> Link:
+        return self.fabric.connected_by_nccl(op.carrier) if op.is_nccl else self.fabric.connected(op.lane)
+
+    def _must_check(self, op: Op) -> bool:
+        """Whether the host must know that an NCCL result is valid before the script gets it."""
+        if not (op.is_nccl and op.outputs):
+            return False
+        if op.is_logged or self.drop_at_once or nccl.checks_every_result():
+            return True
+        # A wrong index or size is a device-side assert, which no process survives. FSDP gathers weights as bytes.
+        kinds = {output.dtype for output in op.outputs if not output.is_floating_point()}
+        return bool(kinds) and not (kinds == {torch.uint8} and _is_called_from("torch.distributed.fsdp"))
+
     def start(self, op: Op) -> None:
         self.waits += 1
+        if op.is_nccl:
+            self.stopwatch.pause(op)  # a synchronous collective runs on the caller's stream
+            self._busy_streams.add(torch.accelerator.current_stream(op.device))
         try:
-            op.run(self.fabric.connected(op.lane))
+            op.run(self._link_for(op))
         except Cut:
             pass
         except RuntimeError as error:
             self._blame_link_or_raise(error)
         finally:
+            self.stopwatch.resume()
             self.waits -= 1
 
     def succeeds(self, op: Op, on_host: bool) -> bool:
-        """Waits for a collective. On a GPU only `on_host` waits long enough to know."""
+        """Waits for a collective. On NCCL only `on_host` waits long enough to know."""
         self.waits += 1
         self.stopwatch.pause(op)
         try:
             op.wait_native()
-            if op.is_cuda and op.issued:
-                self._device_event = torch.cuda.current_stream().record_event()
+            if op.is_nccl and op.issued:
                 if on_host:
-                    self._device_event.synchronize()
+                    self._busy_streams.discard(_await_stream(op))
+                else:
+                    self._busy_streams.add(torch.accelerator.current_stream(op.device))
                 op.issued = not self.fabric.is_cut
         except RuntimeError as error:
             op.issued = False
@@ -161,12 +191,14 @@ class Traffic:
         if op.done:
             return
         if op not in self._open:
-            op.wait_native()
-            op.done = True
+            self._wait_outside_log(op)
             return
+        must_check = self._must_check(op)
         try:
-            while not self.succeeds(op, on_host=op.is_logged):
+            while not self.succeeds(op, on_host=must_check):
                 if not op.is_logged:
+                    if must_check:
+                        op.undo()
                     op.fake()
                     if self.drop_at_once and not is_inside_model():
                         raise Dropped
@@ -180,9 +212,18 @@ class Traffic:
             if op.is_logged:
                 op.let_go()
 
+    def _wait_outside_log(self, op: Op) -> None:
+        op.wait_native()
+        op.done = True
+        if op.is_nccl:
+            _await_stream(op)
+            if op.link.abandoned.is_set():
+                raise RuntimeError(_LOST_IN_A_THREAD)
+
     def future(self, op: Op, outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
         devices: Any = list({tensor.device for tensor in outputs if tensor.is_cuda})
-        if op.done or op.is_logged or len(op.works) != 1:
+        is_unchecked = op in self._open and not (op.is_p2p or self._must_check(op))
+        if op.done or op.is_logged or len(op.works) != 1 or (op.is_nccl and not is_unchecked):
             self.wait(op)  # a recovery needs a thread that it can block
             ready: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
             ready.set_result(outputs)
@@ -190,7 +231,7 @@ class Traffic:
         op.has_future = True
         self.stopwatch.hand_off(op)
         native: torch.futures.Future[Any] = op.works[0].get_future()
-        if op not in self._open or op.lane.backends.get("cuda" if op.is_cuda else "cpu") == "nccl":
+        if op not in self._open or op.is_nccl:
             return native  # NCCL's never fails: an abort completes it
         ours: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
         link, once = op.link, threading.Lock()
@@ -227,22 +268,30 @@ class Traffic:
         self._open.clear()
 
     def await_device(self) -> None:
-        """An aborted NCCL kernel looks like success, so only after this does `is_cut` say whether all went well."""
-        if self._device_event is not None or any("nccl" in lane.backends.values() for lane in self.fabric.lanes):
-            self.waits += 1
-            try:
-                torch.cuda.synchronize()
-            finally:
-                self.waits -= 1
+        """Only after this does `is_cut` say whether all went well, and do tensors stand still for other streams."""
+        self.waits += 1
+        try:
+            accelerator.synchronize()
+            self._busy_streams.clear()
+        finally:
+            self.waits -= 1
 
     def is_waiting(self) -> bool:
-        """Whether this rank waits for others. Called from the heartbeat's thread."""
+        """Whether this rank waits for others. Called from the heartbeat's thread, which must never block."""
+        is_stalled = self.ticks == self._ticks_at_last_look
+        self._ticks_at_last_look = self.ticks
         if self.waits:
             return True
         try:
-            if self._device_event is not None and not self._device_event.query():
+            # NCCL's Work can't be asked: that holds the GIL, and needs a lock that an abort holds.
+            if (
+                is_stalled
+                and not self.fabric.is_cut
+                and not all(stream.query() for stream in self._busy_streams.copy())
+            ):
                 return True
-            return any(not w.is_completed() for op in list(self._open) if op.has_future for w in op.works)
+            with_futures = [op for op in list(self._open) if op.has_future and not op.is_nccl]
+            return any(not work.is_completed() for op in with_futures for work in op.works)
         except RuntimeError:
             return False
 
@@ -325,12 +374,20 @@ class Traffic:
         return thread is not self.owner and not isinstance(thread, threading._DummyThread)
 
 
+def _await_stream(op: Op) -> torch.Stream:
+    stream = torch.accelerator.current_stream(op.device)
+    stream.record_event().synchronize()  # the stream's own synchronize() keeps the GIL, and so keeps off the abort
+    return stream
+
+
 def is_inside_model() -> bool:
-    if isinstance(threading.current_thread(), threading._DummyThread):
-        return True
+    return isinstance(threading.current_thread(), threading._DummyThread) or _is_called_from(*_MID_MODEL)
+
+
+def _is_called_from(*packages: str) -> bool:
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_globals.get("__name__", "").startswith(_MID_MODEL):
+        if frame.f_globals.get("__name__", "").startswith(packages):
             return True
         frame = frame.f_back
     return False

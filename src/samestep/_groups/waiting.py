@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 
 from samestep._groups import gloo
-from samestep._groups.fabric import Link
+from samestep._groups.lanes import Link
 
 _SLICE_S = 0.05
 _SLICE = timedelta(seconds=_SLICE_S)

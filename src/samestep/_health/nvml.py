@@ -95,6 +95,7 @@ class Nvml:
             NVLINK: sum(link_errors) if link_errors and None not in link_errors else None,
         }
         events = ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, device)
+        memory = ask(nvml.nvmlDeviceGetMemoryInfo, device)
         return replace(
             self._known[index],
             counters={name: count for name, count in counters.items() if count is not None},
@@ -104,6 +105,9 @@ class Nvml:
             slowdown_c=ask(nvml.nvmlDeviceGetTemperatureThreshold, device, nvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
             clock_events=ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, device) or 0 if events is None else events,
             nvlinks=links,
+            used_bytes=memory and memory.used,
+            free_bytes=memory and memory.free,
+            is_exclusive=bool(ask(nvml.nvmlDeviceGetComputeMode, device)),
         )
 
     def _nvlinks(self, device: Any) -> dict[int, bool]:

@@ -22,6 +22,9 @@ class Gpu:
     slowdown_c: int | None = None
     clock_events: int = 0
     nvlinks: dict[int, bool] = field(default_factory=dict)  # whether each is up
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    is_exclusive: bool = False  # one process alone may use it
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,12 @@ class Checksums(Struct, frozen=True, gc=False):
     has_tried: bool = False  # it has run this step's body, and dropped it
 
 
+class Halted(Message):
+    """From a worker that uses NCCL: it trusts no result any more, and needs an Abort before it can park."""
+
+    generation: int
+
+
 class Parked(Message):
     generation: int
     standing: Standing
@@ -172,6 +178,7 @@ class Revived(Message):
 Report = (
     Protection | UsesSamestep | Broken | Parked | Prepared | Restored | Running | AtEdge | Spilled | Snapshotted
     | Finished | Raised | WantsMove | Remark | Objected | Worked | Tallied | Complied | Balked | Receptive | Revived
+    | Halted
 )  # fmt: skip
 
 
@@ -180,6 +187,10 @@ Report = (
 
 class Halt(Message):
     generation: int
+
+
+class Abort(Message):
+    """Every rank has heard of the halt, so none will take an aborted NCCL kernel's garbage for a result."""
 
 
 class Verdict(Message):
@@ -269,7 +280,7 @@ class Thaw(Message):
 
 
 Order = (
-    Halt | Verdict | Resume | Mend | Go | Wish | Gate | Unpause | Spill | Release | Dismiss
+    Halt | Abort | Verdict | Resume | Mend | Go | Wish | Gate | Unpause | Spill | Release | Dismiss
     | Hold | Unplug | Dump | Thaw
 )  # fmt: skip
 
@@ -288,6 +299,15 @@ class Imports(Message):
     modules: tuple[str, ...]
     environment: dict[str, str]
     attached: bool
+    uses_gpu: bool = False
+
+
+class StartGpu(Message):
+    """To a spare, which answers Warmed. From here on it can serve only a rank that has these variables."""
+
+    variables: dict[str, str]
+    index: int
+    script_variables: dict[str, str]  # the script's own, which may configure CUDA
 
 
 class Warmed(Message):
@@ -357,7 +377,7 @@ class Seating(Message):
 
 
 FromWorker = Report | Vitals | Hello | Imports | Warmed | Forked | Packed
-ToWorker = Order | Seating | Imports | Fork | Reroute
+ToWorker = Order | Seating | Imports | StartGpu | Fork | Reroute
 
 
 # Between an agent and the coordinator.
@@ -415,6 +435,7 @@ class Health(Message):
     free_gpus: int | None = None  # sound ones; None on a node with no GPU
     fresh: tuple[HealthVerdict, ...] = ()  # for the event log
     blind_spots: tuple[str, ...] = ()  # sources that can't be read
+    crowded: tuple[str, ...] = ()  # workers whose successor would find no GPU with room for it
 
 
 class Adopted(Message):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from samestep import _accelerator as accelerator
 from samestep._protocol.errors import SamestepError
 from samestep._state import tensors
 from samestep._state.freezing import freeze, thaw
@@ -97,7 +98,7 @@ def matches(tensor: object, record: TensorRecord) -> bool:
 
 
 def allocate(record: TensorRecord) -> torch.Tensor:
-    device = tensors.current_device() if record.on_device else "cpu"
+    device = accelerator.device() if record.on_device else "cpu"
     return torch.zeros(record.shape, dtype=getattr(torch, record.dtype), device=device)
 
 

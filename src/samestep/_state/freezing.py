@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samestep import _accelerator as accelerator
 from samestep._state import tensors
 
 _SIZES = struct.Struct("<QQ")
@@ -89,7 +90,7 @@ class _Thawer(pickle.Unpickler):
 def _unpacker(packs: tuple[memoryview, memoryview], to_device: bool) -> Callable[..., torch.Tensor]:
     def unpack(pack: int, offset: int, nbytes: int, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
         tensor = tensors.from_bytes(packs[pack][offset : offset + nbytes], dtype, shape)
-        return tensor.to(tensors.current_device()) if pack and to_device else tensor
+        return tensor.to(accelerator.device()) if pack and to_device else tensor
 
     return unpack
 

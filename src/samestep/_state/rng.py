@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep import _accelerator as accelerator
 from samestep._state import tensors
 
 _HEAD_BYTES = object.__basicsize__  # the count of references, which says nothing
@@ -38,7 +39,9 @@ _python_state, _numpy_state = _Pickled(_python.getstate), _Pickled(lambda: _nump
 
 
 def capture(with_cuda: bool = True) -> State:
-    cuda = torch.cuda.get_rng_state().numpy().tobytes() if with_cuda and torch.cuda.is_initialized() else None
+    cuda = None
+    if with_cuda and torch.cuda.is_initialized():
+        cuda = torch.cuda.get_rng_state(accelerator.device()).numpy().tobytes()
     return (
         torch.default_generator.get_state().numpy().tobytes(),
         cuda,
@@ -52,6 +55,6 @@ def restore(state: State) -> None:
     torch.set_rng_state(tensors.from_bytes(cpu, "uint8", (len(cpu),)))
     if cuda is not None:
         torch.cuda.init()
-        torch.cuda.set_rng_state(tensors.from_bytes(cuda, "uint8", (len(cuda),)))
+        torch.cuda.set_rng_state(tensors.from_bytes(cuda, "uint8", (len(cuda),)), accelerator.device())
     random.setstate(pickle.loads(python))
     np.random.set_state(pickle.loads(numpy))

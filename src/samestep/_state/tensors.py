@@ -112,7 +112,3 @@ def from_bytes(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> 
     if tensor.numel():
         _memory(tensor)[:] = data
     return tensor
-
-
-def current_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device())

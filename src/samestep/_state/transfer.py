@@ -9,6 +9,7 @@ import msgspec
 import torch
 import xxhash
 
+from samestep import _accelerator as accelerator
 from samestep._net.addresses import bind, port_of
 from samestep._net.blocking import Connection, serve_in_threads
 from samestep._state import tensors
@@ -40,6 +41,7 @@ class DonorServer:
         serve_in_threads(listener, secret, Want, self._serve)
 
     def _serve(self, connection: Connection) -> None:
+        accelerator.use_in_this_thread()
         for name, with_state in connection.receive().units:
             unit = self._units()[name]
             entries = list(unit.entries())[: None if with_state else 1]

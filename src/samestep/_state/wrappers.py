@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep import _accelerator as accelerator
 from samestep._state.tensors import is_dtensor
 
 # A script may attach the module inside a DDP wrapper, which has no way back to it.
@@ -99,20 +100,47 @@ class Wrappers:
         for module in self._fsdps:
             module.reshard()
             state = module._get_fsdp_state()
-            if state._is_root and state._comm_ctx.post_forward_order and hasattr(state, "_reset_iter_state"):
-                state._reset_iter_state()
+            if state._is_root and state._comm_ctx.post_forward_order:
+                _reset_fsdp(state)
 
     def clean_after_exception(self) -> bool:
         """Whether a call that raised half way can be done again in this process."""
         for module in self._fsdps:
             state = module._get_fsdp_state()
             if state._is_root:
-                if not hasattr(state, "_reset_iter_state"):
-                    return False
-                state._reset_iter_state()
+                _reset_fsdp(state)
         try:
             for ddp in self._ddps:
                 ddp.reducer._check_reducer_finalized()
         except RuntimeError:
             return False
         return True
+
+
+def _reset_fsdp(root: Any) -> None:
+    """Forgets a forward pass that no backward pass will finish."""
+    if hasattr(root, "_reset_iter_state"):
+        root._reset_iter_state()
+        return
+    # torch 2.11 and 2.12 have no such method. With the device idle, no event of theirs needs waiting for.
+    accelerator.synchronize()
+    idle = type(root._training_state).IDLE
+    shared = root._comm_ctx
+    shared.post_forward_order.clear()
+    shared.all_gather_state = None
+    shared.reduce_scatter_state = None
+    getattr(shared, "reduce_scatter_states", []).clear()
+    for state in root._state_ctx.all_states:
+        state._modules_to_run_forward.clear()
+        state._training_state = idle
+        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+            group._training_state = idle
+            group._all_gather_result = None
+            group._post_reduce_event = None
+            group._all_reduce_state = None
+            group._reshard_after_forward_event = None
+            group._partial_reduce_output = None
+            group._post_forward_indices.clear()
+            group._to_sharded()
+    root._state_ctx.iter_forward_root = None
+    root._state_ctx.post_backward_final_callback_queued = False

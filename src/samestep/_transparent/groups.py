@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from samestep._groups.fabric import Fabric, Lane, Link
+from samestep._groups.fabric import Fabric
+from samestep._groups.lanes import Lane, Link
 from samestep._groups.ops import BATCH, Op
 from samestep._groups.traffic import Mode, Traffic
 from samestep._protocol.cluster import Address, Routes
@@ -69,7 +70,7 @@ class Plugs(Fabric):
     def drop_inherited(self, store: Address) -> None:
         """In a forked child, a DataLoader's worker say, whose copies of our connections would spoil a dump."""
         ours = {address for lane in self.lanes if lane.link for address in lane.link.listeners}
-        has_nccl = any("nccl" in lane.backends.values() for lane in self.lanes)
+        has_nccl = self.has_nccl()
         nothing = os.open(os.devnull, os.O_RDWR)
         for fd, path in processes.open_files(os.getpid()).items():
             ends = _ends_of(fd) if path.startswith("socket:") else []
@@ -84,7 +85,7 @@ def _free(lanes: list[Lane]) -> None:
     for lane in lanes:
         lane.link = None
     for link in links:
-        link.abandon()
+        link.abort()
     for link in links:
         for thread in link.threads:
             thread.join()

@@ -15,6 +15,7 @@ from zipfile import is_zipfile
 from samestep._import_hooks import after_import, wants_integrations
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
+from samestep._protocol.phrases import name_error
 from samestep._worker import console, runtime, spare, stamps, titan
 from samestep._worker.control import Control, flush_files, leave
 
@@ -29,8 +30,7 @@ def main() -> None:
     except OSError:
         os._exit(0)  # the job is over
     os.environ.update(seating.environment)
-    if (torch := sys.modules.get("torch")) and (torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork()):
-        # Some import started CUDA before we knew our GPU.
+    if spare.has_started_gpu_blindly():
         os.execve(
             sys.executable, sys.orig_argv, {**os.environ, "SAMESTEP_AGENT": json.dumps({**contact, "name": name})}
         )
@@ -97,13 +97,12 @@ def _report_and_wait(worker: runtime.Runtime, error: BaseException) -> None:
         report = m.Raised("bug", f"exited with status {status}", committed, text)
     else:
         text = "".join(traceback.format_exception(without_our_frames(error)))
-        first_line = str(error).partition("\n")[0]
         if isinstance(error, SamestepError):
             report = m.Raised("misuse", str(error), committed)
-        elif isinstance(error, TypeError) and first_line.startswith("samestep.attach("):
+        elif isinstance(error, TypeError) and str(error).startswith("samestep.attach("):
             report = m.Raised("misuse", f"TypeError: {error}", committed)
         else:
-            report = m.Raised("bug", f"raised {type(error).__name__}: {first_line}"[:300], committed, text)
+            report = m.Raised("bug", f"raised {name_error(error)}"[:300], committed, text)
     if worker.seating.stderr or worker.seating.start != m.Start.FIRST:
         with open(worker.seating.stderr or worker.seating.muted_log, "a") as log:
             log.write(text)

@@ -122,6 +122,7 @@ class Call:
             stamps.of_error(error)
             if isinstance(error, Exception) and self._is_poisoned():
                 # Made-up values can trip anything, so this is part of the failure.
+                self.member.await_device()
                 self._is_clean = self.registry.wrappers.clean_after_exception()
                 raise Dropped from None
             self._note_raise(error)
@@ -143,6 +144,7 @@ class Call:
         return self.member.fabric.is_cut and not self.has_committed and not self.is_logged
 
     def _roll_back(self) -> None:
+        self.member.await_device()  # the dropped try's kernels may still be writing, on any stream
         self.traffic.settle()
         self.traffic.mode = Mode.LOGGED
         changed = bool(self.updates.begun and self.commits_at_end) or self.updates.weights_changed()
@@ -238,8 +240,8 @@ class Call:
 
     def _await_results(self) -> None:
         self.traffic.stopwatch.stop()
+        self.member.await_device()
         self.traffic.settle()
-        self.traffic.await_device()
         if self._is_poisoned():
             raise Dropped
 

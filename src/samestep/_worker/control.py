@@ -41,6 +41,8 @@ class Control:
         self._soon: queue.SimpleQueue[m.FromWorker] = queue.SimpleQueue()
         self.vitals: Callable[[], m.Vitals] = m.Vitals
         self.on_halt: Callable[[int], None] = lambda generation: None
+        self.on_abort: Callable[[], None] = lambda: None
+        self.on_heartbeat: Callable[[], None] = lambda: None
         self.halted_by = -1
         self.gate: int | None = None
         self.wishes: set[m.Errand] = set()
@@ -71,6 +73,7 @@ class Control:
                     beat_at = time.monotonic() + HEARTBEAT_S
                     while not self._soon.empty():
                         self.send(self._soon.get())
+                    self.on_heartbeat()
                     self.send(self.vitals())
                 if poller.poll(max(0.0, beat_at - time.monotonic()) * 1000):
                     self._obey(self._connection.receive())
@@ -79,7 +82,7 @@ class Control:
 
     def _obey(self, order: m.ToWorker) -> None:
         match order:
-            case m.Seating() | m.Imports() | m.Fork():
+            case m.Seating() | m.Imports() | m.StartGpu() | m.Fork():
                 return
             case m.Reroute():
                 self.routes = order.routes
@@ -88,6 +91,9 @@ class Control:
                 self.wishes.clear()
                 self.halted_by = order.generation
                 self.on_halt(order.generation)
+            case m.Abort():
+                self.on_abort()
+                return
             case m.Wish():
                 self.wishes.add(order.errand)
                 return

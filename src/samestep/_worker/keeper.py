@@ -2,14 +2,15 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
 import torch
 
+from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
-from samestep._protocol.phrases import name_bytes
+from samestep._protocol.phrases import name_bytes, name_error
 from samestep._protocol.points import Phase, Point, Policy
 from samestep._state import slots, tensors
 from samestep._state.bulk import Entry, Unit
@@ -23,6 +24,7 @@ Needs = tuple[tuple[int, Point], ...]
 _LEAST_SHARE_FOR_TWINS = 0.1
 _NEVER_MET: Needs = ((SPILL_SLOT, Point(-1, Phase.RETURN)),)
 _NO_ROOM = (MemoryError, OSError)
+_UNPROTECTED = "state with no twin is not protected, so the loss of a worker falls back to the last checkpoint"
 
 
 class Keeper:
@@ -35,7 +37,7 @@ class Keeper:
         self._return_label: MarkLabel | None = None
         self._split_for: tuple[Any, bool] = (None, False)
         self._gap = self._reported_gap = ""
-        self._stream: Any = None
+        self._stream: torch.Stream | None = None
 
     def _split(self) -> None:
         units, trusted = self._registry.units, self._progress.trusts_twins
@@ -270,24 +272,25 @@ class Keeper:
         if self._twin_sets and not self._shadowed and needed_bytes and self._progress.trusts_twins:
             lost = "a step that changes weights early can't be undone"
         else:
-            lost = "state with no twin is not protected, so the loss of a worker falls back to the last checkpoint"
+            lost = _UNPROTECTED
         self._gap = f"there is too little memory for a shadow of {name_bytes(needed_bytes)} ({error}); {lost}"
 
     def _shadow_in_background(self, index: int, units: list[Unit], point: Point) -> None:
         """Weights and optimizer state stand still through forward and backward."""
         versions = self._registry.versions()
-        on_stream: AbstractContextManager[Any] = nullcontext()
-        if units[0].param.is_cuda:
-            self._stream = self._stream or torch.cuda.Stream()
-            self._stream.wait_stream(torch.cuda.current_stream())
-            on_stream = torch.cuda.stream(self._stream)
+        if accelerator.is_in_use():
+            self._stream = self._stream or torch.Stream(accelerator.device())
+            self._stream.wait_stream(accelerator.current_stream())
         self._vault.slots[index].unseal()
 
         def copy() -> None:
-            with on_stream:
+            try:
+                accelerator.use_in_this_thread(self._stream)
                 if self._registry.versions() == versions:
                     self._write_slot(index, units, [], point)
                     self._mirror.offer_slot(index, point)
+            except Exception as error:  # no one joins this thread for its result, so the job must be told
+                self._gap = f"the copy of a shadow failed ({name_error(error)}); {_UNPROTECTED}"
 
         self._shadowing = threading.Thread(target=copy, name="samestep-shadow", daemon=True)
         self._shadowing.start()

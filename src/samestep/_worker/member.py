@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from samestep._groups import group
-from samestep._groups.fabric import Fabric, Lane
+from samestep._groups.fabric import Fabric
+from samestep._groups.lanes import Lane
 from samestep._groups.traffic import Mode, Traffic
 from samestep._protocol import messages as m
+from samestep._protocol.phrases import name_error
 from samestep._protocol.points import START, Policy, Standing
 from samestep._vault.trail import Replied, read_prologue
 from samestep._vault.vault import Vault
@@ -35,9 +38,13 @@ class Member:
         self.vote_lane: Lane | None = None
         self.has_arrived = seating.start != m.Start.FROM_VAULT
         self._halt: int | None = None  # the generation that we have been halted for
+        self._broken_generation: int | None = None  # the last that we have reported as broken
         self._connecting = self._released = False
         self.traffic.listener = self.recorder.listen
-        self.control.vitals, self.control.on_halt = self.vitals, self.fabric.cut
+        self.control.vitals = self.vitals
+        self.control.on_halt = self._hear_halt
+        self.control.on_abort = self.fabric.abort
+        self.control.on_heartbeat = self._watch_nccl
         if self.control.halted_by >= 0:
             self.fabric.cut(self.control.halted_by)
 
@@ -65,17 +72,47 @@ class Member:
 
     def vitals(self) -> m.Vitals:
         progress = self.progress
+        is_connecting = self._connecting or self.fabric.is_connecting_nccl()
         return m.Vitals(
             region=progress.region,
             calls=progress.at.call if progress.function else progress.counters.calls,
             steps=progress.counters.steps_done,
             function=progress.function,
             ticks=progress.ticks + self.traffic.ticks,
-            waiting=self._connecting or self.traffic.is_waiting(),
-            connecting=self._connecting,
+            waiting=is_connecting or self.traffic.is_waiting(),
+            connecting=is_connecting,
             ran_out=progress.ran_out,
             longest_step_s=progress.longest_step_s,
         )
+
+    def _hear_halt(self, generation: int) -> None:
+        self.fabric.cut(generation)
+        if self.fabric.has_nccl():
+            self.control.send(m.Halted(generation))
+
+    def _watch_nccl(self) -> None:
+        """In the control thread, since the script's may be waiting for a kernel that only an abort can end."""
+        if self.fabric.has_nccl_error():
+            self.traffic.error = "NCCL reported a failed connection"
+            self.fabric.cut()
+        is_known = self.fabric.generation == self._broken_generation or self.fabric.generation < self.control.halted_by
+        if self.fabric.awaits_abort() and not is_known:
+            self._report_broken()
+
+    def _report_broken(self) -> None:
+        self._broken_generation = self.fabric.generation
+        error = self.traffic.error or "its peer was gone"
+        self.control.send(m.Broken(self.fabric.generation, error, self.traffic.failed_ns))
+
+    def await_device(self) -> None:
+        try:
+            self.traffic.await_device()
+        except RuntimeError as error:
+            if not self.fabric.is_cut:
+                raise
+            # Garbage has tripped a device-side assert, so no tensor can be read any more. That is no bug of the script.
+            self.progress.dirty = True
+            self.resign(f"lost its GPU in a step that was being dropped ({name_error(error)})"[:300])
 
     def arrive(self, report: m.Restored) -> None:
         """A replacement has the lost rank's state, and from here on is a worker like any other."""
@@ -98,10 +135,10 @@ class Member:
 
     def _stop(self) -> None:
         self.fabric.cut()
-        self.traffic.drain()
         if self._halt is None:
-            error = self.traffic.error or "its peer was gone"
-            self.control.send(m.Broken(self.fabric.generation, error, self.traffic.failed_ns))
+            self._report_broken()
+        self.await_device()  # other threads are about to read our tensors, on other streams
+        self.traffic.drain()
 
     def _park(self) -> bool:
         self._report_standing()
@@ -152,11 +189,11 @@ class Member:
         progress.errands.clear()
         progress.survey_due = True
         if go.point != START and self.vote_lane:
-            # A survivor may have groups that the replacement will never make, so it waits only for ours.
+            # A survivor may have groups that the replacement will never make, so it insists only on ours.
             is_new = not self.session or self.session.is_newcomer
-            lanes = [lane for lane in self.fabric.lanes if is_new and not lane.closed] or [self.vote_lane]
+            groups = [lane for lane in self.fabric.lanes if not (lane.closed or lane.is_pair)]
             self._connecting = True
-            error = self.fabric.await_links(lanes)
+            error = self.fabric.await_links(groups if is_new else [self.vote_lane])
             self._connecting = False
             self.traffic.error = str(error or "").partition("\n")[0]
             if error or self.fabric.is_cut:
@@ -203,7 +240,9 @@ class Member:
         if self.session and self.has_arrived:
             self.fabric.cut()  # a copy from the GPU would wait for collectives that peers have yet to join
             self.session.keeper.finish_shadow()
-            self.spill()
+            with suppress(RuntimeError):  # the GPU itself may be what has failed
+                self.traffic.await_device()
+                self.spill()
 
     def resign(self, reason: str) -> NoReturn:
         """This process can't go on, through no fault of the script's."""

@@ -3,11 +3,10 @@
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 
-import torch
-
+from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import MOST_DONORS
@@ -44,9 +43,9 @@ class Restorer:
             donor = min(donors[unit.twins], key=loads.__getitem__)
             shares[donor].append(unit)
             loads[donor] += tensors.local(unit.param).nbytes
-        device = tensors.current_device() if torch.cuda.is_initialized() else None
-        with ThreadPoolExecutor(MOST_DONORS) as pool:
-            copies = [pool.submit(self._fetch, donor, share, resume, device) for donor, share in shares.items()]
+        accelerator.synchronize()  # a rehearsal's kernels may still be writing, on any stream
+        with ThreadPoolExecutor(MOST_DONORS, initializer=accelerator.thread_initializer()) as pool:
+            copies = [pool.submit(self._fetch, donor, share, resume) for donor, share in shares.items()]
             records = self.shelf.fill_units(own)
             for copy in copies:
                 records |= copy.result()
@@ -59,14 +58,11 @@ class Restorer:
         live = [donor for donor in able if donor.is_live]
         return live or able
 
-    def _fetch(
-        self, donor: m.Donor, units: list[Unit], resume: m.Resume, device: torch.device | None
-    ) -> dict[str, TensorRecord]:
-        with torch.cuda.device(device) if device else nullcontext():
-            if donor.is_live:
-                return transfer.fetch(donor.address, self.secret, units)
-            with closing(Site(donor.address, self.secret, resume.generation)) as site:
-                found = site.vault(donor.rank).find_whole_slot(resume.committed)
-                if found is None:
-                    raise OSError(f"rank {donor.rank}'s copy of the weights is gone")
-                return Shelf([found]).fill_units({unit.name: unit for unit in units})
+    def _fetch(self, donor: m.Donor, units: list[Unit], resume: m.Resume) -> dict[str, TensorRecord]:
+        if donor.is_live:
+            return transfer.fetch(donor.address, self.secret, units)
+        with closing(Site(donor.address, self.secret, resume.generation)) as site:
+            found = site.vault(donor.rank).find_whole_slot(resume.committed)
+            if found is None:
+                raise OSError(f"rank {donor.rank}'s copy of the weights is gone")
+            return Shelf([found]).fill_units({unit.name: unit for unit in units})

@@ -1,5 +1,6 @@
 """What `samestep run` has set up in this process. It imports torch no sooner than the script does."""
 
+import inspect
 import os
 import random
 import signal
@@ -13,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from samestep._import_hooks import after_import, mentions_samestep, mentions_trainer, wants_integrations
 from samestep._protocol import messages as m
+from samestep._protocol.errors import SamestepError
+from samestep._worker import torch_support
 from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
 
@@ -39,6 +42,7 @@ class Runtime:
         self.started_member: Member | None = None
         self._environment = dict(os.environ)
         self._reported: set[str] = set()
+        self._torch_refusal = ""
 
     def install(self) -> None:
         os.register_at_fork(after_in_child=self._after_fork)
@@ -53,13 +57,21 @@ class Runtime:
 
     def member(self) -> "Member":
         if self.started_member is None:
+            self.uses_samestep = True
+            self._check_torch()
             from samestep._worker.member import Member
 
-            self.uses_samestep = True
             self.control.send(m.UsesSamestep())
             self.started_member = Member(self)
             self.started_member.join()
         return self.started_member
+
+    def _check_torch(self) -> None:
+        release = import_module("torch").__version__
+        if self._torch_refusal:
+            raise SamestepError(self._torch_refusal)
+        if not torch_support.is_tested(release):
+            self.control.send(m.Remark(torch_support.describe_untested(release)))
 
     def decline(self) -> None:
         """For a Trainer that we can't protect. If it is not too late, the script keeps torch's own groups."""
@@ -67,11 +79,14 @@ class Runtime:
         self.control.send(m.UsesSamestep(after_all=False))
 
     def _on_torch(self, torch: Any) -> None:
-        from samestep._state import loaders, wrappers
-
         torch.manual_seed(self.seating.entropy)
         if self.seating.numa_binding:
             _bind_to_numa_node(self.seating.numa_binding)
+        self._torch_refusal = torch_support.why_refused(torch.__version__)
+        if self._torch_refusal:
+            return  # a script that does not use samestep can still run
+        from samestep._state import loaders, wrappers
+
         wrappers.track_ddp()
         loaders.track()
         loaders.on_inexact = lambda text: self.control.send(m.Remark(text, inexact=True))
@@ -104,7 +119,8 @@ class Runtime:
         ]
         self._reported.update(names)
         changed = {name: value for name, value in os.environ.items() if self._environment.get(name) != value}
-        self.control.send(m.Imports(tuple(names), changed, attached))
+        uses_gpu = attached and import_module("samestep._accelerator").is_in_use()
+        self.control.send(m.Imports(tuple(names), changed, attached, uses_gpu))
 
     def move_on_sigterm(self) -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -137,7 +153,9 @@ def _bind_to_numa_node(mode: str) -> None:
     from torch.numa import binding
 
     options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
-    binding._maybe_apply_numa_binding_to_current_process(gpu_index=int(os.environ["LOCAL_RANK"]), numa_options=options)
+    bind: Any = binding._maybe_apply_numa_binding_to_current_process
+    keyword = next(iter(inspect.signature(bind).parameters))  # gpu_index until torch 2.13, then device_index
+    bind(**{keyword: int(os.environ["LOCAL_RANK"])}, numa_options=options)
 
 
 def script_mentions_samestep() -> bool:

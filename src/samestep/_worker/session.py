@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from samestep import _accelerator as accelerator
 from samestep._groups import group
 from samestep._net.addresses import EVERYWHERE, is_loopback
 from samestep._protocol import messages as m
@@ -34,6 +35,7 @@ class Session:
         self.member, self.registry = member, registry
         registry.scan_sharded()
         self.progress, self.traffic, self.control = member.progress, member.traffic, member.control
+        self._claim_gpu()
         self.trail = Trail()
         self.keeper = Keeper(member, registry, self.trail)
         host = self.control.routes.host
@@ -64,6 +66,16 @@ class Session:
         member.runtime.report_imports(attached=True)
         if member.has_arrived:
             self.keeper.report()
+
+    def _claim_gpu(self) -> None:
+        params = [unit.param for unit in self.registry.units.values()]
+        gpus = accelerator.claim_for([*params, *self.registry.buffers().values()])
+        if len(gpus) > 1:
+            text = (
+                f"warning: this rank's state is on {len(gpus)} GPUs, and samestep follows only {accelerator.device()}, "
+                "so a recovery may change the bits; use one GPU for each rank"
+            )
+            self.control.send(m.Remark(text))
 
     @property
     def passes_through(self) -> bool:
@@ -109,6 +121,7 @@ class Session:
             return
         self._in_setup = False
         self.registry.scan()
+        self._claim_gpu()
         self.member.runtime.report_imports(attached=True)
         if self.replacement:
             self.replacement.prepare()

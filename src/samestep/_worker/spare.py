@@ -22,6 +22,8 @@ _RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK"})
 _TOLD_RANK_LATER = ("torch", "lightning", "lightning_fabric", "torchmetrics")
 _CALM_S = 0.5  # a spare may be wanted at once, and the recovery that used the last one comes first
 
+_has_chosen_gpu = False
+
 
 class _NeedsRank(BaseException):
     pass
@@ -35,6 +37,9 @@ def await_seating(address: tuple[str, int], secret: str, name: str) -> tuple[Con
                 return connection, name, message
             case m.Imports():
                 _warm(message)
+                connection.send(m.Warmed())
+            case m.StartGpu():
+                _start_gpu(message)
                 connection.send(m.Warmed())
             case m.Fork():
                 if pid := _fork_for_agent():
@@ -77,7 +82,7 @@ def _warm(imports: m.Imports) -> None:
     console = Console(os.devnull)
     console.mute()
     gc.disable()  # imports leave little garbage, and looking for it takes a quarter of their time
-    with _environment({name: variables[name] for name in variables.keys() - _RANK_VARIABLES}), _refusing_rank():
+    with _environment(_without_rank(variables)), _refusing_rank():
         for name in imports.modules:
             if name not in sys.modules:
                 with suppress(Exception, SystemExit, _NeedsRank):  # the script will import it itself
@@ -89,6 +94,29 @@ def _warm(imports: m.Imports) -> None:
     gc.freeze()
     gc.enable()
     console.unmute()
+
+
+def _start_gpu(order: m.StartGpu) -> None:
+    import torch
+
+    global _has_chosen_gpu
+    os.environ.update(order.variables)
+    with _environment(_without_rank(order.script_variables)):
+        try:
+            torch.zeros(1, device=torch.device("cuda", order.index)).item()
+        except RuntimeError:
+            os._exit(1)  # the GPU may admit only one process, and a plain spare will do
+    _has_chosen_gpu = True
+
+
+def has_started_gpu_blindly() -> bool:
+    """Whether some import started CUDA before this process knew its GPU."""
+    torch = sys.modules.get("torch")
+    return bool(torch and not _has_chosen_gpu and (torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork()))
+
+
+def _without_rank(variables: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if name not in _RANK_VARIABLES}
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from samestep._groups.fabric import Lane
+from samestep._groups.lanes import Lane
 from samestep._groups.traffic import Traffic
 from samestep._state import tensors
 from samestep._state.bulk import Unit

@@ -28,8 +28,8 @@ class Workload:
         self.begun_call = self._session.progress.at.call
         self._stopwatch.take()  # of a step that was dropped
         if (now := time.monotonic()) - self._began_at >= _APART_S:
-            self._began_at, first = now, next(iter(self._session.registry.units.values()), None)
-            self._stopwatch.start(is_cuda=first is not None and first.param.is_cuda)
+            self._began_at = now
+            self._stopwatch.start()
 
     def on_commit(self) -> None:
         if not (timed := self._stopwatch.take()):

@@ -1,0 +1,79 @@
+"""The GPU that this rank trains on.
+
+The current device is no guide to that. It belongs to a thread, so ours start on GPU 0, and a script that names its
+device on every tensor never sets it. ROCm's GPUs are `cuda` devices too, and need nothing of their own.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+
+import torch
+
+from samestep._protocol.errors import SamestepError
+
+_PROTECTED_TYPES = ("cpu", "cuda", "meta")
+
+_claimed: torch.device | None = None
+
+
+def check(device: torch.device) -> None:
+    if device.type not in _PROTECTED_TYPES:
+        raise SamestepError(f"samestep can't protect the {device.type!r} accelerator; use CUDA, ROCm or the CPU")
+
+
+def claim(device: torch.device) -> None:
+    """The first GPU that is seen in a group or a collective is the rank's, until `claim_for` knows better."""
+    global _claimed
+    check(device)
+    if _claimed is None and device.type == "cuda":
+        _claimed = device
+
+
+def claim_for(state: Iterable[torch.Tensor]) -> list[torch.device]:
+    """Takes the GPU that holds the attached state. Returns all that hold some of it."""
+    global _claimed
+    devices = dict.fromkeys(tensor.device for tensor in state)
+    for device in devices:
+        check(device)
+    gpus = [device for device in devices if device.type == "cuda"]
+    if gpus and _claimed not in gpus:
+        _claimed = gpus[0]
+    return gpus
+
+
+def is_in_use() -> bool:
+    return _claimed is not None
+
+
+def device() -> torch.device:
+    return _claimed or torch.device("cuda", torch.accelerator.current_device_index())
+
+
+def device_for_barrier() -> torch.device:
+    """A barrier has no tensor, and may come before the script has shown its GPU. torch then goes by the rank too."""
+    if _claimed or torch.accelerator.current_device_index():
+        return device()
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
+
+
+def current_stream() -> torch.Stream:
+    return torch.accelerator.current_stream(device())
+
+
+def synchronize() -> None:
+    if _claimed:
+        torch.accelerator.synchronize(_claimed)
+
+
+def use_in_this_thread(stream: torch.Stream | None = None) -> None:
+    """For our own threads, before they touch a tensor. Otherwise every rank would make a context on GPU 0."""
+    if _claimed:
+        torch.accelerator.set_device_index(_claimed)
+    if stream:
+        torch.accelerator.set_stream(stream)
+
+
+def thread_initializer() -> Callable[[], None]:
+    """Puts a new thread on the caller's stream, so that their work is ordered."""
+    stream = current_stream() if _claimed else None
+    return lambda: use_in_this_thread(stream)

@@ -1,0 +1,100 @@
+"""Which releases of torch we have tested, and a check of the private names that we use in any other."""
+
+import inspect
+import pkgutil
+import re
+from typing import Any
+
+OLDEST_TESTED = (2, 11)
+NEWEST_TESTED = (2, 14)
+
+_C10D = "torch.distributed.distributed_c10d"
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_LOADER = "torch.utils.data.dataloader"
+
+# By their owner. An attribute of a class's instances counts if one of the class's methods mentions it.
+PRIVATE_NAMES = {
+    "torch._C": "_AutoDispatchBelowADInplaceOrView",
+    "torch:Tensor": "_version _values",
+    "torch.amp:GradScaler": "_per_optimizer_states _maybe_opt_step",
+    "torch.cuda": "_is_in_bad_fork",
+    "torch.nn:Module": "_buffers",
+    "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
+    _C10D: "_new_process_group_helper _check_p2p_op_list _get_default_group _set_pg_timeout BackendConfig",
+    f"{_C10D}:_world": "pg_map pg_backend_config group_count",
+    f"{_C10D}:Backend": "_plugins _BackendPlugin",
+    "torch.distributed:ProcessGroup": (
+        "_set_default_backend _register_backend _get_backend _set_group_name _set_group_desc _device_types "
+        "_start_coalescing _end_coalescing"
+    ),
+    "torch.distributed:ProcessGroupGloo": "_Options _set_default_timeout",
+    "torch.distributed:ProcessGroupGloo._Options": "_devices _threads _timeout",
+    "torch.distributed:Work": "_source_rank",
+    "torch.distributed:Reducer": "_check_reducer_finalized",
+    "torch.distributed.checkpoint.utils": "_DistWrapper",
+    "torch.distributed.tensor:DTensor": "_local_tensor _spec __create_chunk_list__",
+    "torch.nn.parallel:DistributedDataParallel": (
+        "_module_parameters _has_rebuilt_buckets _join_config require_forward_param_sync require_backward_grad_sync "
+        "_sync_buffers"
+    ),
+    "torch.distributed.utils": "_sync_module_states _sync_params_and_buffers _verify_param_shape_across_processes",
+    f"{_FSDP}:FSDPModule": "_get_fsdp_state",
+    f"{_FSDP}._fsdp_state:FSDPState": "_is_root _comm_ctx _state_ctx",
+    f"{_FSDP}._fsdp_param_group:FSDPCommContext": "post_forward_order",
+    f"{_LOADER}:DataLoader": "_iterator",
+    f"{_LOADER}:_BaseDataLoaderIter": "_sampler_iter _num_yielded _num_workers",
+    f"{_LOADER}:_MultiProcessingDataLoaderIter": "_send_idx",
+    "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
+}
+# From torch 2.13 on.
+NEWER_NAMES = {f"{_FSDP}._fsdp_state:FSDPState": "_reset_iter_state"}
+
+
+def _numbers(release: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", release)[:2]))
+
+
+def _tested_range() -> str:
+    return " to ".join(".".join(map(str, release)) for release in (OLDEST_TESTED, NEWEST_TESTED))
+
+
+def is_tested(release: str) -> bool:
+    return OLDEST_TESTED <= _numbers(release) <= NEWEST_TESTED
+
+
+def describe_untested(release: str) -> str:
+    return (
+        f"torch {release} has every private name that samestep uses, but only {_tested_range()} are tested; "
+        "try your script with `samestep drill`"
+    )
+
+
+def why_refused(release: str) -> str:
+    """Empty if samestep can work with this torch. The check imports much of torch, so a tested release skips it."""
+    missing = [] if is_tested(release) else find_missing(release)
+    if not missing:
+        return ""
+    return (
+        f"samestep can't protect a job on torch {release}, which lacks {', '.join(missing)}; "
+        f"use torch {_tested_range()}, or a newer samestep"
+    )
+
+
+def find_missing(release: str) -> list[str]:
+    wanted = [*PRIVATE_NAMES.items(), *(NEWER_NAMES.items() if _numbers(release) >= (2, 13) else ())]
+    missing = []
+    for path, names in wanted:
+        try:
+            owner = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError):
+            missing.append(path.replace(":", "."))
+            continue
+        missing += [f"{path.replace(':', '.')}.{name}" for name in names.split() if not _has(owner, name)]
+    return missing
+
+
+def _has(owner: Any, name: str) -> bool:
+    if hasattr(owner, name):
+        return True
+    methods = inspect.getmembers_static(owner, inspect.isfunction) if inspect.isclass(owner) else []
+    return any(name in inspect.unwrap(method).__code__.co_names for _, method in methods)
