@@ -10,6 +10,13 @@ from samestep._import_hooks import is_known_trainer
 from tests.harness import SCRIPTS, Job, fault
 
 STEPS = 14
+FAULTS = [
+    fault("forward", 3, 2),
+    fault("backward", 0, 4),
+    fault("protected", 1, 6),
+    fault("update", 2, 8),
+    fault("loop head", 1, 10, "move"),
+]
 LAYOUTS = {
     "llama4 hsdp+ep": {"data_parallel_replicate_degree": 2, "expert_parallel_degree": 2},
     "deepseek fsdp+tp+ep": {"tensor_parallel_degree": 2, "expert_parallel_degree": 2},
@@ -22,10 +29,12 @@ def assets(tmp_path_factory):
     return launch.write_assets(tmp_path_factory.mktemp("assets"))
 
 
-def start(out, assets, layout, *more, flags=(), **options):
+def start(out, assets, layout, *more, flags=(), gpu_env=None, **options):
     model = layout.split()[0]
     env = launch.environment(model, assets)
     env["PYTHONPATH"] += f":{SCRIPTS}"
+    if gpu_env:
+        env = gpu_env | env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{gpu_env['PYTHONPATH']}"}
     validation = ["--validator.enable", "--validator.freq", 12, "--validator.steps", 1]
     validation += ["--validator.dataloader.dataset", "c4_test", "--validator.dataloader.dataset_path", assets / "text"]
     arguments = [
@@ -46,13 +55,7 @@ def plain_runs(assets, tmp_path_factory):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_stock_trainer_ends_with_the_same_bits(layout, assets, plain_runs, tmp_path):
-    plan = [
-        fault("forward", 3, 2),
-        fault("backward", 0, 4),
-        fault("protected", 1, 6),
-        fault("update", 2, 8),
-        fault("loop head", 1, 10, "move"),
-    ]
+    plan = list(FAULTS)
     more = ["--checkpoint.async_mode", "async"]
     if layout == "deepseek fsdp+tp+ep":
         plan.append(fault("validation", 3, 12))

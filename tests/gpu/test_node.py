@@ -53,6 +53,7 @@ def test_a_spare_node_has_started_cuda_on_each_gpu(oracle, tmp_path):
         plain_spares = {spare.pid for spare in job.await_step(5, spares=2).spares}
         waiting = set(processes_of(job.out))
         job.agents["b"].kill()
+        job.agents.pop("b").wait()
         replacements = {rank.pid for rank in await_incidents(job, 1).ranks[2:]}
         job.set_gate(None)
         job.wait()
@@ -79,8 +80,8 @@ def test_with_no_free_gpu_a_move_stops_the_old_worker_first_unless_both_fit(orac
 
 
 def test_a_straggler_is_found_though_fsdp_makes_all_ranks_wait_for_it(tmp_path):
-    node = Hardware(tmp_path / "node", gpus=4, settings="[job]\nslow_for_s = 2")
-    env = machine.environment(gpus=4) | node.variables | {"SIMGPU_LAG_MS": "0"}
+    node = Hardware(tmp_path / "node", settings="[job]\nslow_for_s = 2")
+    env = machine.environment(gpus=4) | {"SIMGPU_LAG_MS": "0"}
     with Job(tmp_path, "straggle.py", ranks=3, flags=["--spares", 1, "--health", node.config], env=env) as job:
         slow = job.await_step(3, spares=1).ranks[2].pid
         (tmp_path / f"slow-{slow}").touch()

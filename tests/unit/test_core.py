@@ -140,7 +140,7 @@ def test_a_replacement_gets_a_free_gpu_at_its_local_rank():
     devices = Devices(["a", "b", "c"], workers=2)
     first = [devices.assign(f"first{rank}", rank, is_first=True) for rank in range(2)]
     assert first == [GpuView("a", 0, None), GpuView("b", 1, None)]
-    assert devices.views_for_replacements(1) == {GpuView("c", 0, "c,b,a"), GpuView("c", 1, "a,c,b")}
+    assert devices.upcoming_views(1) == {GpuView("c", 0, "c,b,a"), GpuView("c", 1, "a,c,b")}
     devices.release("first0")
     assert devices.assign("spare", 0, is_first=False) == GpuView("c", 0, "c,b,a")
     assert devices.assign("mover", 1, is_first=False) == GpuView("a", 1, "b,a,c")

@@ -1,11 +1,16 @@
-"""With this folder on PYTHONPATH, TorchTitan 0.2.2 and 0.3 run on CPUs and gloo. Nothing here is needed on GPUs."""
+"""With this folder on PYTHONPATH, TorchTitan 0.2.2 and 0.3 run on CPUs and gloo, or on the simulated GPU.
+
+Nothing here is needed on real GPUs.
+"""
 
 import gc
+import importlib
 import sys
 import types
 from importlib.machinery import PathFinder
 
 MENDS = {}
+IS_SIMULATED = PathFinder.find_spec("simgpu_torch") is not None
 
 
 def mends(name):
@@ -48,10 +53,12 @@ def use_the_cpu(utils):
     import torch
     from torch.distributed.fsdp import FSDPModule
 
-    utils.device_type, utils.device_module = "cpu", CpuAsDevice()
-    utils.get_local_device = lambda: torch.device("cpu")
     if not hasattr(torch.distributed, "set_timeout"):
         torch.distributed.set_timeout = lambda *args: torch.distributed.distributed_c10d._set_pg_timeout(*args)
+    if IS_SIMULATED:
+        return
+    utils.device_type, utils.device_module = "cpu", CpuAsDevice()
+    utils.get_local_device = lambda: torch.device("cpu")
     set_factor = FSDPModule.set_gradient_divide_factor
 
     def set_factor_without_premul_sum(module, factor):  # gloo has no such reduction
@@ -67,6 +74,7 @@ def group_tokens_without_triton(kernels):
 
     def generate_permute_indices(counts, experts, ranks, length, alignment):
         """Tokens come ordered by rank and then expert. They are wanted by expert, in groups of aligned size."""
+        device, counts = counts.device, counts.cpu()
         expert_of = torch.arange(experts).repeat(ranks).repeat_interleave(counts)
         totals = counts.view(ranks, experts).sum(0)
         sizes = (totals.clamp(min=1) + alignment - 1) // alignment * alignment
@@ -74,7 +82,7 @@ def group_tokens_without_triton(kernels):
         padding_before = (sizes - totals).cumsum(0) - (sizes - totals)
         indices = torch.full((length,), -1)
         indices[torch.arange(len(order)) + padding_before[expert_of[order]]] = order
-        return indices, sizes.int(), sizes.cumsum(0).int()
+        return indices.to(device), sizes.int().to(device), sizes.cumsum(0).int().to(device)
 
     kernels.generate_permute_indices = generate_permute_indices
     count = torch.histc  # which counts no integers on a CPU
@@ -97,7 +105,7 @@ def attend_densely(attention):
     from torch.nn.attention import flex_attention
 
     def attend(q, k, v, *, block_mask, scale, enable_gqa, **_):
-        allowed = flex_attention.create_mask(block_mask.mask_mod, len(q), 1, q.size(2), k.size(2), device="cpu")
+        allowed = flex_attention.create_mask(block_mask.mask_mod, len(q), 1, q.size(2), k.size(2), device=q.device)
         result = functional.scaled_dot_product_attention(q, k, v, allowed, scale=scale, enable_gqa=enable_gqa)
         return result, types.SimpleNamespace(lse=None)
 
@@ -125,3 +133,5 @@ def take_split_batches(schedules):
 
 
 sys.meta_path.insert(0, Mender)
+if IS_SIMULATED:  # Python runs only one sitecustomize
+    importlib.import_module("simgpu_torch").install()

@@ -40,6 +40,7 @@ class Devices:
         self._free = self.gpus[workers:]
         self._held: dict[str, str] = {}  # by worker
         self._last = dict(enumerate(self.gpus[:workers]))  # by local rank
+        self._unassigned = set(self._last)
 
     def assign(self, worker: str, local_rank: int, is_first: bool) -> GpuView | None:
         """Returns None if there are too few GPUs to tell workers apart."""
@@ -51,6 +52,7 @@ class Devices:
         if own in self._free:
             self._free.remove(own)
         self._held[worker] = self._last[local_rank] = own
+        self._unassigned.discard(local_rank)
         return self._view(own, local_rank)
 
     def _view(self, gpu: str, local_rank: int) -> GpuView:
@@ -61,14 +63,12 @@ class Devices:
         visible[at], visible[local_rank] = visible[local_rank], visible[at]
         return GpuView(gpu, local_rank, None if at == local_rank else ",".join(visible))
 
-    def views_for_replacements(self, count: int) -> set[GpuView]:
-        """What `assign` may return for the next `count` replacements. No one knows which local ranks will fail."""
-        sound = [gpu for gpu in self._free if gpu not in self.shunned]
-        return {self._view(gpu, local_rank) for gpu in sound[:count] for local_rank in self._last}
-
-    def views_for_a_new_group(self) -> set[GpuView]:
-        """What `assign` will return on a spare node."""
-        return {self._view(gpu, local_rank) for local_rank, gpu in self._last.items() if gpu not in self.shunned}
+    def upcoming_views(self, spares: int) -> set[GpuView]:
+        """What `assign` may return next: for ranks that the node has yet to get, and for that many replacements."""
+        usual = {self._view(self.gpus[local_rank], local_rank) for local_rank in self._unassigned}
+        free = [gpu for gpu in self._free if gpu not in self.shunned][:spares]
+        moved = {self._view(gpu, local_rank) for gpu in free for local_rank in self._last}  # any of them may fail
+        return {view for view in usual | moved if view.gpu not in self.shunned}
 
     def has_free(self) -> bool:
         return bool(self._free)
@@ -81,6 +81,7 @@ class Devices:
         """For a node that has become a spare."""
         self._free, self._held = self.gpus[len(self._last) :], {}
         self._last = dict(enumerate(self.gpus[: len(self._last)]))
+        self._unassigned = set(self._last)
 
     def release(self, worker: str) -> None:
         gpu = self._held.pop(worker, None)

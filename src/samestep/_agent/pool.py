@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import structs
+
 from samestep._agent import environment
 from samestep._agent.children import Children, signal_group
 from samestep._agent.devices import Devices, GpuView
@@ -35,7 +37,6 @@ class Pool:
     ) -> None:
         self._devices = devices
         self._gpu_spares = GpuSpares(self._fork_onto_gpu, self.kill)
-        self._is_spare_node = False
         self.uses_gpu = False
         self._settings, self._agent, self._children, self._report = settings, agent, children, report
         self._nodes, self._wanted = 1, settings.spares
@@ -106,9 +107,7 @@ class Pool:
         views: set[GpuView] = set()
         chooses_its_own = any("CUDA_VISIBLE_DEVICES" in imports.environment for imports in self.imports)
         if self.has_spares and self.uses_gpu and not chooses_its_own:
-            views = self._devices.views_for_replacements(self._settings.spares)
-            if self._is_spare_node:
-                views = self._devices.views_for_a_new_group()
+            views = self._devices.upcoming_views(self._settings.spares)
         # Starting CUDA takes the driver's locks and much CPU, which a recovery needs more.
         is_calm = all(process.tenancy and process.tenancy.running_in is not None for process in self.seated())
         if self._gpu_spares.tend(views, may_start=is_calm):
@@ -123,7 +122,6 @@ class Pool:
         return process
 
     def stand_ready(self, nodes: int, is_spare_node: bool) -> None:
-        self._is_spare_node = is_spare_node
         self._nodes, self._wanted = nodes, self._settings.spares + self._settings.workers * is_spare_node
         self._top_up()
 
@@ -208,11 +206,11 @@ class Pool:
 
     def learn_imports(self, imports: m.Imports) -> None:
         fresh = tuple(name for name in imports.modules if name not in self._imported)
-        if fresh or imports.attached > self._has_attached or imports.uses_gpu > self.uses_gpu:
+        if fresh or imports.adds_to(self.imports):
             self.uses_gpu |= imports.uses_gpu
             self._has_attached |= imports.attached
             self._imported.update(fresh)
-            self.imports.append(m.Imports(fresh, imports.environment, imports.attached, imports.uses_gpu))
+            self.imports.append(structs.replace(imports, modules=fresh))
             if self.shares_imports:
                 self._report(self.imports[-1])
             for process in self.processes.values():

@@ -2,6 +2,8 @@
 
 from itertools import count
 
+from msgspec import structs
+
 from samestep._core import endings, placement
 from samestep._core.effects import Record, Say, Send
 from samestep._core.job import UNPROTECTED, Ending, Job
@@ -90,9 +92,9 @@ def _stand_by(job: Job, node: Node) -> None:
 def on_imports(job: Job, imports: m.Imports) -> None:
     """Spare nodes have no workers of their own to learn from."""
     fresh = tuple(name for name in imports.modules if name not in job.imported)
-    if fresh or imports.attached > any(known.attached for known in job.imports):
+    if fresh or imports.adds_to(job.imports):
         job.imported.update(fresh)
-        job.imports.append(m.Imports(fresh, imports.environment, imports.attached))
+        job.imports.append(structs.replace(imports, modules=fresh))
         job.roster.effects += [
             Send(node.id, job.imports[-1]) for node in job.roster.nodes.values() if node.group is None
         ]

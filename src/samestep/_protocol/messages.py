@@ -301,6 +301,11 @@ class Imports(Message):
     attached: bool
     uses_gpu: bool = False
 
+    def adds_to(self, earlier: "list[Imports]") -> bool:
+        """Whether it says anything new, its modules apart."""
+        has_attached = any(known.attached for known in earlier)
+        return self.attached > has_attached or self.uses_gpu > any(known.uses_gpu for known in earlier)
+
 
 class StartGpu(Message):
     """To a spare, which answers Warmed. From here on it can serve only a rank that has these variables."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 from torch import nn
 
 from samestep import _accelerator as accelerator
@@ -60,6 +61,7 @@ class Unit:
 
     def reshape(self, records: list[TensorRecord], extras: bytes) -> list[torch.Tensor]:
         """Makes the optimizer state have exactly the tensors in `records`, and returns them to be filled."""
+        records = self._as_if_unmoved(records)
         targets: dict[str, torch.Tensor] = {self.name: self.param}
         loose = thaw(extras) if extras else {}
         for keyword, optimizer in self.optimizers:
@@ -82,6 +84,18 @@ class Unit:
                     f"and {found} in this one; use the same model and optimizer"
                 )
         return [targets[record.name] for record in records]
+
+    def _as_if_unmoved(self, records: list[TensorRecord]) -> list[TensorRecord]:
+        """The copy may be from after the script moved its model, as Lightning does to the CPU when training ends."""
+        on_device = {entry.name: not tensors.local(entry.tensor).is_cpu for entry in self.entries()}
+        if records[0].on_device == on_device[self.name]:
+            return records
+        # An optimizer keeps its count of steps on the CPU, unless it is fused.
+        defaults = [on_device[self.name] and bool(record.shape) for record in records]
+        return [
+            structs.replace(record, on_device=on_device.get(record.name, default))
+            for record, default in zip(records, defaults, strict=True)
+        ]
 
     def _make(self, record: TensorRecord) -> torch.Tensor:
         if matches(self.param, record) and (record.shard is None) != tensors.is_dtensor(self.param):

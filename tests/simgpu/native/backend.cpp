@@ -133,6 +133,15 @@ c10d::ErrorType Nccl::getError() {
   return c10d::ErrorType::SUCCESS;
 }
 
+c10::intrusive_ptr<c10d::Backend> Nccl::split(
+    const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks, const c10::intrusive_ptr<Options>&) {
+  auto own = std::find(ranks.begin(), ranks.end(), rank_);
+  if (own == ranks.end()) {
+    return nullptr;
+  }
+  return c10::make_intrusive<Nccl>(store, own - ranks.begin(), ranks.size());
+}
+
 std::shared_ptr<Communicator> Nccl::communicator_for(int peer) {
   std::vector<int> members{std::min(rank_, peer), std::max(rank_, peer)};
   std::string key = c10::str(members[0], ":", members[1]);
@@ -200,7 +209,7 @@ void Nccl::receive_reduction(const Tensor& tensor, const ReduceOp& op) {
   next_.reductions.push_back([=] { result.copy_(reduce_rows(rows, op)); });
 }
 
-Tensors Nccl::split(const Tensor& tensor, const std::vector<int64_t>& rows) const {
+Tensors Nccl::pieces(const Tensor& tensor, const std::vector<int64_t>& rows) const {
   return rows.empty() ? tensor.detach().view(-1).tensor_split(size_) : tensor.detach().split_with_sizes(rows);
 }
 
@@ -297,7 +306,7 @@ WorkPtr Nccl::_allgather_base(Tensor& output, Tensor& input, const c10d::Allgath
 WorkPtr Nccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
   for (size_t index = 0; index < inputs.size(); index++) {
     send_to_each(Tensors(size_, inputs[index]));
-    receive_from_each(split(outputs[index]));
+    receive_from_each(pieces(outputs[index]));
   }
   return issue(outputs, options.asyncOp);
 }
@@ -317,7 +326,7 @@ WorkPtr Nccl::_reduce_scatter_base(Tensor& output, Tensor& input, const c10d::Re
 WorkPtr Nccl::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
   for (size_t index = 0; index < inputs.size(); index++) {
-    send_to_each(split(inputs[index]));
+    send_to_each(pieces(inputs[index]));
     receive_reduction(outputs[index], options.reduceOp);
   }
   return issue(outputs, options.asyncOp);
@@ -352,8 +361,8 @@ WorkPtr Nccl::alltoall_base(
     std::vector<int64_t>& output_rows,
     std::vector<int64_t>& input_rows,
     const c10d::AllToAllOptions& options) {
-  send_to_each(split(input, input_rows));
-  receive_from_each(split(output, output_rows));
+  send_to_each(pieces(input, input_rows));
+  receive_from_each(pieces(output, output_rows));
   return issue({output}, options.asyncOp);
 }
 

@@ -43,6 +43,10 @@ class Nccl : public c10d::Backend {
     return true;
   }
 
+  bool supportsSplitting() const override {
+    return true;
+  }
+
   uint64_t getSequenceNumberForGroup() override {
     return 0;
   }
@@ -52,6 +56,9 @@ class Nccl : public c10d::Backend {
   void shutdown() override;
   void abort() override;
   c10d::ErrorType getError() override;
+
+  c10::intrusive_ptr<Backend> split(
+      const c10::intrusive_ptr<c10d::Store>&, const std::vector<int>& ranks, const c10::intrusive_ptr<Options>&) override;
 
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
@@ -86,7 +93,7 @@ class Nccl : public c10d::Backend {
   void receive_from(int peer, const at::Tensor& tensor);
   void receive_from_each(const Tensors& tensors);
   void receive_reduction(const at::Tensor& tensor, const c10d::ReduceOp& op);
-  Tensors split(const at::Tensor& tensor, const std::vector<int64_t>& rows = {}) const;
+  Tensors pieces(const at::Tensor& tensor, const std::vector<int64_t>& rows = {}) const;
 
   WorkPtr issue(const Tensors& outputs, bool is_async, int peer = kAllRanks);
   std::shared_ptr<Communicator> communicator_for(int peer);

@@ -363,7 +363,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("view_as_complex", at::native::view_as_complex);
 
   // These have one kernel for all backends, which would bypass the fallback and look for CUDA's own code.
-  for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "_grouped_mm"}) {
+  for (auto name :
+       {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "mse_loss", "_grouped_mm"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   }
 }

@@ -165,6 +165,9 @@ def _add_nccl():
     global native
     native = importlib.import_module("_simgpu")
     native.ProcessGroupNCCL.Options = _Options
+    native.ProcessGroupNCCL._set_default_timeout = lambda *_: None
+    native.ProcessGroupNCCL.options = None
+    native.ProcessGroupNCCL.perform_nocolor_split = lambda *_: None
     core = sys.modules["torch"]._C
     core._has_cuda = True
     core._distributed_c10d.ProcessGroupNCCL = native.ProcessGroupNCCL
