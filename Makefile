@@ -1,8 +1,8 @@
-# Every target sets up .venv first. It needs Python 3.11 or later.
+# These need Python 3.11 or later. All but test-torch and the two for GPUs set up .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-clusters lint experiment bench soak simulate
+.PHONY: demo test test-all test-clusters test-torch gpu-wheels gpu-check lint experiment bench soak simulate
 
 demo: .venv/installed
 	$(BIN)/samestep drill --nproc-per-node 4 examples/train_gpt.py
@@ -14,6 +14,29 @@ test test-all: .venv/llama4
 
 test-clusters: .venv/installed  # part of `test`; .ci/install-clusters installs what it needs
 	$(BIN)/pytest tests/clusters/test_kubernetes.py tests/clusters/test_slurm.py
+
+TORCH ?= 2.14.1
+test-torch:  # what depends on the release of torch, in an environment of its own
+	$(PYTHON) -m venv .venv-torch-$(TORCH)
+	.venv-torch-$(TORCH)/bin/pip install --quiet torch==$(TORCH) pytest pytest-timeout pytest-xdist --editable .
+	.venv-torch-$(TORCH)/bin/pytest --numprocesses 2 tests/e2e/test_releases.py tests/e2e/test_torchrun.py \
+		tests/e2e/test_scripts.py::test_every_collective_goes_through_our_groups_and_survives_a_kill \
+		tests/unit/test_command_line.py::test_each_torchrun_flag_parses_as_in_torch
+
+GPU_PYTHON_VERSION ?= 3.12
+gpu-wheels:  # all that gpu-check needs besides torch and NumPy, for a machine with no network
+	rm -rf .wheels
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir .wheels .
+	$(PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 \
+		msgspec xxhash rich nvidia-ml-py jinja2 prometheus-client python-dateutil pytest pytest-timeout
+
+gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.wheels/site-packages
+gpu-check:  # with the torch that PYTHON has
+	@if $(PYTHON) -c 'import importlib.metadata as m; m.version("samestep"), m.version("pytest")' 2>/dev/null; then :; \
+	elif [ -d .wheels ]; then $(PYTHON) -m pip install --quiet --no-index --no-deps --target .wheels/site-packages .wheels/*.whl; \
+	else echo "samestep and pytest are not installed; install them, or run 'make gpu-wheels' where there is a network"; exit 1; fi
+	$(PYTHON) -m tests.gpu.check
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -34,6 +57,7 @@ bench: .venv/peers
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak --gpu --faults 200 --jobs 2
 	$(BIN)/python -m benchmarks.health
 
 simulate: .venv/installed

@@ -18,6 +18,18 @@ class Gpt:
         return words, {"PYTHONPATH": launch.python_path()}
 
 
+def add_gpt_options(parser):
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--width", type=int, help="of the GPT, in place of each case's own")
+    parser.add_argument("--layers", type=int, help="the same")
+    parser.add_argument("--no-torchft", action="store_true")
+
+
+def sized_gpt(options, arguments):
+    sizes = {"--width": options.width, "--layers": options.layers}
+    return Gpt(options.ranks, [*arguments, *(word for pair in sizes.items() if pair[1] for word in pair)])
+
+
 @dataclass
 class Llama4:
     """Under HSDP, with the experts spread over each replica's ranks."""

@@ -8,7 +8,7 @@ from statistics import mean
 
 from benchmarks.arms import Arm, take_turns
 from benchmarks.figures import print_table, ratio_of_turns
-from benchmarks.models import Gpt, Llama4
+from benchmarks.models import Llama4, add_gpt_options, sized_gpt
 from benchmarks.titan import launch
 
 # The steps in a turn, and the model. A window has 64 tokens.
@@ -20,9 +20,10 @@ CASES = {
 }
 
 
-def measure(out, case, turns, with_torchft):
+def measure(out, case, options):
+    turns, with_torchft = options.turns, not options.no_torchft
     turn_steps, arguments = CASES[case]
-    model = Gpt(arguments=arguments) if arguments else Llama4(launch.write_assets(out / "assets"))
+    model = sized_gpt(options, arguments) if arguments else Llama4(launch.write_assets(out / "assets"))
     warm_up = -(-8 // turn_steps)
     names = ["plain", "control", "samestep", *["torchft"] * (with_torchft and case == "short")]
     arms = [Arm(name, out / name, model, (warm_up + turns) * turn_steps, turn_steps, spares=0) for name in names]
@@ -46,11 +47,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--turns", type=int, default=40)
-    parser.add_argument("--no-torchft", action="store_true")
+    add_gpt_options(parser)
     options = parser.parse_args()
     heads = ["", "Plain step", "Control", "samestep", "TorchFT", "Own CPU a rank and step", "Wait in the vote"]
     with tempfile.TemporaryDirectory() as scratch:
-        rows = (measure(Path(scratch, case), case, options.turns, not options.no_torchft) for case in options.cases)
+        rows = (measure(Path(scratch, case), case, options) for case in options.cases)
         print_table(heads, rows)
 
 

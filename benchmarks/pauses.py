@@ -11,7 +11,7 @@ from statistics import median
 from benchmarks import incidents
 from benchmarks.arms import Arm, Failure, take_turns
 from benchmarks.figures import print_table, spread
-from benchmarks.models import Gpt
+from benchmarks.models import Gpt, add_gpt_options, sized_gpt
 
 TURN_STEPS = 12
 
@@ -35,9 +35,12 @@ def phases(costs):
     return ", ".join(f"{median(column(costs, phase)):.2f}" for phase in incidents.PHASES)
 
 
-def against_peers(out, rounds):
+def against_peers(out, options):
+    peer_names = ["Restart"] if options.no_torchft else ["Restart", "TorchFT"]
+    cases = {"eager": []} if options.eager else {"eager": [], "compiled": ["--compile"]}
+
     def row(name, arguments):
-        arms = run(out / name, ["samestep", "restart", "torchft"], Gpt(arguments=arguments), rounds)
+        arms = run(out / name, ["samestep", *map(str.lower, peer_names)], sized_gpt(options, arguments), options.rounds)
         ours, *peers = map(incidents.measure, arms)
         cells = [name, spread(column(ours, "pause"), 2), phases(ours)]
         for costs in peers:
@@ -47,8 +50,8 @@ def against_peers(out, rounds):
         return cells
 
     heads = ["", "samestep, s", ", ".join(incidents.PHASES).capitalize()]
-    heads += ["Restart, s; of it Python starting", "Ours over it", "TorchFT, s; of it Python starting", "Ours over it"]
-    print_table(heads, (row(*case) for case in {"eager": [], "compiled": ["--compile"]}.items()))
+    heads += [head for peer in peer_names for head in (f"{peer}, s; of it Python starting", "Ours over it")]
+    print_table(heads, (row(*case) for case in cases.items()))
 
 
 def _send(port, data):
@@ -74,10 +77,10 @@ def bare_bytes_per_s(count):
     return count / took_s
 
 
-def against_size(out, rounds):
+def against_size(out, options):
     def row(megabytes):
         model = Gpt(2, ["--batch", 32, "--frozen-mb", megabytes - 10])  # the model and its optimizer have 10
-        (arm,) = run(out / str(megabytes), ["samestep"], model, rounds, moves=1, turn_steps=2 * TURN_STEPS)
+        (arm,) = run(out / str(megabytes), ["samestep"], model, options.rounds, moves=1, turn_steps=2 * TURN_STEPS)
         costs = incidents.measure(arm)
         rates = [record["copy_bytes_per_s"] for record in column(costs, "record")]
         bare = [bare_bytes_per_s(cost["record"]["copied_bytes"]) for cost in costs]
@@ -94,9 +97,9 @@ def against_size(out, rounds):
     print_table([*heads, "Copy, GB/s; a bare socket", "Over the socket's"], map(row, (10, 100, 500, 2000)))
 
 
-def against_ranks(out, rounds):
+def against_ranks(out, options):
     def row(ranks):
-        (arm,) = run(out / str(ranks), ["samestep"], Gpt(ranks, ["--batch", 4]), rounds)
+        (arm,) = run(out / str(ranks), ["samestep"], Gpt(ranks, ["--batch", 4]), options.rounds)
         costs = incidents.measure(arm)
         return [ranks, spread(column(costs, "pause"), 2), phases(costs), f"{arm.step_s():.2f}"]
 
@@ -108,10 +111,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=f"any of {', '.join(tables)}")
     parser.add_argument("--rounds", type=int, default=3)
+    peers = parser.add_argument_group("for the table of peers")
+    peers.add_argument("--eager", action="store_true", help="leave out the compiled model")
+    add_gpt_options(peers)
     options = parser.parse_args()
     for name in options.tables:
         with tempfile.TemporaryDirectory() as scratch:
-            tables[name](Path(scratch), options.rounds)
+            tables[name](Path(scratch), options)
             print()
 
 

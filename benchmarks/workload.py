@@ -28,7 +28,7 @@ parser.add_argument("--save-at", type=int, nargs="*", default=[])
 options = parser.parse_args()
 
 probe.timing(dist, "init_process_group", "regroup")
-device = train_gpt.start_ranks()
+device = train_gpt.start_ranks(os.environ.get("DEVICE", "auto"))
 torch.manual_seed(0)
 bare = train_gpt.GPT(options.width, options.layers, 64).to(device)
 if options.frozen_mb:

@@ -1,5 +1,8 @@
 import fcntl
 import hashlib
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -35,13 +38,14 @@ def pytest_collection_modifyitems(items):
 def oracle(tmp_path_factory):
     """The same script under plain torchrun, with no fault. pytest's processes share these runs."""
     base = tmp_path_factory.getbasetemp()
-    shared = base.parent if base.name.startswith("popen-") else base
+    shared = Path(os.environ.get("ORACLES") or (base.parent if base.name.startswith("popen-") else base))
 
     def run(*command, **options):
         out = shared / f"oracle-{hashlib.sha256(repr((command, options)).encode()).hexdigest()[:12]}"
         with open(out.with_suffix(".lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (out / "done").exists():
+                shutil.rmtree(out, ignore_errors=True)  # of a run that was stopped half way
                 Job(out, *command, plain=True, **options).wait()
                 (out / "done").touch()
         return Job.finished(out, options.get("ranks", 4))

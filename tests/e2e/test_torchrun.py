@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 
 import pytest
 
@@ -39,6 +40,12 @@ def test_environment_logs_and_console_match(flags, tmp_path):
         observed.append(observe(job, logs))
     assert observed[1] == observed[0]
     assert job.console.count("not protected") == 1
+
+
+def test_the_prefix_of_teed_lines_can_name_the_host(tmp_path):
+    flags = ["--tee", 3, "--log-line-prefix-template", "${hostname}/${rank}/${role_name}: "]
+    job = Job(tmp_path, "probe.py", flags=flags, ranks=2, env={"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "?"}).wait()
+    assert f"{socket.gethostname()}/1/default: out of 1" in job.console.splitlines()
 
 
 def test_a_failure_ends_the_job_or_starts_it_again(tmp_path):

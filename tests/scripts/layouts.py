@@ -25,15 +25,14 @@ class Setup:
     backward: object = lambda loss: loss.backward()
 
 
-def start_ranks(binds_device=False):
-    """A rank that binds its GPU to the group never makes it the current device."""
+def start_ranks(binds_device=False, sets_device=True):
     device = torch.device(os.environ.get("DEVICE", "cpu"))
     if device.type == "cpu":
         dist.init_process_group("gloo")
         return device
     share_gpus()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    if not binds_device:
+    if sets_device:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device if binds_device else None)
     return device

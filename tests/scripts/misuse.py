@@ -9,7 +9,9 @@ from torch.distributed.algorithms.join import Join
 import samestep
 
 mistake = sys.argv[1]
-dist.init_process_group("gloo")
+if mistake == "accelerator":
+    dist.init_process_group("gloo", device_id=torch.device("xpu", 0))
+dist.init_process_group("xccl" if mistake == "backend" else "gloo")
 rank = dist.get_rank()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -29,7 +29,7 @@ def note_start():
 
 
 note_start()
-device = layouts.start_ranks(binds_device=True)
+device = layouts.start_ranks(binds_device=True, sets_device=False)  # so the current device is GPU 0 on every rank
 rank, size = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.2)).to(device)

@@ -14,9 +14,10 @@ class Oracle:
         self.terms = {}  # by generation
         self.holders = {}  # by generation and rank
         self.incidents, self.endings = [], []
-        self.went_to_disk = False
+        self.went_to_disk = self.stopped_first = False
 
     def on_effect(self, reign, effect):
+        self.stopped_first |= bool(reign.core.job.recovery and reign.core.job.recovery.stops_first)
         if isinstance(effect, Record) and isinstance(effect.event, events.Incident):
             self.incidents.append(effect.event)
             assert "stuck" not in effect.event.cause, "a healthy worker was replaced: none is ever stuck here"
@@ -35,6 +36,13 @@ class Oracle:
         assert self.holders.setdefault((go.generation, worker.rank), worker) is worker, "two workers hold one rank"
         assert not worker.is_undecided
         assert worker.repeats_from <= go.point <= worker.at, "a worker can't repeat its collectives from there"
+
+    def on_abort(self, worker):
+        """Ranks of a node that has been given up are left out: they can't be told, and train no further."""
+        placed = {node.id for node in self.world.reigns[max(self.world.reigns)].core.job.roster.groups}
+        peers = [peer for node in self.world.living() if node.id in placed for peer in node.holders.values()]
+        unaware = [peer for peer in peers if peer.is_alive and peer.frozen_at is None and peer.state == "computing"]
+        assert not [peer for peer in unaware if peer.generation == worker.generation], "a rank may trust garbage"
 
     def on_restored(self, worker, resume, sources):
         vault, point = worker.vault, resume.point

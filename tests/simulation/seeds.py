@@ -47,6 +47,7 @@ def simulate(seed, listener=None):
         steps=chance.choice([12, 40]),
     )
     world.slowest_s, world.keeps_checkpoint = chance.choice([0.002, 0.05, 0.3]), chance.random() < 0.5
+    world.uses_nccl = seed % 2 == 1
     world.listeners += [listener] if listener else []
     oracle, is_calm = world.oracle, chance.random() < 0.4
     world.run(chance.uniform(1, 6))
@@ -73,6 +74,7 @@ def simulate(seed, listener=None):
         assert lost_every_holder or any(text in ending.reason for text in HONEST_ENDS), f"no progress: {ending}"
     reached = {f"{incident.kind} {incident.recovery}" for incident in oracle.incidents}
     reached |= {"new coordinator"} if len(world.reigns) > 1 else set()
+    reached |= {"stopped first"} if oracle.stopped_first else set()
     reached |= {"detour"} if any(reign.core.job.detours for reign in world.reigns.values()) else set()
     return reached | {ending.state if ending else "no coordinator left"}
 

@@ -4,6 +4,7 @@ import pytest
 
 from samestep._core import nodes, recovery
 from samestep._core.roster import Roster
+from samestep._protocol.messages import Abort
 from tests.simulation.seeds import simulate
 
 SEEDS = range(400)
@@ -12,10 +13,15 @@ SEEDS = range(400)
 def test_seeds_are_safe_and_make_progress():
     reached = set().union(*map(simulate, SEEDS))
     assert reached >= {"planned live", "unplanned live", "unplanned disk", "new coordinator", "detour", "failed"}
+    assert "stopped first" in reached
 
 
 def bump_generation(roster):
     roster.generation += 1
+
+
+def abort_at_once(self, worker, generation):
+    self.roster.tell([worker], Abort())
 
 
 @pytest.mark.parametrize(
@@ -23,6 +29,7 @@ def bump_generation(roster):
     [
         (Roster, "begin_generation", bump_generation),
         (recovery, "last_commit", lambda survivors, vaults: (10**6, 0)),
+        (recovery.Recovery, "on_halted", abort_at_once),
         (nodes, "_may_replace", lambda job: False),
     ],
 )

@@ -41,6 +41,7 @@ class Worker:
     must_pause: bool = False
     frozen_at: float | None = None
     is_dismissed: bool = False
+    awaits_abort: bool = False  # its GPU waits for a kernel, so it can't park
     tenancy: Tenancy = field(init=False)
 
     def __post_init__(self):
@@ -156,9 +157,17 @@ class Worker:
         match order:
             case m.Halt():
                 self.halt, self.wants_pause = order.generation, False
+                if self.world.uses_nccl:
+                    self.awaits_abort |= self.state == "computing"
+                    self.send(m.Halted(order.generation))
                 if self.state not in ("set-up", "prepared", "copying"):
                     self.cut()
-                    self.after(0, 0.1, self.park)
+                    if not self.awaits_abort:
+                        self.after(0, 0.1, self.park)
+            case m.Abort() if self.awaits_abort:
+                self.world.oracle.on_abort(self)
+                self.awaits_abort = False
+                self.after(0, 0.1, self.park)
             case m.Verdict() if self.is_undecided:
                 self.is_undecided = False
                 if order.committed:

@@ -34,7 +34,7 @@ class World:
         self.pace, self.ranks = Pace(nodes), nodes * workers
         self.now, self.slowest_s, self.numbers = 0.0, 0.02, itertools.count()
         self.lease = self.checkpoint = None
-        self.keeps_checkpoint = False
+        self.keeps_checkpoint = self.uses_nccl = False
         self.nodes, self.reigns, self.votes = {}, {}, defaultdict(dict)
         self.oracle = Oracle(self)
         self.listeners = [self.oracle.on_effect]
@@ -172,7 +172,11 @@ class World:
             reign.decide(reign.core.from_client, 0, m.AskMove(rank) if by_rank else m.AskMove(node=node.name))
 
     def migrate_rank(self, node):
-        self.migrate(node, by_rank=True)
+        if self.uses_nccl:  # with no room on any GPU, so that the old worker must stop first
+            node.report(m.Health(node.health.ailments, crowded=tuple(node.workers)))
+            self.after(0.4, lambda: self.migrate(node, by_rank=True))
+        else:
+            self.migrate(node, by_rank=True)
 
     def add(self, name):
         Node(self, name)

@@ -5,7 +5,8 @@ from samestep._cli import run, torchrun_flags
 from samestep._cli.parsing import duration
 from tests.harness import SCRIPTS, samestep
 
-THEIRS = [action for action in get_args_parser()._actions if action.option_strings and action.dest != "help"]
+NOT_FOR_JOBS = ("help", "print_completion")
+THEIRS = [action for action in get_args_parser()._actions if action.option_strings and action.dest not in NOT_FOR_JOBS]
 
 
 def parse_both(arguments):

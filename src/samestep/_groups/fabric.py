@@ -29,6 +29,7 @@ class _Greeting(msgspec.Struct, array_like=True):
 
     listeners: set[gloo.Address]
     has_used_nccl: bool
+    knows_gpu: bool  # a replacement that starts from the script's top may not, and then repeats each first use
 
 
 class Fabric:
@@ -248,11 +249,12 @@ class Fabric:
         size, kinds = len(lane.ranks), dist.ProcessGroup.BackendType
         devices, listeners, link.device_threads = self._open_devices(lane)
         # All members are present before any backend is built, since its waits can't be given up.
-        own = msgspec.json.encode(_Greeting(listeners, has_used_nccl))
+        own = msgspec.json.encode(_Greeting(listeners, has_used_nccl, accelerator.is_in_use()))
         heard = meeting.exchange("greeting", lane.rank, size, own)
         greetings = [msgspec.json.decode(greeting, type=_Greeting) for greeting in heard]
         link.listeners = {address for greeting in greetings for address in greeting.listeners}
-        link.reconnects_nccl = any(greeting.has_used_nccl for greeting in greetings)
+        was_used = any(greeting.has_used_nccl for greeting in greetings)
+        link.reconnects_nccl = was_used and all(greeting.knows_gpu for greeting in greetings)
         link.has_all_members = True
 
         native: Any = dist.ProcessGroup(dist.HashStore(), lane.rank, size)
