@@ -99,7 +99,7 @@ class _Finder:
         execute = spec.loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
-            del spec.loader.exec_module
+            vars(spec.loader).pop("exec_module", None)  # another hook on this module may have removed it
             execute(module)
             sys.meta_path.remove(self)
             self._action(module)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
 import torch
 
+from samestep._groups.group import StableGroup
 from samestep._worker import runtime, torch_support
 from tests.harness import Job, fault
 
@@ -16,6 +18,13 @@ SPARE = ["--spares", 1]
 def test_this_release_is_a_tested_one_and_has_every_private_name():
     assert torch_support.is_tested(torch.__version__)
     assert torch_support.find_missing(torch.__version__) == []
+
+
+def test_every_collective_of_this_release_goes_through_our_groups():
+    methods = vars(torch.distributed.ProcessGroup)
+    collectives = {name for name in methods if "Work" in "".join(re.findall("-> .*", methods[name].__doc__ or ""))}
+    assert "allreduce" in collectives
+    assert collectives - vars(StableGroup).keys() <= {"reconfigure"}  # which moves no tensor
 
 
 def test_a_kill_in_a_batch_of_sends_and_receives(oracle, tmp_path):
@@ -78,7 +87,7 @@ def test_an_untested_release_that_lacks_a_private_name_is_refused_before_trainin
     env = as_another_release(tmp_path, "del torch.amp.GradScaler._maybe_opt_step")
     job = Job(tmp_path, "nccl_traps.py", ranks=3, env=env).wait(status=1)
     last = job.console.splitlines()[-1]
-    assert "torch 9.1.0, which lacks torch.amp.GradScaler._maybe_opt_step" in last and "2.11 to 2.14" in last
+    assert re.search(r"torch 9.1.0, which lacks .*GradScaler._maybe_opt_step.*; use torch 2.11 to 2.14", last)
     assert not list(tmp_path.glob("log-*")) and not job.report()["incidents"]
     unmarked = Job(tmp_path / "unmarked", "probe.py", "--fail-once", ranks=1, env=env).wait()
     assert json.loads((unmarked.out / "seen-0.json").read_text())

@@ -6,6 +6,7 @@ import signal
 import socket
 
 import pytest
+from torch.distributed.run import get_args_parser
 
 from tests.harness import Job, wait_until
 from tests.hosts import free_port
@@ -58,6 +59,8 @@ def test_a_failure_ends_the_job_or_starts_it_again(tmp_path):
 
 @pytest.mark.parametrize("plain", [True, False])
 def test_a_handled_signal_is_passed_on_and_the_timeout_ends_the_rest(plain, tmp_path):
+    if plain and "--shutdown-timeout" not in get_args_parser().format_help():
+        pytest.skip("this torchrun has no --shutdown-timeout")
     flags = ["--signals-to-handle", "SIGTERM,SIGUSR1", "--shutdown-timeout", 1]
     with Job(tmp_path, "probe.py", "--wait", ranks=2, flags=flags, plain=plain) as job:
         wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2, "the workers")

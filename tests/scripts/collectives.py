@@ -29,10 +29,12 @@ def eager(x):
     dist.reduce_scatter_tensor(scattered := blanks(1)[0], flat)
     dist.reduce_scatter(from_list := blanks(1)[0], gathered)
     dist.all_to_all_single(exchanged := blanks(1)[0], x)
-    dist.all_to_all(swapped := blanks(), gathered)
+    swapped = blanks()
+    if x.is_cuda or torch.__version__ >= "2.13":  # gloo lacked it
+        dist.all_to_all(swapped, gathered)
     dist.gather(x, collected := blanks() if rank == 0 else None, 0)
     whole = torch.cat(blanks()) if rank == 0 else None
-    if hasattr(dist, "gather_single"):  # from torch 2.14
+    if hasattr(dist, "gather_single") and x.is_cuda:  # from torch 2.14, and not on gloo
         dist.gather_single(x, whole, 0)
     dist.scatter(share := blanks(1)[0], gathered if rank == 1 else None, 1)
     dist.all_reduce_coalesced(together := [x.clone(), x * 2])

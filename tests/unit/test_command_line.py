@@ -13,6 +13,9 @@ def parse_both(arguments):
     theirs = vars(get_args_parser().parse_args(arguments))
     ours, command = run.parse(run.make_parser(), arguments)
     assert command == [theirs.pop("training_script"), *theirs.pop("training_script_args")]
+    theirs.pop("print_completion", None)
+    if theirs["master_port"] == 29500:  # the default in torch 2.11; later releases and we may choose a free port
+        theirs["master_port"] = None
     assert {name: getattr(ours, name) for name in theirs} == theirs
     return ours
 

@@ -1,5 +1,6 @@
 """Which releases of torch we have tested, and a check of the private names that we use in any other."""
 
+import dis
 import inspect
 import pkgutil
 import re
@@ -12,7 +13,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _LOADER = "torch.utils.data.dataloader"
 
-# By their owner. An attribute of a class's instances counts if one of the class's methods mentions it.
+# By their owner. An attribute of a class's instances counts if one of the class's methods sets it.
 PRIVATE_NAMES = {
     "torch._C": "_AutoDispatchBelowADInplaceOrView",
     "torch:Tensor": "_version _values",
@@ -96,5 +97,9 @@ def find_missing(release: str) -> list[str]:
 def _has(owner: Any, name: str) -> bool:
     if hasattr(owner, name):
         return True
-    methods = inspect.getmembers_static(owner, inspect.isfunction) if inspect.isclass(owner) else []
-    return any(name in inspect.unwrap(method).__code__.co_names for _, method in methods)
+    classes = owner.__mro__ if inspect.isclass(owner) else ()
+    methods = [
+        inspect.unwrap(member) for each in classes for member in vars(each).values() if inspect.isfunction(member)
+    ]
+    steps = (step for method in methods for step in dis.get_instructions(method))
+    return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
