@@ -96,6 +96,15 @@ def test_nccl_is_set_up_to_survive_whatever_the_launcher_set(survive):
 
 
 @pytest.mark.simulator
+@pytest.mark.parametrize(("how", "gpus"), [("bound", [1, 2, 3]), ("unbound", [0, 1, 2])])
+def test_a_barrier_runs_on_the_ranks_own_gpu(how, gpus, tmp_path):
+    plan, env = [fault("loop head", 2, 3)], machine.environment(gpus=4)
+    job = Job(tmp_path, "barrier_first.py", how, ranks=RANKS, plan=plan, env=env).wait()
+    assert ranks_of(job.assert_lossless()) == [[2]]
+    assert [notes["contexts"] for notes in machine.simulator_notes(job)] == [[gpu] for gpu in gpus]
+
+
+@pytest.mark.simulator
 def test_an_error_inside_a_batch_leaves_nccl_usable(survive):
     job, incidents = survive(fault("loop head", 0, 4, "send a wrong tensor"), flags=["--hang-timeout", 3])
     assert (job.out / "refused").exists()
@@ -122,5 +131,6 @@ def test_floating_point_garbage_that_trips_a_device_assert_loses_no_step(blockin
     variables = env | {"TORCH_NCCL_BLOCKING_WAIT": blocking_wait}
     job = Job(tmp_path, *command, ranks=2, flags=["--spares", 1], plan=plan, env=variables).wait()
     (incident,) = job.assert_same_as(oracle(*command, ranks=2, env=env)).assert_lossless(recoveries)
+    machine.assert_each_rank_kept_to_its_gpu(job)
     if not machine.is_real():
         assert ("lost its GPU" in incident["cause"]) == (blocking_wait == "0")
