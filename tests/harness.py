@@ -55,6 +55,8 @@ class Job:
     def __init__(self, out, script, *arguments, flags=(), ranks=4, plan=(), plain=False, gate=None, env=None, **popen):
         self.prepare(out, ranks, plan, gate, env)
         launcher = TORCHRUN if plain else [*SAMESTEP, "run", "--run-dir", self.run.path]
+        if plain and not any(str(flag).startswith(("--master", "--rdzv")) for flag in flags):
+            launcher = [*launcher, "--standalone"]  # torch 2.11 would give every job port 29500
         target = script if "-m" in flags else SCRIPTS / script
         self.process = self.spawn([*launcher, "--nproc-per-node", ranks, *flags, target, *arguments], **popen)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from samestep._agent.children import Children, signal_group
+from samestep._linux import memfd_create
 from samestep._protocol import messages as m
 
 
@@ -34,7 +35,7 @@ class Checkpointer:
         task, self._next, self._pid = self._next, None, None
         if task is None:
             return
-        exchange = os.memfd_create("samestep-checkpoint-task")
+        exchange = memfd_create("samestep-checkpoint-task")
         os.write(exchange, msgspec.msgpack.encode(task))
 
         def on_exit(status: int) -> None:

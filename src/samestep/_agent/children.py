@@ -4,9 +4,10 @@ import asyncio
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -48,6 +49,25 @@ def _stat(pid: int) -> list[str]:
         return []
 
 
+def _spawn(
+    command: Sequence[str], environment: Mapping[str, str], outputs: Mapping[int, str | None], stdin_fd: int | None
+) -> int:
+    """Not os.posix_spawn, which in conda's Python can't start a session."""
+    with ExitStack() as stack:
+        files = {fd: stack.enter_context(open(path, "ab")) for fd, path in outputs.items() if path}
+        child = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=stdin_fd,
+            stdout=files.get(1),
+            stderr=files.get(2),
+            close_fds=False,
+            start_new_session=True,
+        )
+    child.returncode = 0  # or subprocess would try to collect its exit, which is for `Children` to see
+    return child.pid
+
+
 class Children:
     def __init__(self) -> None:
         # Spares are forked by another process and handed up to us. So are the orphans of a dead worker.
@@ -56,8 +76,7 @@ class Children:
         self._early_exits: dict[int, int] = {}
         reader, self._reaper_pipe = os.pipe()
         command = [sys.executable, "-I", "-S", "-c", _REAPER]
-        actions = [(os.POSIX_SPAWN_DUP2, reader, 0)]
-        self._reaper = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions, setsid=True)
+        _spawn(command, os.environ, {}, reader)
         os.close(reader)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
@@ -69,16 +88,7 @@ class Children:
         outputs: Mapping[int, str | None] | None = None,
         stdin_fd: int | None = None,
     ) -> int:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        actions: list[tuple[int | str, ...]] = [
-            (os.POSIX_SPAWN_OPEN, fd, path, flags, 0o644) for fd, path in (outputs or {}).items() if path
-        ]
-        if stdin_fd is not None:
-            actions.append((os.POSIX_SPAWN_DUP2, stdin_fd, 0))
-        defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these, and a child would inherit that
-        pid = os.posix_spawnp(
-            command[0], list(command), environment, file_actions=actions, setsid=True, setsigdef=defaults
-        )
+        pid = _spawn(command, environment, outputs or {}, stdin_fd)
         self._early_exits.pop(pid, None)
         self.adopt(pid, on_exit)
         return pid

@@ -67,6 +67,8 @@ def main(arguments: list[str]) -> int:
         view = View(live.console, live)
         view.begin("1/2  plain torchrun, with no failure")
         torchrun = [sys.executable, "-m", "torch.distributed.run", *torchrun_flags.write(options)]
+        if run_settings.chooses_a_port(options):
+            torchrun.append("--standalone")  # torch 2.11 would take port 29500, which another job may have
         expected = _run_plain([*torchrun, *_with_witness(command)], directory, view)
         first, last = (min(int(rank[name]) for rank in expected.values()) for name in ("first_step", "steps"))
         if last <= first:

@@ -126,12 +126,16 @@ def _count_workers(text: str) -> int:
     return int(asked.stdout.split()[-1])
 
 
+def chooses_a_port(options: Namespace) -> bool:
+    is_unspecified = options.rdzv_backend == "static" and not options.rdzv_endpoint and options.master_port is None
+    return bool(options.standalone or is_unspecified)
+
+
 def _rendezvous(options: Namespace) -> tuple[str, str, int]:
     """For a job of one node: the run id, and where the store listens."""
-    is_static = options.rdzv_backend == "static"
-    if options.standalone or (is_static and not options.rdzv_endpoint and options.master_port is None):
+    if chooses_a_port(options):
         return str(uuid.uuid4()), options.local_addr or "localhost", 0
-    if not is_static:
+    if options.rdzv_backend != "static":
         return options.rdzv_id, options.local_addr or "localhost", 0
     return options.rdzv_id, *cluster_settings.endpoint(options)
 

@@ -39,7 +39,7 @@ async def ends_within(future: asyncio.Future[Any], limit_s: float) -> bool:
 
 async def run(start: Start, command: Sequence[str], limit_s: float, variables: Mapping[str, str]) -> Finished:
     exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-    with open(os.memfd_create("samestep-check"), "rb") as output, open(os.devnull) as nothing:
+    with open(memfd_create("samestep-check"), "rb") as output, open(os.devnull) as nothing:
         outputs = dict.fromkeys((1, 2), f"/proc/self/fd/{output.fileno()}")
         pid = start(command, {**os.environ, **variables}, exited.set_result, outputs, nothing.fileno())
         try:

@@ -13,6 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from samestep._linux import memfd_create
+
 _libc = ctypes.CDLL(None)
 _PROCESS_SHARED = _ROBUST = 1
 _Mutex = ctypes.c_char * 128  # larger than any pthread_mutex_t
@@ -27,7 +29,7 @@ def _name(pid: int) -> str:
 def hold() -> object:
     """Until the calling thread ends. The result must be kept for as long."""
     with suppress(OSError):
-        fd = os.memfd_create(_name(os.getpid()))
+        fd = memfd_create(_name(os.getpid()))
         os.ftruncate(fd, mmap.PAGESIZE)
         mutex, attributes = _Mutex.from_buffer(mmap.mmap(fd, 0)), (ctypes.c_long * 4)()
         os.close(fd)  # the mapping has its own

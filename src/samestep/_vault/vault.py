@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from samestep._linux import memfd_create
 from samestep._protocol.points import Holdings, Phase, Point, Resumable, to_spans
 from samestep._vault.files import File, MemoryFile, SealedFile, frame, read, unframe
 
@@ -72,7 +73,7 @@ class Vault:
     @classmethod
     def create(cls, rank: int) -> "Vault":
         # Anonymous files: the kernel frees them with their last holder, however the job ends.
-        return cls([MemoryFile(os.memfd_create(f"samestep-rank{rank}")) for _ in range(FILES)])
+        return cls([MemoryFile(memfd_create(f"samestep-rank{rank}")) for _ in range(FILES)])
 
     @classmethod
     def open(cls, paths: Sequence[str]) -> "Vault":
