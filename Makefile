@@ -2,17 +2,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-clusters test-torch gpu-wheels gpu-check lint experiment bench soak simulate
+.PHONY: demo test test-long test-all test-clusters test-torch gpu-wheels gpu-check lint experiment bench soak simulate
 
 demo: .venv/installed
 	$(BIN)/samestep drill --nproc-per-node 4 examples/train_gpt.py
 
-test: SELECTION := -m "not thorough"
-test test-all: .venv/llama4
+test: SELECTION := -m quick
+test-long: SELECTION := -m "not quick and not thorough"
+test-long test-all: .venv/llama4
+test test-long test-all: .venv/installed
 	$(BIN)/python -m compileall -q src tests benchmarks  # hundreds of processes are about to import it
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(SELECTION)
 
-test-clusters: .venv/installed  # part of `test`; .ci/install-clusters installs what it needs
+test-clusters: .venv/installed  # part of `test-long`; .ci/install-clusters installs what it needs
 	$(BIN)/pytest tests/clusters/test_kubernetes.py tests/clusters/test_slurm.py
 
 TORCH ?= 2.14.1

@@ -8,15 +8,36 @@ import pytest
 
 from tests.harness import Job
 
-# Further variants of tests that `make test` has, which would take it past 45 minutes. `make test-all` runs them too.
+# What `make test` runs: it takes minutes, needs no root, and has real kills on CPUs and on the simulated GPU.
+QUICK = (
+    "tests/unit/",
+    "tests/simulation/",
+    "tests/clock/test_estimates.py",
+    "tests/clock/test_findings.py",
+    "tests/health/test_decisions.py",
+    "tests/health/test_rules.py",
+    "tests/health/test_spares.py",
+    "tests/report/test_figures.py",
+    "tests/e2e/test_layouts.py::test_every_moment_ends_with_the_same_bits[ddp]",
+    "tests/e2e/test_layouts.py::test_every_moment_ends_with_the_same_bits[fsdp]",
+    "tests/e2e/test_scripts.py::test_every_collective",
+    "tests/gpu/test_simulator.py",
+    "tests/gpu/test_traps.py::test_a_kill",
+    "tests/gpu/test_traps.py::test_garbage",
+)
+
+# Further variants of tests that CI runs, which would take it too long. Only `make test-all` has them.
 THOROUGH = {
-    "test_failures.py": ["test_every_kind_of_failure_and_a_move_of_every_rank[hsdp]", "starts_afresh[hsdp]"],
-    "test_hosts.py": ["[hsdp-False]"],
-    "test_install.py": ["[git]"],
-    "test_layouts.py": ["[tp]", "[pp]", "[compiled tp]"],
-    "test_soak.py": ["[pp+fsdp]"],
-    "test_titan.py": ["[deepseek fsdp+tp+ep]"],
-    "test_trainers.py": [
+    "gpu/test_layouts.py": ["test_random_faults_lose_nothing[pp]", "goes_on_exactly[ddp:scaler:bf16:device_id]"],
+    "gpu/test_trainers.py": ["[deepseek fsdp+pp]"],
+    "e2e/test_releases.py": ["[fsdp:indexing]", "[pp+fsdp]"],
+    "e2e/test_failures.py": ["test_every_kind_of_failure_and_a_move_of_every_rank[hsdp]", "starts_afresh[hsdp]"],
+    "clusters/test_hosts.py": ["[hsdp-False]"],
+    "e2e/test_install.py": ["[git]"],
+    "e2e/test_layouts.py": ["[tp]", "[pp]", "[compiled tp]"],
+    "e2e/test_soak.py": ["[pp+fsdp]"],
+    "e2e/test_titan.py": ["[deepseek fsdp+tp+ep]"],
+    "e2e/test_trainers.py": [
         "test_hugging_face_ends_with_the_same_bits[fsdp]",
         "test_hugging_face_with_a_stream_that_rank_0_deals_out",
         "goes_on_from_our_checkpoint[train_hf.py]",
@@ -30,7 +51,9 @@ THOROUGH = {
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.name.endswith(tuple(THOROUGH.get(item.path.name, ()))):
+        if item.nodeid.startswith(QUICK):
+            item.add_marker("quick")
+        if item.name.endswith(tuple(THOROUGH.get(f"{item.path.parent.name}/{item.path.name}", ()))):
             item.add_marker("thorough")
 
 

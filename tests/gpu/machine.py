@@ -22,10 +22,10 @@ def environment(gpus):
     """On a real machine, ranks share GPUs if it has fewer than that."""
     import torch
 
-    variables = {"DEVICE": "cuda", **ARITHMETIC}
+    variables = {"DEVICE": "cuda"}
     if is_real():
         need(torch.cuda.is_available(), "needs a GPU, or a CPU build of torch for the simulated one")
-        return variables
+        return variables | ARITHMETIC
     need(shutil.which("g++") and shutil.which("make"), "the simulated GPU needs g++ and make")
     return variables | simgpu.environment(gpus)
 

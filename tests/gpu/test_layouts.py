@@ -27,6 +27,16 @@ def test_random_faults_lose_nothing(layout, tmp_path):
     assert kinds.keys() == {"kill", "freeze", "move"}
 
 
+def test_exceptions_on_one_rank_and_on_all_lose_no_step(oracle, tmp_path):
+    """A rank that raises must have its kernels aborted before it can copy its state off the GPU."""
+    env, command = machine.environment(gpus=5), ["train_layout.py", "hsdp", EPOCHS]
+    plan = [fault("forward", 1, 5, "raise"), *(fault("backward", rank, 9, "raise") for rank in range(4))]
+    job = Job(tmp_path, *command, flags=SPARE, plan=plan, env=env).wait()
+    incidents = job.assert_same_as(oracle(*command, env=env)).assert_lossless(["live", "memory"])
+    assert (incidents[0]["ranks"], incidents[0]["recovery"]) == ([1], "live")
+    assert "planned failure on rank 1" in incidents[0]["cause"]
+
+
 def test_every_collective(oracle, tmp_path):
     env = machine.environment(gpus=4)
     job = Job(tmp_path, "collectives.py", ranks=3, flags=SPARE, plan=COLLECTIVE_FAULTS, env=env).wait()

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from samestep._linux import memfd_create
+
 _KEPT_BYTES = 1 << 14
 
 
