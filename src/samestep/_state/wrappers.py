@@ -66,6 +66,8 @@ class Wrappers:
         """The ranks that the layout says hold this same piece, this one included; or none if it is alone."""
         if not is_dtensor(param):
             ranks = self._replicas.get(id(param), ())
+        elif not torch.distributed.is_initialized():  # a drill looks at the state after the script has ended
+            ranks = ()
         elif (key := (param.device_mesh, param.placements)) in self._by_placement:
             ranks = self._by_placement[key]
         else:
