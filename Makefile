@@ -59,7 +59,7 @@ bench: .venv/peers
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak
-	$(BIN)/python -m benchmarks.soak --gpu --faults 200 --jobs 2
+	$(BIN)/python -m benchmarks.soak --gpu --faults 200
 	$(BIN)/python -m benchmarks.health
 
 simulate: .venv/installed
