@@ -8,6 +8,7 @@ import pytest
 from benchmarks.titan import launch
 from samestep._import_hooks import is_known_trainer
 from tests.harness import SCRIPTS, Job, fault
+from tests.stored_runs import start_torchtitan
 
 STEPS = 14
 FAULTS = [
@@ -73,6 +74,13 @@ def test_a_job_that_began_at_its_own_checkpoint_is_protected(assets, plain_runs,
     assert job.final() == plain_runs(layout).final()
     assert [int(line["key"]) for line in job.log(1)] == list(range(7, STEPS + 1))
     assert [incident["step"] for incident in job.assert_lossless()] == [6, 12]
+
+
+def test_fsdp_alone_is_protected(tmp_path):
+    """Its device mesh has fake groups, and the trainer sets a timeout on those too."""
+    plain = start_torchtitan(tmp_path / "plain", expert_ranks=1, plain=True).wait()
+    job = start_torchtitan(tmp_path, expert_ranks=1, plan=[fault("backward", 1, 4)]).wait()
+    job.assert_same_as(plain).assert_lossless()
 
 
 def test_only_known_releases_are_taken_on(tmp_path, monkeypatch):

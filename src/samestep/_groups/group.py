@@ -253,8 +253,14 @@ def _forward_batch(p2p_op_list: list[Any]) -> Any:
 
 
 def _keep_timeouts_ours() -> None:
+    native = c10d._set_pg_timeout
+
     def set_timeout(timeout: timedelta, group: Any = None) -> None:
-        (group or c10d._get_default_group()).set_timeout(timeout)
+        group = group or c10d._get_default_group()
+        if isinstance(group, StableGroup):
+            group.set_timeout(timeout)
+        else:  # a device mesh's fake group, which has no timeout to set
+            native(timeout, group)
 
     c10d._set_pg_timeout = set_timeout
 

@@ -1,0 +1,58 @@
+"""Jobs that a released samestep stopped half way. Their checkpoints are in samples/, and must always resume.
+
+The samples and their scripts never change: add new ones for each new format. To make one, start its job under that
+release with `STOP` as its plan.
+"""
+
+import json
+import os
+
+from benchmarks.titan import launch
+from tests.harness import ROOT, SCRIPTS, Job, fault
+
+SAMPLES = ROOT / "tests" / "samples"
+RANKS = 2
+STOP = [fault("forward", 1, 7, "stop job")]  # in the second epoch
+COMMANDS = {
+    "ddp": ["loop.py", "ddp"],
+    "fsdp": ["loop.py", "fsdp"],
+    "hugging-face": ["hugging_face.py"],
+    "lightning": ["lightning_module.py"],
+}
+KINDS = [*COMMANDS, "torchtitan"]
+# The first steps ran on another machine, so no kernel may depend on what the processor offers.
+ANY_PROCESSOR = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
+
+
+def start(kind, out, **options):
+    if kind == "torchtitan":
+        return start_torchtitan(out, **options)
+    script, *arguments = COMMANDS[kind]
+    env = ANY_PROCESSOR | {"PYTHONPATH": launch.python_path(SCRIPTS)}
+    return Job(out, SAMPLES / "scripts" / script, *arguments, ranks=RANKS, env=env, **options)
+
+
+def start_torchtitan(out, expert_ranks=RANKS, **options):
+    assets = write_assets(out / "assets")
+    env = ANY_PROCESSOR | launch.environment("llama4", assets)
+    env["PYTHONPATH"] = os.pathsep.join(map(str, [env["PYTHONPATH"], SCRIPTS, SAMPLES / "scripts"]))
+    arguments = launch.arguments("llama4", assets.relative_to(out), "tiny_llama4")
+    arguments += ["--training.seq_len", 8, "--training.local_batch_size", 2, "--training.steps", 12]
+    arguments += ["--metrics.log_freq", 1, "--parallelism.expert_parallel_degree", expert_ranks]
+    return Job(out, "torchtitan.train", *arguments, flags=["-m"], ranks=RANKS, env=env, **options)
+
+
+def write_assets(folder):
+    """A text and a tokenizer that are the same under every release of Python."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    marks = {"unk_token": "[?]", "bos_token": "[begin]", "eos_token": "[end]"}
+    words = [*marks.values(), *"abcdefghijklm"]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="[?]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    (folder / "text").mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(marks))
+    texts = [" ".join(words[3 + (row * place + row) % 13] for place in range(11)) for row in range(100)]
+    (folder / "text" / "train.json").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return folder
