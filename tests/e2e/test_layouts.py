@@ -58,3 +58,9 @@ def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
     incidents = job.assert_lossless()
     assert {"planned", "unplanned"} == {incident["kind"] for incident in incidents}
     assert "protected against" in job.console
+
+
+def test_an_exception_in_the_background_copy_is_reported(tmp_path):
+    plan = [fault("loop head", 1, 5, "break background copies")]
+    console = Job(tmp_path, "train_layout.py", "fsdp", 2, ranks=2, plan=plan).wait().console
+    assert "warning: the copy of a shadow failed (ValueError: planned); state with no twin is not protected" in console

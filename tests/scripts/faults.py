@@ -109,6 +109,19 @@ def cut_simulated_nccl():
                 sock.shutdown(socket.SHUT_RDWR)
 
 
+def break_background_copies():
+    from samestep._state import slots
+
+    write = slots.write
+
+    def write_in_the_foreground_only(*args):
+        if threading.current_thread() is not threading.main_thread():
+            raise ValueError("planned")
+        return write(*args)
+
+    slots.write = write_in_the_foreground_only
+
+
 def fail():
     raise ValueError(f"planned failure on rank {RANK}")
 
@@ -124,6 +137,7 @@ ACTIONS = {
     "move": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "stop job": stop_job,
     "hear halts late": hear_halts_late,
+    "break background copies": break_background_copies,
     "cut nccl": cut_simulated_nccl,
 }
 
