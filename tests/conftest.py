@@ -28,13 +28,21 @@ QUICK = (
 
 # Further variants of tests that CI runs, which would take it too long. Only `make test-all` has them.
 THOROUGH = {
-    "gpu/test_layouts.py": ["test_random_faults_lose_nothing[pp]", "goes_on_exactly[ddp:scaler:bf16:device_id]"],
-    "gpu/test_trainers.py": ["[deepseek fsdp+pp]"],
-    "e2e/test_releases.py": ["[fsdp:indexing]", "[pp+fsdp]"],
+    "gpu/test_layouts.py": [
+        *("[ddp:scaler:fused]", "[hsdp]", "[tp]", "[pp+fsdp]", "[ep]"),
+        "test_random_faults_lose_nothing[pp]",
+        "goes_on_exactly[ddp:scaler:bf16:device_id]",
+    ],
+    "gpu/test_trainers.py": [
+        "[deepseek fsdp+pp]",
+        "test_hugging_face_ends_with_the_same_bits[ddp]",
+        "test_lightning_ends_with_the_same_bits[fsdp]",
+    ],
+    "e2e/test_releases.py": ["by_a_dropped_step"],
     "e2e/test_failures.py": ["test_every_kind_of_failure_and_a_move_of_every_rank[hsdp]", "starts_afresh[hsdp]"],
     "clusters/test_hosts.py": ["[hsdp-False]"],
     "e2e/test_install.py": ["[git]"],
-    "e2e/test_layouts.py": ["[tp]", "[pp]", "[compiled tp]"],
+    "e2e/test_layouts.py": ["[hsdp]", "[tp]", "[pp]", "[compiled tp]"],
     "e2e/test_soak.py": ["[pp+fsdp]"],
     "e2e/test_titan.py": ["[deepseek fsdp+tp+ep]"],
     "e2e/test_trainers.py": [

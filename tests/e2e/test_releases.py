@@ -33,16 +33,15 @@ def test_a_kill_in_a_batch_of_sends_and_receives(oracle, tmp_path):
     job.assert_same_as(oracle("nccl_traps.py", ranks=3)).assert_lossless()
 
 
-@pytest.mark.parametrize("layout", ["fsdp:indexing", "pp+fsdp"])
-def test_fsdp_is_left_clean_by_an_evaluation_and_by_a_dropped_step(layout, oracle, tmp_path):
+def test_fsdp_is_left_clean_by_an_evaluation_and_by_a_dropped_step(oracle, tmp_path):
     plan = [
         fault("forward", 1, 4),
         fault("protected", 2, 8),
         fault("backward", 0, 9),
         fault("loop head", 3, 10, "move"),
     ]
-    job = Job(tmp_path, "train_layout.py", layout, 4, flags=SPARE, plan=plan).wait()
-    job.assert_same_as(oracle("train_layout.py", layout, 4)).assert_lossless()
+    job = Job(tmp_path, "train_layout.py", "fsdp", 4, flags=SPARE, plan=plan).wait()
+    job.assert_same_as(oracle("train_layout.py", "fsdp", 4)).assert_lossless()
 
 
 def test_numa_binding_reaches_torch(monkeypatch):

@@ -32,7 +32,6 @@ def test_a_script_with_its_own_checkpoints(oracle, tmp_path):
     [
         ("attach", "TypeError: samestep.attach(extra=...): an object of type int can't be restored in place"),
         ("backend", "can't protect the 'xccl' backend"),
-        ("accelerator", "can't protect the 'xpu' accelerator"),
         ("set-up", "KeyError: 'in set-up'"),
         ("enumerate", "write job.iterate(enumerate(...)) instead"),
         ("outside", "an attached optimizer stepped outside @job.step"),

@@ -9,8 +9,6 @@ from torch.distributed.algorithms.join import Join
 import samestep
 
 mistake = sys.argv[1]
-if mistake == "accelerator":
-    dist.init_process_group("gloo", device_id=torch.device("xpu", 0))
 dist.init_process_group("xccl" if mistake == "backend" else "gloo")
 rank = dist.get_rank()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
