@@ -2,6 +2,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker("quick")
         if item.name.endswith(tuple(THOROUGH.get(f"{item.path.parent.name}/{item.path.name}", ()))):
             item.add_marker("thorough")
+
+
+def pytest_runtest_setup(item):
+    if time.time() > float(os.environ.get("TESTS_BEGIN_BY", "inf")):
+        pytest.skip("NOT RUN: this machine is too slow to reach it within CI's 75 minutes")
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tests.gpu import machine
@@ -157,6 +157,7 @@ def main():
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-check", help="for the report and each case's files")
     parser.add_argument("--only", default="", metavar="TEXT", help="run only the cases whose name holds this")
     parser.add_argument("--jobs", type=int, default=max(2, len(os.sched_getaffinity(0)) // 4), help="cases at once")
+    parser.add_argument("--slow", type=float, default=1, metavar="N", help="makes every time limit N times as long")
     options = parser.parse_args()
     heading, out = describe_machine(), options.out.absolute()
     for earlier in [*out.glob("part-[0-9]"), *out.glob("oracles")]:
@@ -166,12 +167,12 @@ def main():
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
 
     def chosen(cases):
-        return [case for case in cases if options.only in case.name]
+        return [replace(case, limit_s=case.limit_s * options.slow) for case in cases if options.only in case.name]
 
     parts = [
-        Part("Faults", chosen(list_faults()), ends_at_s=190),
-        Part("Drills", chosen(list_drills()), ends_at_s=340),
-        Part("Benchmarks", chosen(list_benchmarks()), ends_at_s=455, measures=True),
+        Part("Faults", chosen(list_faults()), ends_at_s=190 * options.slow),
+        Part("Drills", chosen(list_drills()), ends_at_s=340 * options.slow),
+        Part("Benchmarks", chosen(list_benchmarks()), ends_at_s=455 * options.slow, measures=True),
     ]
     if not any(part.cases for part in parts):
         parser.error(f"no case has {options.only!r} in its name")

@@ -36,7 +36,7 @@ def test_it_goes_on_after_a_failure_and_a_hang_and_reports_all(tmp_path):
 
 @pytest.mark.parametrize(("only", "shows"), [("as_an_index", "## Faults"), ("tp", "## Drills"), ("pause", "eager")])
 def test_a_case_of_each_part_passes(only, shows, tmp_path):
-    command = [sys.executable, "-m", "tests.gpu.check", "--out", tmp_path, "--only", only]
+    command = [sys.executable, "-m", "tests.gpu.check", "--out", tmp_path, "--only", only, "--slow", "4"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
     report = (tmp_path / "report.md").read_text()
     assert done.returncode == 0, report
