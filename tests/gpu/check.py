@@ -72,7 +72,7 @@ def list_benchmarks():
     return [
         Case("overhead under DDP", [*overhead, "twins", "--turns", 8, *common]),
         Case("overhead under FSDP2", [*overhead, "shadows", "--turns", 8, *common]),
-        Case("pause", [*pauses, "peers", "--eager", "--rounds", 2, *common]),
+        Case("pause after a kill", [*pauses, "peers", "--eager", "--rounds", 2, *common]),
     ]
 
 

@@ -34,7 +34,9 @@ def test_it_goes_on_after_a_failure_and_a_hang_and_reports_all(tmp_path):
     wait_until(lambda: not processes_of(tmp_path / "part-0" / "1"), "the end of all that the hung case started")
 
 
-@pytest.mark.parametrize(("only", "shows"), [("as_an_index", "## Faults"), ("tp", "## Drills"), ("pause", "eager")])
+@pytest.mark.parametrize(
+    ("only", "shows"), [("as_an_index", "## Faults"), ("tp", "## Drills"), ("pause after", "eager")]
+)
 def test_a_case_of_each_part_passes(only, shows, tmp_path):
     command = [sys.executable, "-m", "tests.gpu.check", "--out", tmp_path, "--only", only, "--slow", "4"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
