@@ -48,7 +48,8 @@ def test_a_stopped_job_goes_on_exactly(layout, oracle, tmp_path):
     env, command = machine.environment(gpus=5), ["train_layout.py", layout, EPOCHS]
     stopped = Job(tmp_path, *command, plan=[fault("forward", 1, 9, "stop job")], env=env).wait(status=1)
     assert stopped.run.checkpoint_step() == 9
-    Job(tmp_path, *command, env=env).wait().assert_same_as(oracle(*command, env=env))
+    resumed = Job(tmp_path, *command, env=env).wait().assert_same_as(oracle(*command, env=env))
+    assert "resumed from the checkpoint of step 9" in resumed.console
 
 
 def test_the_example_learns_real_text_in_a_drill(tmp_path, monkeypatch):
