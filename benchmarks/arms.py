@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from samestep._cli.status import read_status
-from samestep._journal.run_directory import RunDirectory
+from samestep._rundir.run_directory import RunDirectory
 from tests.harness import SAMESTEP, TORCHRUN, wait_until
 
 

@@ -1,4 +1,4 @@
-"""The example's GPT under DDP until told to stop, timing the twins' checksums."""
+"""The example's GPT under DDP until told to stop, timing the replicas' checksums."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import samestep
-from samestep._worker.vote import TwinCheck
+from samestep._worker.collectives.vote import ReplicaCheck
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import train_gpt
@@ -32,7 +32,7 @@ def timed(name, native):
 
 
 for name in ("survey", "sample"):
-    setattr(TwinCheck, name, timed(name, getattr(TwinCheck, name)))
+    setattr(ReplicaCheck, name, timed(name, getattr(ReplicaCheck, name)))
 device = train_gpt.start_ranks()
 model = train_gpt.parallelize(train_gpt.GPT(128, 4, 64).to(device), "ddp", device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)

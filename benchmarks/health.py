@@ -1,4 +1,4 @@
-"""A healthy job on a noisy machine: whether anything is moved, and what comparing twins costs."""
+"""A healthy job on a noisy machine: whether anything is moved, and what comparing replicas costs."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.speed import spread
-from samestep._protocol.events import Judged
+from samestep._protocol.events import VerdictLogged
 from tests.harness import Job
 
 WORKLOAD = Path(__file__).parent / "audited.py"
@@ -45,7 +45,7 @@ def main():
         make_noise(job, 60 * options.minutes, options.hogs)
         (job.out / "stop").touch()
         report = job.wait().report()
-        verdicts = [event.reason for event in job.run.events() if isinstance(event, Judged)]
+        verdicts = [event.reason for event in job.run.events() if isinstance(event, VerdictLogged)]
         costs = [json.loads(path.read_text()) for path in job.out.glob("cost-*.json")]
     print(
         f"{report['training_s']:.0f} s, {report['steps']} steps, {len(report['incidents'])} moves, verdicts: {verdicts}"

@@ -13,8 +13,8 @@ from benchmarks.titan import launch
 
 # The steps in a turn, and the model. A window has 64 tokens.
 CASES = {
-    "twins": (4, ["--batch", 16]),
-    "shadows": (2, ["--layout", "fsdp", "--batch", 32]),
+    "replicas": (4, ["--batch", 16]),
+    "backups": (2, ["--layout", "fsdp", "--batch", 32]),
     "short": (20, ["--batch", 4, "--layers", 2]),
     "titan": (8, None),
 }

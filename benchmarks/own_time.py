@@ -6,9 +6,11 @@ import threading
 import time
 from collections import Counter
 
-from samestep._groups.group import StableGroup, StableWork
-from samestep._groups.ops import Op
-from samestep._worker import call, keeper, loop, session, sources, vote
+from samestep._worker import call, loop, session, snapshot_writer
+from samestep._worker.collectives import vote
+from samestep._worker.collectives.group import StableGroup, StableWork
+from samestep._worker.collectives.ops import Op
+from samestep._worker.state import sources
 
 _totals_s = Counter()
 _here = threading.local()
@@ -43,7 +45,7 @@ def install():
         (call.Call, "before_update", "state"),
         (call.Call, "after_update", "state"),
         (loop.Loop, "_advance", "state"),
-        (keeper.Keeper, "_write_slot", "shadows"),
+        (snapshot_writer.SnapshotWriter, "_write_slot", "backups"),
         (vote, "cast", "vote"),
         (StableGroup, "_issue", "collectives"),
         (StableWork, "wait", "collectives"),

@@ -13,8 +13,8 @@ from statistics import median
 
 from benchmarks.figures import print_table, spread
 from samestep._cli import drill
-from samestep._journal.run_directory import RunDirectory
-from samestep._report.summary import summarize
+from samestep._rundir.run_directory import RunDirectory
+from samestep._tools.report.summary import summarize
 
 RANKS = 2
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}

@@ -13,15 +13,15 @@ from statistics import mean
 
 from benchmarks.figures import spread
 from benchmarks.memory import mebibytes
-from samestep._cluster.office import Office
-from samestep._journal.run_directory import RunDirectory
-from samestep._net import frames
-from samestep._net.line import Line
-from samestep._net.streams import Stream
+from samestep._agent.cluster.leader_endpoint import LeaderEndpoint
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Leader, Pace, Ports
-from samestep._protocol.points import Holdings, Phase, Point, Policy, Resumable, Standing
+from samestep._protocol.points import Holdings, Phase, Point, Policy, Position, Resumable
 from samestep._protocol.settings import JobSettings
+from samestep._rundir.run_directory import RunDirectory
+from samestep._transport import frames
+from samestep._transport.channel import Channel
+from samestep._transport.streams import Stream
 
 WORKERS, SECRET, HOST = 8, "benchmark", "127.0.0.1"
 ENTRY, COMMIT = Point(6, Phase.ENTRY), Point(5, Phase.COMMIT)
@@ -31,12 +31,12 @@ def coordinate(nodes, folder, pipe):
     """In a process of its own. It answers on `pipe` with its memory and the CPU time of each decision."""
 
     async def main():
-        office = Office(JobSettings(WORKERS, nodes, nodes), SECRET, None)
+        office = LeaderEndpoint(JobSettings(WORKERS, nodes, nodes), SECRET, None)
         office.id = "node00000"
         await office.open()
-        office.lead(Leader("", 0, office.door, ""), RunDirectory(Path(folder)), None, None)
+        office.lead(Leader("", 0, office.endpoint, ""), RunDirectory(Path(folder)), None, None)
         server, took_s = office.reign.server, defaultdict(list)
-        decide, bare = server._decide, frames.encode(m.Unknown())
+        decide, bare = server._decide, frames.encode(m.UnknownChannel())
 
         def timed(decision, *arguments):
             began = time.thread_time()
@@ -65,10 +65,10 @@ def coordinate(nodes, folder, pipe):
 class Crowd:
     def __init__(self, nodes):
         self.nodes, self.agents = nodes, []
-        twins = (((0, nodes * WORKERS, 1),),)
-        marks = tuple(Resumable(point, 6, "step", twins) for point in (COMMIT, ENTRY))
+        replicas = (((0, nodes * WORKERS, 1),),)
+        marks = tuple(Resumable(point, 6, "step", replicas) for point in (COMMIT, ENTRY))
         self.holdings = Holdings(5, 6, Policy.SETTLED, marks)
-        self.standing = Standing(ENTRY, "step", 5, 6, Policy.SETTLED, False, COMMIT, 1, self.holdings)
+        self.position = Position(ENTRY, "step", 5, 6, Policy.SETTLED, False, COMMIT, 1, self.holdings)
         self.expect(m.Layout)
 
     def expect(self, kind):
@@ -81,7 +81,7 @@ class Crowd:
                 self.all_heard.set()
 
     async def time_until_all_hear(self, kind, agent, message):
-        await asyncio.sleep(Pace(self.nodes).pulse_s)  # so that every connection is in the same state each time
+        await asyncio.sleep(Pace(self.nodes).heartbeat_s)  # so that every connection is in the same state each time
         self.expect(kind)
         began = time.perf_counter()
         agent.line.send(message)
@@ -100,23 +100,23 @@ class Crowd:
 
 class StandIn:
     def __init__(self, crowd, number):
-        self.crowd, self.number, self.line, self.workers, self.generation = crowd, number, Line(), [], 0
+        self.crowd, self.number, self.line, self.workers, self.generation = crowd, number, Channel(), [], 0
         self.successor = None
 
     async def connect(self, port):
-        stream = await Stream.open((HOST, port), SECRET, m.ToAgent | m.Rewind | m.Beat | m.Unknown)
+        stream = await Stream.open((HOST, port), SECRET, m.ToAgent | m.Rewind | m.Ack | m.UnknownChannel)
         stream.send(m.Attach(name := f"node{self.number:05}", 0, is_new=True))
         self.line.send(m.Join(name, name, WORKERS, Ports(1, 1, 1, 1), (HOST,), nodes=(self.crowd.nodes,) * 2))
         self.tasks = [asyncio.create_task(work) for work in (self.obey(stream), self.beat(stream))]
 
     async def beat(self, stream):
-        pulse_s, ticks = Pace(self.crowd.nodes).pulse_s, 0
-        await asyncio.sleep(pulse_s * (self.number + 1) / self.crowd.nodes)
+        heartbeat_s, ticks = Pace(self.crowd.nodes).heartbeat_s, 0
+        await asyncio.sleep(heartbeat_s * (self.number + 1) / self.crowd.nodes)
         while True:
-            vitals = m.Vitals(m.Region.STEP, 6, 6, "step", ticks := ticks + 1)
-            signs = tuple(m.Sign(name, vitals, 0.0, False) for name in self.workers)
-            stream.send(m.Beat(self.line.received, m.Pulse(signs, (HOST,))))
-            await asyncio.sleep(pulse_s)
+            activity = m.Activity(m.Region.STEP, 6, 6, "step", ticks := ticks + 1)
+            signs = tuple(m.WorkerActivity(name, activity, 0.0, False) for name in self.workers)
+            stream.send(m.Ack(self.line.received, m.Heartbeat(signs, (HOST,))))
+            await asyncio.sleep(heartbeat_s)
 
     async def obey(self, stream):
         async for message in self.line.carry(0, stream):
@@ -148,17 +148,17 @@ async def measure(nodes, rounds, pipe):
     results = []
     for victim in crowd.agents[:rounds]:
         usage()
-        bare_s = await crowd.time_until_all_hear(m.Unknown, victim, m.Ready(-1))
+        bare_s = await crowd.time_until_all_hear(m.UnknownChannel, victim, m.Ready(-1))
         (bare_cpu_s,) = usage()[1]["Ready"]
         halt_s = await crowd.time_until_all_hear(m.Halt, victim, m.Exited(victim.workers.pop(), -9, crowd.holdings))
-        await crowd.report_all(m.Parked(victim.generation, crowd.standing))
+        await crowd.report_all(m.Parked(victim.generation, crowd.position))
         go_s = await crowd.time_until_all_hear(m.Go, victim, m.Relayed(victim.successor, m.Restored()))
         victim.workers.append(victim.successor)
         await crowd.report_all(m.Running(victim.generation))
-        await asyncio.sleep(Pace(nodes).pulse_s)
+        await asyncio.sleep(Pace(nodes).heartbeat_s)
         mib, cpu_s = usage()
-        again_s = await crowd.time_until_all_hear(m.Unknown, victim, m.Ready(-1))
-        plan_s, pulses_s, ticks_s = max(cpu_s["Parked"]), cpu_s.pop("Pulse"), cpu_s.pop("")
+        again_s = await crowd.time_until_all_hear(m.UnknownChannel, victim, m.Ready(-1))
+        plan_s, heartbeats_s, ticks_s = max(cpu_s["Parked"]), cpu_s.pop("Heartbeat"), cpu_s.pop("")
         results.append(
             {
                 "bare broadcast, until all have it (ms)": bare_s * 1e3,
@@ -169,7 +169,10 @@ async def measure(nodes, rounds, pipe):
                 "  the halt, over it": cpu_s["Exited"][0] / bare_cpu_s,
                 "  the plan and the go, over it": (plan_s + cpu_s["Restored"][0]) / bare_cpu_s,
                 "CPU for all decisions of a recovery (us a node)": sum(map(sum, cpu_s.values())) * 1e6 / nodes,
-                "CPU for a pulse from each node and a tick (us a node)": (mean(pulses_s) + mean(ticks_s) / nodes) * 1e6,
+                "CPU for a heartbeat from each node and a tick (us a node)": (
+                    mean(heartbeats_s) + mean(ticks_s) / nodes
+                )
+                * 1e6,
                 "memory (KiB a node)": (mib - idle_mib) * 1024 / nodes,
             }
         )

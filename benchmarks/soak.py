@@ -20,7 +20,7 @@ from tests.harness import Job
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "move": signal.SIGTERM}
 WEIGHTS = {"kill": 7, "freeze": 1, "move": 2}
 STEPS_IN_EPOCH = 4
-HSDP_TWIN = 2  # ranks this far apart hold the same shard
+HSDP_REPLICA = 2  # ranks this far apart hold the same shard
 
 
 def strike(job, chance, rank, struck):
@@ -39,8 +39,8 @@ def burst(job, chance, layout):
     strike(job, chance, first, struck)
     if chance.random() < 0.25:
         time.sleep(chance.choice([0, chance.uniform(0, 0.2)]))
-        # Losing both twins of a shard is the one thing that only a checkpoint covers.
-        others = [rank for rank in range(4) if layout != "hsdp" or abs(rank - first) != HSDP_TWIN]
+        # Losing both replicas of a shard is the one thing that only a checkpoint covers.
+        others = [rank for rank in range(4) if layout != "hsdp" or abs(rank - first) != HSDP_REPLICA]
         strike(job, chance, chance.choice(others), struck)
     healed = job.await_status(
         lambda now: now.state == "running" and not {rank.pid for rank in now.ranks} & struck.keys(), "the recovery"
@@ -88,13 +88,15 @@ def main():
     def run(layout):
         faults = math.ceil(options.faults * shares[layout] / sum(shares.values()))
         struck, incidents = soak(layout, faults, options.seed, scratch / layout, env)
-        rungs = Counter(incident["recovery"] for incident in incidents)
-        print(f"{layout}: {dict(struck)} -> {dict(rungs)}; no step lost, same bits", flush=True)
-        return struck, rungs
+        recovery_levels = Counter(incident["recovery"] for incident in incidents)
+        print(f"{layout}: {dict(struck)} -> {dict(recovery_levels)}; no step lost, same bits", flush=True)
+        return struck, recovery_levels
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        for struck, rungs in [job.result() for job in [pool.submit(run, layout) for layout in options.layouts]]:
-            kinds, recoveries = kinds + struck, recoveries + rungs
+        for struck, recovery_levels in [
+            job.result() for job in [pool.submit(run, layout) for layout in options.layouts]
+        ]:
+            kinds, recoveries = kinds + struck, recoveries + recovery_levels
     live = recoveries["live"] / recoveries.total()
     print(f"{kinds.total()} faults {dict(kinds)}, {recoveries.total()} incidents, {live:.1%} live")
     sys.exit(live < 0.99)

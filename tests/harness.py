@@ -12,9 +12,9 @@ from pathlib import Path
 
 from samestep._cli.status import read_status
 from samestep._coordinator.client import ask
-from samestep._journal.run_directory import RunDirectory
-from samestep._protocol.messages import Gate
-from samestep._report.summary import summarize
+from samestep._protocol.messages import HoldAtStep
+from samestep._rundir.run_directory import RunDirectory
+from samestep._tools.report.summary import summarize
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -124,7 +124,7 @@ class Job:
         os.kill(self.status().ranks[rank].pid, signal.SIGKILL)
 
     def set_gate(self, step):
-        assert ask(self.run, Gate(step))
+        assert ask(self.run, HoldAtStep(step))
 
     def report(self):
         return summarize(self.run.events())

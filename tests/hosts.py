@@ -12,9 +12,9 @@ from contextlib import suppress
 import pytest
 
 from samestep._coordinator.client import ask
-from samestep._journal.run_directory import RunDirectory
 from samestep._protocol.events import Notice
-from samestep._protocol.messages import Gate
+from samestep._protocol.messages import HoldAtStep
+from samestep._rundir.run_directory import RunDirectory
 from tests.harness import PATIENCE_S, SAMESTEP, SCRIPTS, Job, wait_until
 
 CLONE_NEWNET = 0x40000000
@@ -202,7 +202,7 @@ class Cluster(Job):
         return self
 
     def set_gate(self, step):
-        wait_until(lambda: ask(self.run, Gate(step)) or not self.is_alive(), "a coordinator")
+        wait_until(lambda: ask(self.run, HoldAtStep(step)) or not self.is_alive(), "a coordinator")
 
     def get_going(self, steps=16):
         """Returns while the ranks are in the middle of that many more steps."""

@@ -12,7 +12,7 @@ from samestep._clock.fit import Pair, survivors
 from samestep._clock.gauge import FORGOTTEN_NS, Gauge
 from samestep._clock.survey import rebased, survey
 from samestep._clock.wall import Skew
-from samestep._protocol.clock import Edge, Line, Sightings
+from samestep._protocol.clock import ClockLine, Edge, Sightings
 from tests.clock import truth
 from tests.clock.simulated import START_NS, WINDOW_NS, exchange, simulate
 
@@ -86,7 +86,7 @@ def test_a_standing_queue_is_not_taken_for_an_offset():
 
 def triangle(wrong_by_ns=0, era_of_c=1):
     def edge(peer, offset_ns):
-        return Edge(peer, 1, Line(START_NS, offset_ns, 0.0, 100))
+        return Edge(peer, 1, ClockLine(START_NS, offset_ns, 0.0, 100))
 
     edges = {"a": (edge("b", 1000), edge("c", 3000 + wrong_by_ns)), "b": (edge("c", 2000),), "c": (), "d": ()}
     return {name: Sightings(0, era_of_c if name == "c" else 1, START_NS, found) for name, found in edges.items()}

@@ -9,20 +9,20 @@ from types import SimpleNamespace
 
 from msgspec import structs
 
-from samestep._agent import lines as agent_lines
+from samestep._agent import worker_output as agent_lines
+from samestep._agent.health.config import Config
+from samestep._agent.health.rules import Rules
+from samestep._clock.congestion import find_jams
 from samestep._coordinator.clocks import Clocks
-from samestep._core import losses
-from samestep._core.job import Job
-from samestep._core.roster import Node, Roster, Seat, Worker
-from samestep._health.config import Config
-from samestep._health.congestion import find_jams
-from samestep._health.rules import Rules
-from samestep._journal.lines import folder_of, read_lines
-from samestep._journal.run_directory import RunDirectory
-from samestep._protocol.clock import Delay, Moment, Witnessed
+from samestep._coordinator.core import losses
+from samestep._coordinator.core.job import JobModel
+from samestep._coordinator.core.membership import Membership, Node, RankSlot, Worker
+from samestep._protocol.clock import ClockMoment, Delay, Witnessed
 from samestep._protocol.events import Fault, RunStarted
 from samestep._protocol.settings import History, JobSettings
-from samestep._report.causes import first_causes
+from samestep._rundir.run_directory import RunDirectory
+from samestep._rundir.worker_output import folder_of, read_lines
+from samestep._tools.report.causes import first_causes
 from samestep._worker import stamps
 
 MS = 1_000_000
@@ -68,11 +68,11 @@ def test_a_resumed_run_does_not_inherit_the_faults_that_ended_the_last():
 
 def record_in_a_job(ranks, act):
     """The fault events of a coordinator with that many nodes, each of one rank."""
-    roster, recorded = Roster(JobSettings(workers=1), 0, "0", 0, time.monotonic()), []
+    membership, recorded = Membership(JobSettings(workers=1), 0, "0", 0, time.monotonic()), []
     for rank in range(ranks):
-        roster.groups.append(Node(str(rank), f"node{rank}", roster.now))
-        roster.seats.append(Seat(rank, Worker(f"worker{rank}", str(rank), rank, 0, 0)))
-    (job := Job(roster, History(), None)).uses_samestep = True
+        membership.groups.append(Node(str(rank), f"node{rank}", membership.now))
+        membership.rank_slots.append(RankSlot(rank, Worker(f"worker{rank}", str(rank), rank, 0, 0)))
+    (job := JobModel(membership, History(), None)).uses_samestep = True
     act(job, Clocks(job, SimpleNamespace(record=recorded.append), None))
     return recorded
 
@@ -81,9 +81,9 @@ def test_of_thousands_of_failed_collectives_few_are_written_and_the_first_is_amo
     times_ns = random.Random(0).sample(range(0, 4096 * MS, MS), 4096)
 
     def report_all(job, clocks):
-        clocks.hear("a node that was replaced", Witnessed(0, "stale", False, Moment(-MS, 100), 0, 0))
+        clocks.hear("a node that was replaced", Witnessed(0, "stale", False, ClockMoment(-MS, 100), 0, 0))
         for rank, time_ns in enumerate(times_ns):
-            clocks.hear(str(rank), Witnessed(rank, "saw a collective fail", True, Moment(time_ns, 100), 0, 0))
+            clocks.hear(str(rank), Witnessed(rank, "saw a collective fail", True, ClockMoment(time_ns, 100), 0, 0))
 
     recorded = record_in_a_job(len(times_ns), report_all)
     assert len(recorded) < 64 and verdict(*recorded) == (f"node{times_ns.index(0)}", True)
@@ -94,7 +94,7 @@ def test_a_frozen_rank_counts_from_its_last_sign_of_life_and_not_from_its_discov
         moment = structs.replace(clocks.moment_at(time.monotonic_ns() - 2000 * MS), bound_ns=0)
         clocks.hear("0", Witnessed(0, "raised", False, moment, 0, 0))
         clocks.moment_at = lambda at_ns, own=clocks.moment_at: structs.replace(own(at_ns), bound_ns=0)
-        losses.lose(job, job.roster.seats[1].worker, "frozen", job.roster.now - 60)
+        losses.lose(job, job.membership.rank_slots[1].worker, "frozen", job.membership.now - 60)
         clocks.record_onsets()
 
     assert first_causes(record_in_a_job(2, freeze))[1]["text"].startswith("first cause: rank 1 on node1 was frozen; ")
@@ -131,9 +131,9 @@ def test_congestion_must_last_and_moves_ranks_only_on_request():
             v for now, seen in ((0, found), (29, []), (31, found), (60, found)) for v in rules.on_jams(seen, now)
         ]
         assert [v.action for v in rules.on_jams(found, 61)] == [action]
-        assert len(rules.standing(61)) == (action == "move")
+        assert len(rules.position(61)) == (action == "move")
         rules.on_jams([], 62)
-        assert not rules.standing(62)
+        assert not rules.position(62)
 
 
 def test_printing_is_unchanged_and_never_waits_and_the_copies_are_bounded(tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_printing_is_unchanged_and_never_waits_and_the_copies_are_bounded(tmp_pa
         assert streams[0].write(text) == len(text)
         print(" a line", file=streams[0])
         print("1 2 1 an error", file=streams[1])
-        await lines.close(Moment)
+        await lines.close(ClockMoment)
         found = list(read_lines(run))
         assert all(before_ns <= line.time_ns <= time.monotonic_ns() and line.rank == 3 for line in found)
         assert [(line.stream, line.text) for line in found] == [
@@ -161,7 +161,7 @@ def test_printing_is_unchanged_and_never_waits_and_the_copies_are_bounded(tmp_pa
         ]
         for _ in range(5):
             streams[1].write(("x" * 9000 + "\n") * 100)  # far more than the pipe holds
-            await lines.close(Moment)
+            await lines.close(ClockMoment)
 
     asyncio.run(scene())
     assert streams[0].buffer.getvalue() == b"10%\r100%\nhalf of \xff a line\n"

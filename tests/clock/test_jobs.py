@@ -7,10 +7,10 @@ from itertools import pairwise
 
 from samestep._clock.wall import Skew
 from samestep._coordinator.client import ask
-from samestep._journal.lines import read_lines
 from samestep._protocol.clock import AskClock, Reading
-from samestep._protocol.events import Fault, Judged
-from samestep._report.causes import first_causes
+from samestep._protocol.events import Fault, VerdictLogged
+from samestep._rundir.worker_output import read_lines
+from samestep._tools.report.causes import first_causes
 from tests.clock import truth
 from tests.harness import samestep, wait_until
 from tests.hosts import Cluster, Network
@@ -99,7 +99,9 @@ def test_the_direction_of_a_congested_link_is_named_and_no_rank_is_moved(tmp_pat
     def await_verdict(node, subject):
         def find():
             assert job.is_alive()
-            return [e for e in job.run.events() if isinstance(e, Judged) and (e.node, e.subject) == (node, subject)]
+            return [
+                e for e in job.run.events() if isinstance(e, VerdictLogged) and (e.node, e.subject) == (node, subject)
+            ]
 
         return wait_until(find, f"a verdict on {subject} of {node}", every_s=0.2)[0]
 
@@ -115,7 +117,7 @@ def test_the_direction_of_a_congested_link_is_named_and_no_rank_is_moved(tmp_pat
         with truth.cross_traffic(network, [("a", "c")], mbit_s=20, burst=4):
             inbound = await_verdict("c", "its inbound link")
             reading = await_reading(job, "a")
-        links = {(e.node, e.subject) for e in job.run.events() if isinstance(e, Judged) and "link" in e.subject}
+        links = {(e.node, e.subject) for e in job.run.events() if isinstance(e, VerdictLogged) and "link" in e.subject}
         assert job.status().incidents == 0
     assert links == {("b", "its outbound link"), ("c", "its inbound link")}
     assert (outbound.action, inbound.action) == ("ignore", "ignore")

@@ -195,9 +195,9 @@ def test_monitors_cordon_bad_nodes_up_to_the_limit(cluster, tmp_path):
     assert sorted(event.involvedObject.name for event in events) == hosts
     assert all("Xid 79" in event.message for event in events)
 
-    cluster.kubectl("uncordon", mended := min(cordoned()))
-    wait_until(lambda: len(now := cordoned()) == 2 and mended not in now, "the next in line")
-    wait_until(lambda: cluster.condition(mended, "SamestepUnhealthy") == "False", "the condition to clear")
+    cluster.kubectl("uncordon", repaired := min(cordoned()))
+    wait_until(lambda: len(now := cordoned()) == 2 and repaired not in now, "the next in line")
+    wait_until(lambda: cluster.condition(repaired, "SamestepUnhealthy") == "False", "the condition to clear")
     cluster.call("helm", "uninstall", "monitor")
     cluster.kubectl("uncordon", *hosts)
 

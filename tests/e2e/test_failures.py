@@ -82,7 +82,7 @@ def test_with_no_spare_a_worker_starts_afresh(layout, oracle, tmp_path):
 
 
 def test_a_move_that_fails_and_bad_requests_leave_the_job_as_it_was(oracle, tmp_path):
-    plan = [fault(moment, 1) for moment in ("spare set-up", "spare rehearsal", "spare copying")]
+    plan = [fault(moment, 1) for moment in ("spare set-up", "spare warm-up", "spare copying")]
     with Job(tmp_path, TRAIN, "ddp", EPOCHS, flags=["--spares", 1, "--node-name", "[red]a"], plan=plan, gate=6) as job:
         before = job.await_step(6, spares=1)
         shown = json.loads(samestep("status", job.run.path, "--json").stdout)

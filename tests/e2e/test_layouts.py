@@ -5,7 +5,7 @@ import pytest
 from tests.harness import Job, fault
 
 LAYOUTS = ["ddp", "hsdp", "fsdp", "zero", "tp", "fsdp+tp", "pp", "pp+fsdp", "ep", "compiled ddp", "compiled tp"]
-WITH_TWINS = ("ddp", "hsdp", "zero", "compiled ddp")
+WITH_REPLICAS = ("ddp", "hsdp", "zero", "compiled ddp")
 EPOCHS = 7  # of four steps
 
 
@@ -35,11 +35,11 @@ def every_moment(layout):
     # Faults within a recovery: the spare at each stage, a bystander, and a donor.
     first = add("backward", 3, 15)
     add("spare set-up", 3, after=first)
-    add("spare rehearsal", 3, after=first)
+    add("spare warm-up", 3, after=first)
     add("spare copying", 3, after=first)
     add("halting", 1, after=add("forward", 0, 17))
     add("rejoining", 2, after=add("tail", 3, 18))
-    if layout.partition(":")[0] in WITH_TWINS and layout != "hsdp":  # there the donor is the only twin
+    if layout.partition(":")[0] in WITH_REPLICAS and layout != "hsdp":  # there the donor is the only replica
         add("donating", 1, after=add("forward", 0, 19))
     add("backward", 0, 21, **{"with": 1})
     # A worker dies while another is being moved.
@@ -63,4 +63,6 @@ def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
 def test_an_exception_in_the_background_copy_is_reported(tmp_path):
     plan = [fault("loop head", 1, 5, "break background copies")]
     console = Job(tmp_path, "train_layout.py", "fsdp", 2, ranks=2, plan=plan).wait().console
-    assert "warning: the copy of a shadow failed (ValueError: planned); state with no twin is not protected" in console
+    assert (
+        "warning: the copy of a backup failed (ValueError: planned); state with no replica is not protected" in console
+    )

@@ -24,10 +24,10 @@ def test_a_kill_at_the_head_of_a_loop_logs_no_step_twice(oracle, tmp_path):
     assert [line["key"] for line in job.log(0)] == [str(step) for step in range(10)]
 
 
-def test_ranks_that_only_look_like_twins_get_shadows(oracle, tmp_path):
+def test_ranks_that_only_look_like_replicas_get_backups(oracle, tmp_path):
     job = run_both(oracle, tmp_path, [fault("forward", 1, 9), fault("tail", 0, 11)], "train_messy.py", "drifting", 13)
     job.assert_lossless()
-    assert "ranks that were twins now hold different weights" in job.console
+    assert "ranks that were replicas now hold different weights" in job.console
 
 
 def test_every_kind_of_data_goes_on_where_it_was(oracle, tmp_path):

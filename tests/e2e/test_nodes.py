@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from samestep._net import frames
 from samestep._protocol.events import Checkpointed
+from samestep._transport import frames
 from tests.harness import SAMESTEP, SCRIPTS, TORCHRUN, Job, fault, processes_of, samestep, wait_until
 from tests.hosts import Cluster, Loopback, free_port, placement
 
 TRAIN = "train_layout.py"
-LAYOUT = "hsdp, twins side by side"
+LAYOUT = "hsdp, replicas side by side"
 EPOCHS = 15
 
 
@@ -36,7 +36,7 @@ def knock(port, data):
 
 
 def test_nodes_race_for_places_leave_and_fail_in_a_recovery(oracle, tmp_path):
-    plan = [fault("spare rehearsal", 2), fault("spare copying", 2), fault("rejoining", 0, after=1)]
+    plan = [fault("spare warm-up", 2), fault("spare copying", 2), fault("rejoining", 0, after=1)]
     options = {"nodes": 2, "workers": 2, "plan": plan, "gate": 6, "flags": ["--checkpoint-every", "0.01"]}
     with Cluster(tmp_path, Loopback("abcd"), TRAIN, LAYOUT, EPOCHS, **options) as job:
         job.start("a")
@@ -44,7 +44,7 @@ def test_nodes_race_for_places_leave_and_fail_in_a_recovery(oracle, tmp_path):
         job.start(*"bcd")
         before = job.await_step(6, spares=4)
         first, _, second, _ = placement(before)
-        assert "has a shadow on other nodes" in before.protection, "twins on one node are one copy"
+        assert "has a backup on other nodes" in before.protection, "replicas on one node are one copy"
 
         # An idle spare's death disturbs nothing.
         job.agents.pop(idle := before.spares[0].node).kill()
@@ -64,7 +64,9 @@ def test_nodes_race_for_places_leave_and_fail_in_a_recovery(oracle, tmp_path):
         leaver = job.agents.pop(first)
         leaver.terminate()
         assert leaver.wait() == 1
-        before = job.await_status(lambda now: now.state == "running" and now.coordinator not in ("", first), "a heir")
+        before = job.await_status(
+            lambda now: now.state == "running" and now.coordinator not in ("", first), "a successor"
+        )
         assert first not in placement(before)
 
         job.await_step(gate, spares=2)

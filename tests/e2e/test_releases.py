@@ -8,16 +8,17 @@ import sys
 import pytest
 import torch
 
-from samestep._groups.group import StableGroup
-from samestep._worker import runtime, torch_support
+from samestep._compat import probe
+from samestep._worker import runtime
+from samestep._worker.collectives.group import StableGroup
 from tests.harness import Job, fault
 
 SPARE = ["--spares", 1]
 
 
 def test_this_release_is_a_tested_one_and_has_every_private_name():
-    assert torch_support.is_tested(torch.__version__)
-    assert torch_support.find_missing(torch.__version__) == []
+    assert probe.is_tested(torch.__version__)
+    assert probe.find_missing(torch.__version__) == []
 
 
 def test_every_collective_of_this_release_goes_through_our_groups():

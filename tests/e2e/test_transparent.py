@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from samestep._agent.criu import trial
+from samestep._agent.criu.criu import find
 from samestep._protocol.errors import SamestepError
-from samestep._transparent import trial
-from samestep._transparent.criu import find
 from tests.harness import ROOT, SAMESTEP, SCRIPTS, Job, processes_of, samestep, wait_until
 from tests.hosts import Cluster, Network, need, placement
 

@@ -70,8 +70,8 @@ def list_benchmarks():
     common = ["--ranks", 2, "--no-torchft", *size]
     overhead, pauses = ([sys.executable, "-m", f"benchmarks.{name}"] for name in ("overhead", "pauses"))
     return [
-        Case("overhead under DDP", [*overhead, "twins", "--turns", 8, *common]),
-        Case("overhead under FSDP2", [*overhead, "shadows", "--turns", 8, *common]),
+        Case("overhead under DDP", [*overhead, "replicas", "--turns", 8, *common]),
+        Case("overhead under FSDP2", [*overhead, "backups", "--turns", 8, *common]),
         Case("pause after a kill", [*pauses, "peers", "--eager", "--rounds", 2, *common]),
     ]
 

@@ -7,11 +7,11 @@ import pytest
 from msgspec import structs
 
 from samestep._agent.devices import Devices
-from samestep._core.effects import Record
-from samestep._core.twins import compare
+from samestep._coordinator.core.effects import Record
+from samestep._coordinator.core.replicas import compare
 from samestep._protocol import messages as m
-from samestep._protocol.events import Judged, Notice
-from samestep._protocol.health import Action, Ailment, HealthVerdict
+from samestep._protocol.events import Notice, VerdictLogged
+from samestep._protocol.health import Action, HealthIssue, HealthVerdict
 from samestep._protocol.points import CHECKSUM_SLICES, Policy, to_spans
 from tests.simulation.workers import Worker
 from tests.simulation.world import World
@@ -91,7 +91,7 @@ def test_a_worker_that_dies_on_an_unfit_node_is_not_started_there_again():
 def test_a_restart_needs_no_spare_and_a_verdict_outlives_the_coordinator():
     world = running(spares=0)
     node = world.named("b")
-    node.set_health(Ailment(HealthVerdict("b", Action.RESTART, "Xid 31", ""), (node.holders[1].name,)))
+    node.set_health(HealthIssue(HealthVerdict("b", Action.RESTART, "Xid 31", ""), (node.holders[1].name,)))
     world.run(100)
     assert moves(world) == [(1,)]
     world.warn(node)
@@ -112,7 +112,7 @@ def test_a_shunned_gpu_is_a_last_resort():
 def work(world, seconds, work_s, role=lambda rank: 0):
     for _ in range(seconds // 2):
         for worker in [worker for node in world.living() for worker in node.holders.values()]:
-            worker.send(m.Worked(role(worker.rank), work_s(worker), 1.0))
+            worker.send(m.StepTimed(role(worker.rank), work_s(worker), 1.0))
         world.run(2)
 
 
@@ -129,7 +129,7 @@ def test_a_rank_that_is_slow_wherever_it_is_moves_once():
     world = running(nodes=4, spares=3)
     work(world, 200, lambda worker: 0.7 if worker.rank == 2 else 0.5)
     assert moves(world) == [(2,)]
-    assert [event.action for event in world.events if isinstance(event, Judged)] == ["move", "ignore"]
+    assert [event.action for event in world.events if isinstance(event, VerdictLogged)] == ["move", "ignore"]
 
 
 def test_ranks_that_rightly_do_more_are_left_alone_until_they_get_slower():
@@ -163,63 +163,65 @@ FLIPPED, OTHER_FLIP, APART = (1, *GOOD[1:]), (*GOOD[1:], 1), (2,) * CHECKSUM_SLI
         ([GOOD, APART], [], False),
     ],
 )
-def test_only_more_than_half_of_the_twins_are_a_majority(checksums, majority, is_narrow):
+def test_only_more_than_half_of_the_replicas_are_a_majority(checksums, majority, is_narrow):
     split = compare(dict(enumerate(checksums)))
     assert (split.majority, split.is_narrow) == (majority, is_narrow)
 
 
 @pytest.fixture
-def twins(monkeypatch):
+def replicas(monkeypatch):
     """Model workers whose weights have the checksums in `world.weights`."""
     send, obey = Worker.send, Worker.obey
 
     def send_with_checksums(self, report):
         if isinstance(report, m.Parked):
-            sets = ((to_spans(self.world.twins_of(self.rank)), self.world.weights[self.rank]),)
+            sets = ((to_spans(self.world.replicas_of(self.rank)), self.world.weights[self.rank]),)
             report = structs.replace(report, checksums=m.Checksums(sets, 0, has_tried=self.rank in self.world.tried))
         send(self, report)
 
-    def obey_mend(self, order):
-        if isinstance(order, m.Mend):
-            self.world.weights[self.rank] = self.world.weights[order.donors[0][1].rank] if self.world.mends else FLIPPED
+    def obey_repair(self, order):
+        if isinstance(order, m.Repair):
+            self.world.weights[self.rank] = (
+                self.world.weights[order.donors[0][1].rank] if self.world.repairs else FLIPPED
+            )
             self.park()
         self.world.policy = getattr(order, "policy", self.world.policy)
         obey(self, order)
 
-    def differ(world, weights, mends=True, tried=()):
-        world.weights, world.mends, world.tried = list(weights), mends, tried
+    def differ(world, weights, repairs=True, tried=()):
+        world.weights, world.repairs, world.tried = list(weights), repairs, tried
         worker = next(node for node in world.living() if node.group == 0).holders[0]
         world.run(5, until=lambda: worker.state == "computing")
-        worker.send(m.Broken(worker.generation, "") if tried else m.Objected(worker.at.call))
+        worker.send(m.CollectiveFailed(worker.generation, "") if tried else m.ReplicasDiffer(worker.at.call))
         world.run(10)
 
     monkeypatch.setattr(World, "policy", 0, raising=False)
     monkeypatch.setattr(Worker, "send", send_with_checksums)
-    monkeypatch.setattr(Worker, "obey", obey_mend)
+    monkeypatch.setattr(Worker, "obey", obey_repair)
     return differ
 
 
-def test_a_rank_that_goes_wrong_again_is_moved_and_in_the_end_stops_the_job(twins):
+def test_a_rank_that_goes_wrong_again_is_moved_and_in_the_end_stops_the_job(replicas):
     world = running(layout="replicas")
     for _ in range(4):
-        twins(world, [GOOD, FLIPPED, GOOD])
+        replicas(world, [GOOD, FLIPPED, GOOD])
     assert [incident.kind for incident in world.oracle.incidents] == ["unplanned", "unplanned", "planned", "unplanned"]
-    assert "however often it is mended" in world.oracle.endings[0].reason
+    assert "however often it is repaired" in world.oracle.endings[0].reason
 
 
 @pytest.mark.parametrize(("tried", "stops"), [((0,), False), ((0, 1), True)])
-def test_two_twins_that_differ_stop_the_job_unless_a_forward_pass_may_explain_it(twins, tried, stops):
-    twins(world := running(nodes=2, layout="replicas"), [GOOD, FLIPPED], tried=tried)
+def test_two_replicas_that_differ_stop_the_job_unless_a_forward_pass_may_explain_it(replicas, tried, stops):
+    replicas(world := running(nodes=2, layout="replicas"), [GOOD, FLIPPED], tried=tried)
     assert len(world.oracle.endings) == stops
 
 
-def test_a_mend_that_does_not_take_stops_the_job(twins):
-    twins(world := running(layout="replicas"), [GOOD, FLIPPED, GOOD], mends=False)
+def test_a_repair_that_does_not_take_stops_the_job(replicas):
+    replicas(world := running(layout="replicas"), [GOOD, FLIPPED, GOOD], repairs=False)
     assert [ending.status for ending in world.oracle.endings] == [1]
 
 
-@pytest.mark.parametrize(("weights", "care"), [([GOOD, APART], {}), ([GOOD, FLIPPED], {"mend_twins": False})])
-def test_twins_that_a_script_trains_apart_go_on_with_shadows(twins, weights, care):
-    twins(world := running(nodes=2, layout="replicas", **care), weights)
-    assert world.policy & Policy.TWINS_DIFFER and notices(world, "now hold different weights")
+@pytest.mark.parametrize(("weights", "care"), [([GOOD, APART], {}), ([GOOD, FLIPPED], {"repair_replicas": False})])
+def test_replicas_that_a_script_trains_apart_go_on_with_backups(replicas, weights, care):
+    replicas(world := running(nodes=2, layout="replicas", **care), weights)
+    assert world.policy & Policy.REPLICAS_DIFFER and notices(world, "now hold different weights")
     assert not (world.oracle.incidents or world.oracle.endings)

@@ -2,7 +2,7 @@
 
 import json
 
-from samestep._protocol.events import Judged
+from samestep._protocol.events import VerdictLogged
 from tests.harness import Job, fault
 from tests.health.hardware import Hardware, address, put
 from tests.hosts import Cluster, Loopback, placement
@@ -11,7 +11,7 @@ TRAIN, ENDLESS, STEPS = "train_ailing.py", 10**6, 40
 
 
 def verdicts(job):
-    return [event for event in job.run.events() if isinstance(event, Judged)]
+    return [event for event in job.run.events() if isinstance(event, VerdictLogged)]
 
 
 def await_incidents(job, count):
@@ -82,11 +82,11 @@ def test_a_flapping_port_moves_its_node_once_a_sound_spare_is_ready(oracle, tmp_
     assert [(v.node, v.action, v.subject) for v in verdicts(job)] == [("c", "leave", "disk"), ("b", "move", "mlx5_0/1")]
 
 
-def test_a_flipped_bit_is_mended_from_the_majority_and_never_copied(oracle, tmp_path):
+def test_a_flipped_bit_is_repaired_from_the_majority_and_never_copied(oracle, tmp_path):
     plan = [
         fault("loop head", 1, 8, "flip a weight"),  # calls 8 and 16 compare everything
         fault("loop head", 2, 16, "flip a moment"),
-        fault("loop head", 0, 21, "flip a weight"),  # one of three twins, from which rank 3 is about to be replaced
+        fault("loop head", 0, 21, "flip a weight"),  # one of three replicas, from which rank 3 is about to be replaced
         fault("forward", 3, 21),
     ]
     job = Job(tmp_path, TRAIN, STEPS, plan=plan, flags=["--spares", 1]).wait()
@@ -100,15 +100,15 @@ def test_a_flipped_bit_is_mended_from_the_majority_and_never_copied(oracle, tmp_
     assert [len(job.pids(rank)) for rank in range(4)] == [1, 1, 1, 2]
 
 
-def test_a_flip_at_any_step_is_found_and_with_two_twins_left_the_job_stops(tmp_path):
+def test_a_flip_at_any_step_is_found_and_with_two_replicas_left_the_job_stops(tmp_path):
     plan = [
         fault("loop head", 1, 33, "flip a moment"),
         fault("loop head", 0, 70, "flip a weight"),
         fault("forward", 2, 70),
     ]
     job = Job(tmp_path, TRAIN, 100, ranks=3, plan=plan).wait(status=1)
-    (mended,) = job.report()["incidents"]
-    assert mended["ranks"] == [1] and 33 <= mended["step"] <= 64
-    assert bool(mended["inexact"]) or mended["step"] <= 34
+    (repaired,) = job.report()["incidents"]
+    assert repaired["ranks"] == [1] and 33 <= repaired["step"] <= 64
+    assert bool(repaired["inexact"]) or repaired["step"] <= 34
     assert "should hold the same weights, but don't" in job.console
     assert job.run.checkpoint_step() is None, "state in doubt was saved"

@@ -9,13 +9,13 @@ import torch
 from hypothesis import given, strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep._health import active, exercise, fabric
-from samestep._health.config import Config, read_config
-from samestep._health.kernel_log import KernelLog, parse
-from samestep._health.nvml import CORRECTED
-from samestep._health.ports import read_ports
-from samestep._health.readings import Gpu, Port, Trial, Unreadable
-from samestep._health.rules import Rules
+from samestep._agent.health import active, exercise, network
+from samestep._agent.health.config import Config, read_config
+from samestep._agent.health.kernel_log import KernelLog, parse
+from samestep._agent.health.nvml import CORRECTED
+from samestep._agent.health.ports import read_ports
+from samestep._agent.health.readings import Gpu, Port, Trial, Unreadable
+from samestep._agent.health.rules import Rules
 from samestep._protocol.errors import UsageError
 from samestep._protocol.health import Action
 from tests.health.hardware import put
@@ -101,7 +101,7 @@ def test_a_burst_is_one_verdict_for_each_gpu():
     assert (first.action, first.sign, len(first.evidence), second.action) == ("leave", "Xid 48", 4, "move")
     assert "Xid 999 (unknown" in first.reason
     assert judge(xid(48), rules, now=30) == []
-    assert rules.standing(now=10_000) == [first], "a warning lapses, and a GPU that needs a reset does not mend"
+    assert rules.position(now=10_000) == [first], "a warning lapses, and a GPU that needs a reset does not repair"
 
 
 def signs(rules, method, readings, every_s):
@@ -115,7 +115,7 @@ def test_counters_count_by_their_rate():
     assert not any(signs(Rules("n", Config()), "on_gpus", gpus(*range(10**6, 10**6 + 900, 9)), every_s=60))
     rules = Rules("n", Config())
     assert signs(rules, "on_gpus", gpus(5000, 0, 60, 120, 180), every_s=60) == [[], [], [], [CORRECTED], []]
-    assert rules.standing(240) and not rules.on_gpus(gpus(180), 1000) and not rules.standing(1000)
+    assert rules.position(240) and not rules.on_gpus(gpus(180), 1000) and not rules.position(1000)
 
 
 def test_heat_counts_once_it_lasts():
@@ -181,7 +181,7 @@ def test_a_mistake_in_the_health_file_is_named_with_its_line(text, problem, tmp_
 
 @pytest.mark.parametrize("nodes", range(2, 12))
 def test_rounds_have_disjoint_pairs_and_cover_a_small_fabric(nodes):
-    rounds = fabric.rounds(nodes)
+    rounds = network.rounds(nodes)
     assert all(len({node for pair in pairs for node in pair}) == 2 * len(pairs) for pairs in rounds)
     pairs = sorted(tuple(sorted(pair)) for pairs in rounds for pair in pairs)
     assert pairs == list(combinations(range(nodes), 2)) if nodes <= 8 else len(set(pairs)) == len(pairs) > 3 * nodes
@@ -199,7 +199,7 @@ def test_rounds_have_disjoint_pairs_and_cover_a_small_fabric(nodes):
 )
 def test_blame_falls_on_a_node_only_if_no_peer_does_better(is_slow, least, subjects):
     rates = {(a, b): 20 if is_slow(a, b) else 80 + 5 * a for a in range(4) for b in range(4) if a != b}
-    assert [verdict.subject for verdict in fabric.blame("abcd", rates, least)] == subjects
+    assert [verdict.subject for verdict in network.blame("abcd", rates, least)] == subjects
 
 
 class BadChip(TorchDispatchMode):

@@ -4,16 +4,16 @@ import asyncio
 from types import SimpleNamespace
 
 from samestep._agent.devices import Devices
-from samestep._agent.health import NodeHealth
-from samestep._health import active
-from samestep._health.config import read_config
+from samestep._agent.health import active
+from samestep._agent.health.config import read_config
+from samestep._agent.health_reporter import NodeHealth
 from tests.health.hardware import Hardware
 
 
 def test_a_spare_is_ready_only_while_its_host_computes_right(tmp_path, monkeypatch):
     config = read_config(str(Hardware(tmp_path, settings="spare_every_s = 0.1").config))
     vouched, verdicts = [], []
-    pool = SimpleNamespace(has_spares=True, seated=list, vouch_for_spares=vouched.append)
+    pool = SimpleNamespace(has_spares=True, assigned=list, vouch_for_spares=vouched.append)
     settings = SimpleNamespace(node="n", health=config, workers=1)
 
     async def watch():

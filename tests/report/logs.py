@@ -4,8 +4,8 @@ import random
 
 from msgspec import structs
 
-from samestep._journal.log import EventWriter
 from samestep._protocol import events as e
+from samestep._rundir.event_log import EventWriter
 
 BEGAN_AT = 1_760_000_000.0
 
@@ -30,16 +30,16 @@ def by_hand(node="b", text="GPU 3 has fallen off the bus"):
     return [
         (-5, e.Notice("node c waits as a spare")),
         (0, start),
-        (0, e.Seated(0, "a", 1)),
-        (0, e.Seated(1, node, 2)),
+        (0, e.RankAssigned(0, "a", 1)),
+        (0, e.RankAssigned(1, node, 2)),
         (20, e.Progress(0)),
-        (50, e.Judged("a", "ignore", "hot", "GPU 0", "GPU 0 is warm", ())),
-        (119, e.Judged(node, "leave", "Xid 79", "GPU 3", text, (f"NVRM: Xid 79, {text}",))),
+        (50, e.VerdictLogged("a", "ignore", "hot", "GPU 0", "GPU 0 is warm", ())),
+        (119, e.VerdictLogged(node, "leave", "Xid 79", "GPU 3", text, (f"NVRM: Xid 79, {text}",))),
         (121, e.Fault(1, "a", 0, "raised", 2_000_000, bound_ns=1000)),
         (121, e.Fault(1, node, 1, "was killed", 1_000_000, bound_ns=1000)),
-        (129, e.Seated(1, "c", 3)),
+        (129, e.RankAssigned(1, "c", 3)),
         (130, incident(1, [1], 100, 10, text, detect=1, start=6, copy=2, regroup=1)),
-        (233, e.Seated(0, "d", 4)),
+        (233, e.RankAssigned(0, "d", 4)),
         (234, incident(2, [0], 200, 4, "moved on request", "planned", copy=3, regroup=1)),
         (284, e.Checkpointed(250, "step-250")),
         (334, e.Progress(300)),
@@ -55,7 +55,7 @@ def busy(ranks, incidents, padding=0):
     """Nodes of eight ranks, a step in 2 s, and an incident every 45 minutes on average."""
     chance, nodes = random.Random(0), [f"gpu-{index:04}" for index in range(-(-ranks // 8))]
     yield 0, e.RunStarted(1, ("pretrain.py",), ranks)
-    yield from ((1, e.Seated(rank, nodes[rank // 8], rank)) for rank in range(ranks))
+    yield from ((1, e.RankAssigned(rank, nodes[rank // 8], rank)) for rank in range(ranks))
     yield 240, e.Progress(0)
     at_s, step, spares = 240.0, 0, iter(range(len(nodes), 10**6))
     for number in range(1, incidents + 2):
@@ -70,18 +70,18 @@ def busy(ranks, incidents, padding=0):
         cause, kind, lost = "killed by SIGKILL", "unplanned", 0
         if luck < 0.25:
             reason = "GPU 5 has a row that could not be remapped"
-            yield at_s, e.Judged(node, "move", "Xid 64", "GPU 5", reason, ("NVRM: Xid 64" + "<" * padding,))
+            yield at_s, e.VerdictLogged(node, "move", "Xid 64", "GPU 5", reason, ("NVRM: Xid 64" + "<" * padding,))
             cause, kind, phases_s["start"] = f"moved off node {node} ({reason})", "planned", 0.0
         elif luck < 0.6:
             cause, phases_s["detect"] = f"lost with node {node}", chance.uniform(5, 9)
         elif luck < 0.96:
             struck = [chance.choice(struck)]
         else:
-            cause, lost, phases_s["start"] = "lost with its twins", min(step, chance.randrange(1, 900)), 240.0
+            cause, lost, phases_s["start"] = "lost with its replicas", min(step, chance.randrange(1, 900)), 240.0
         if len(struck) > 1:
             nodes[group] = f"gpu-{next(spares):04}"
         at_s += (pause_s := sum(phases_s.values()))
-        yield from ((at_s, e.Seated(rank, nodes[group], number)) for rank in struck)
+        yield from ((at_s, e.RankAssigned(rank, nodes[group], number)) for rank in struck)
         yield at_s, incident(number, struck, step, pause_s, cause + "<" * padding, kind, lost, **phases_s)
         step -= lost
     yield at_s, e.RunEnded("finished", 0, step)

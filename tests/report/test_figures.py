@@ -9,15 +9,15 @@ from msgspec import structs
 from pytest import approx
 from rich.console import Console
 
-from samestep._journal.log import EventReader
 from samestep._protocol import events as e
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
-from samestep._report.page import render_report
-from samestep._report.story import Story
-from samestep._report.summary import add_up
-from samestep._report.views import show_status
-from samestep._report.worth import Givens
+from samestep._rundir.event_log import EventReader
+from samestep._tools.report.cost_estimate import Givens
+from samestep._tools.report.history import RunHistory
+from samestep._tools.report.page import render_report
+from samestep._tools.report.summary import add_up
+from samestep._tools.report.views import show_status
 from tests.report.logs import BEGAN_AT, by_hand, incident, write_log
 
 GIVENS = ["--tokens-per-step", "4k", "--flops-per-step", "1e14", "--peak-flops", "100T", "--price", 900]
@@ -124,7 +124,7 @@ SECONDS, STEPS = st.floats(0, 100), st.integers(0, 50)
 EVENTS = st.one_of(
     st.just(e.RunStarted(1, (), 2)),
     st.builds(e.Progress, STEPS),
-    st.builds(e.Seated, st.integers(0, 99), st.sampled_from("ab"), STEPS),
+    st.builds(e.RankAssigned, st.integers(0, 99), st.sampled_from("ab"), STEPS),
     st.builds(incident, STEPS, st.sets(STEPS, max_size=2), STEPS, SECONDS, lost=STEPS, detect=SECONDS, copy=SECONDS),
     st.builds(e.RunEnded, st.sampled_from(["finished", "failed"]), STEPS, STEPS),
 )
@@ -134,7 +134,7 @@ EVENTS = st.one_of(
 @settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 def test_the_parts_add_up_whatever_the_log_says(gaps):
     """Clocks are stepped back, pauses overlap, and lines are missing."""
-    at, story = BEGAN_AT, Story()
+    at, story = BEGAN_AT, RunHistory()
     for gap_s, event in gaps:
         story.extend([structs.replace(event, time=(at := at + gap_s))])
     report = add_up([story], Givens())

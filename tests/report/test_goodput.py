@@ -6,9 +6,9 @@ import random
 import pytest
 from pytest import approx
 
-from samestep._goodput.replay import Outage, Trace
-from samestep._goodput.traces import read_trace
 from samestep._protocol.errors import SamestepError, UsageError
+from samestep._tools.goodput.replay import Outage, Trace
+from samestep._tools.goodput.traces import read_trace
 from tests.report.logs import by_hand, write_log
 
 PUBLISHED = "--gpus 5184 --job-gpus 4096 --blast-radius 64 --checkpoint-interval 60m --failover 5m --price 4 "

@@ -17,10 +17,10 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from samestep._protocol.clock import Delay, Line, Reading
-from samestep._report.metrics import render_metrics
-from samestep._report.story import Story
-from samestep._report.timesheet import draw_up
+from samestep._protocol.clock import ClockLine, Delay, Reading
+from samestep._tools.report.history import RunHistory
+from samestep._tools.report.metrics import render_metrics
+from samestep._tools.report.timesheet import draw_up
 from tests.harness import PATIENCE_S, ROOT, SAMESTEP, Job, processes_of, samestep, wait_until
 from tests.hosts import need
 
@@ -50,7 +50,7 @@ def page_servers(job):
     found = []
     for pid in processes_of(job.out):
         with suppress(OSError):
-            found += [pid] * (b"samestep._live.server" in Path(f"/proc/{pid}/cmdline").read_bytes())
+            found += [pid] * (b"samestep._tools.status_server" in Path(f"/proc/{pid}/cmdline").read_bytes())
     return found
 
 
@@ -60,8 +60,8 @@ def test_the_rules_fire_when_they_should():
 
 
 def test_clocks_in_the_metrics():
-    lines = {NODE: Line(0, -2_000_000, bound_ns=500), "b": None}
-    reading, story = Reading("c", 0, lines, (Delay(NODE, "c", 30_000, 90_000, 500),)), Story()
+    lines = {NODE: ClockLine(0, -2_000_000, bound_ns=500), "b": None}
+    reading, story = Reading("c", 0, lines, (Delay(NODE, "c", 30_000, 90_000, 500),)), RunHistory()
     text = render_metrics(story, draw_up(story), None, reading).decode()
     promtool("check", "metrics", text=text)
     assert samples(text)["samestep_one_way_delay_seconds", NODE, "c"] == 30e-6

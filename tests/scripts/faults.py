@@ -24,17 +24,17 @@ gc.freeze()
 gc.enable()
 
 
-def member():
+def client():
     from samestep._worker import runtime
 
-    return runtime.current and runtime.current.started_member
+    return runtime.current and runtime.current.started_client
 
 
 def is_alone():
-    """In a replacement's set-up, rehearsal or replay."""
-    if not member():
+    """In a replacement's set-up, warm-up or replay."""
+    if not client():
         return False
-    return not member().has_arrived or bool(member().session and member().session.rehearsals.is_running)
+    return not client().has_arrived or bool(client().session and client().session.warm_up.is_running)
 
 
 def has_fired(index):
@@ -42,8 +42,8 @@ def has_fired(index):
 
 
 def strike(moment, step=None):
-    if moment == "loop head" and RANK == 0 and str(step) in os.environ.get("AWAIT_WISH_AT", "").split(","):
-        await_wish()
+    if moment == "loop head" and RANK == 0 and str(step) in os.environ.get("AWAIT_PROPOSAL_AT", "").split(","):
+        await_proposal()
     for index, fault in enumerate(PLAN):
         if fault["moment"] != moment or fault.get("step", step) != step:
             continue
@@ -53,7 +53,7 @@ def strike(moment, step=None):
             threading.Thread(target=tell_when_waiting, args=[index], daemon=True).start()
         if fault["rank"] == RANK and (fault.get("always") or not has_fired(index)):
             while not all((OUT / f"waiting-{index}-{rank}").exists() for rank in fault.get("once_waiting", ())):
-                member().progress.ticks += 1
+                client().progress.ticks += 1
                 time.sleep(0.01)
             (OUT / f"fired-{index}").write_text(json.dumps({"pid": os.getpid(), "time": time.time()}))
             if "with" in fault:
@@ -61,28 +61,28 @@ def strike(moment, step=None):
             ACTIONS[fault["action"]]()
         if fault["action"] == "move" and RANK == 0 and not (OUT / f"moving-{index}").exists():
             (OUT / f"moving-{index}").touch()
-            await_wish()
+            await_proposal()
 
 
 def tell_when_waiting(index):
     """So that the fault finds this rank inside a collective, and not on its way there."""
     before = None
-    while (vitals := member().vitals()) != before or not vitals.waiting:
-        before = vitals
+    while (activity := client().activity()) != before or not activity.waiting:
+        before = activity
         time.sleep(0.05)
     (OUT / f"waiting-{index}-{RANK}").touch()
 
 
-def await_wish():
+def await_proposal():
     """Steps here take milliseconds, so the job would be over before a move or a checkpoint was due."""
-    while not (member().control.wishes or member().progress.errands or member().fabric.is_cut):
-        member().progress.ticks += 1
+    while not (client().control.proposals or client().progress.step_requests or client().pool.is_cut):
+        client().progress.ticks += 1
         time.sleep(0.01)
 
 
 def stop_job():
     os.kill(os.getppid(), signal.SIGTERM)
-    while not member().fabric.is_cut:
+    while not client().pool.is_cut:
         time.sleep(0.01)
 
 
@@ -92,7 +92,7 @@ def kill_node():
 
 
 def hear_halts_late():
-    control = member().control
+    control = client().control
     hear = control.on_halt
 
     def hear_late(generation):
@@ -110,7 +110,7 @@ def cut_simulated_nccl():
 
 
 def break_background_copies():
-    from samestep._state import slots
+    from samestep._snapshots import slots
 
     write = slots.write
 
@@ -145,20 +145,19 @@ ACTIONS = {
 def watch_inner_moments(job):
     """Moments that lie inside samestep, where a script has no line of its own."""
     if "GLOO_TIMEOUT_S" in os.environ:  # stands in for half an hour
-        from samestep._groups.lanes import Lane
+        from samestep._worker.collectives.specs import GroupSpec
 
-        Lane.patience = timedelta(seconds=float(os.environ["GLOO_TIMEOUT_S"]))
+        GroupSpec.patience = timedelta(seconds=float(os.environ["GLOO_TIMEOUT_S"]))
     if not PLAN:
         return
     if "LOG_BYTES" in os.environ:  # stands in for a gigabyte of collectives between two steps
-        from samestep._groups import traffic
+        from samestep._worker.collectives import dispatcher
 
-        traffic.LOG_BYTES = int(os.environ["LOG_BYTES"])
-    from samestep._groups import nccl
-    from samestep._state import transfer
-    from samestep._worker import member as member_module
-    from samestep._worker import vote
+        dispatcher.LOG_BYTES = int(os.environ["LOG_BYTES"])
+    from samestep._worker import recovery_client as member_module
+    from samestep._worker.collectives import nccl, vote
     from samestep._worker.restoring import Restorer
+    from samestep._worker.state import transfer
 
     def around(owner, name, before, after=None):
         native = getattr(owner, name)
@@ -176,5 +175,5 @@ def watch_inner_moments(job):
     around(nccl.Communicator, "connect", "connecting")
     around(transfer, "describe", "donating")
     around(Restorer, "install", "spare copying")
-    around(member_module.Member, "_go_on", "rejoining")
-    around(member_module.Member, "_report_standing", "halting")
+    around(member_module.RecoveryClient, "_go_on", "rejoining")
+    around(member_module.RecoveryClient, "_report_position", "halting")

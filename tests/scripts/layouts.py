@@ -91,7 +91,7 @@ def build(layout, device, options=()):
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-3)
     if layout == "hsdp":
         shard_fully(model, mesh)
-    if layout == "hsdp, twins side by side":
+    if layout == "hsdp, replicas side by side":
         shard_fully(model, DeviceMesh(device.type, [[0, 2], [1, 3]], mesh_dim_names=("dp", "mp")))
     if layout == "fsdp":
         shard_fully(model, init_device_mesh(device.type, (size,)))

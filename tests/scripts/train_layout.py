@@ -38,7 +38,7 @@ getattr(optimizer, "optim", optimizer).register_step_post_hook(lambda *_: faults
 
 @job.step
 def train_step(batch):
-    faults.strike("spare rehearsal")
+    faults.strike("spare warm-up")
     batch.mul_(0.5)
     loss = setup.loss(batch)
     faults.strike("forward", job.steps_done)

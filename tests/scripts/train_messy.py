@@ -136,7 +136,7 @@ def gan():
 
 
 def decay():
-    """Changes weights after the update, which twins hand over already changed."""
+    """Changes weights after the update, which replicas hand over already changed."""
     model = DDP(mlp())
     optimizer = torch.optim.SGD(model.parameters(), 1e-2, momentum=0.9)
 
@@ -157,7 +157,7 @@ def decay():
 
 
 def drifting():
-    """Wrapped in DDP, but the ranks' weights part ways: they only look like twins."""
+    """Wrapped in DDP, but the ranks' weights part ways: they only look like replicas."""
     model = DDP(mlp())
     optimizer = torch.optim.SGD(model.parameters(), 1e-2, momentum=0.9)
 

@@ -1,6 +1,6 @@
 """What must hold whatever happens."""
 
-from samestep._core.effects import Record, Send
+from samestep._coordinator.core.effects import Record, Send
 from samestep._protocol import events
 from samestep._protocol import messages as m
 from samestep._protocol.points import Phase
@@ -39,15 +39,17 @@ class Oracle:
 
     def on_abort(self, worker):
         """Ranks of a node that has been given up are left out: they can't be told, and train no further."""
-        placed = {node.id for node in self.world.reigns[max(self.world.reigns)].core.job.roster.groups}
+        placed = {node.id for node in self.world.reigns[max(self.world.reigns)].core.job.membership.groups}
         peers = [peer for node in self.world.living() if node.id in placed for peer in node.holders.values()]
         unaware = [peer for peer in peers if peer.is_alive and peer.frozen_at is None and peer.state == "computing"]
         assert not [peer for peer in unaware if peer.generation == worker.generation], "a rank may trust garbage"
 
     def on_restored(self, worker, resume, sources):
-        vault, point = worker.vault, resume.point
-        assert point.call in vault.commits if point.phase == Phase.COMMIT else point.call == vault.entry
-        assert bool(sources) == bool(self.world.twins_of(worker.rank)), "it has no donor"
+        snapshot_store, point = worker.snapshot_store, resume.point
+        assert (
+            point.call in snapshot_store.commits if point.phase == Phase.COMMIT else point.call == snapshot_store.entry
+        )
+        assert bool(sources) == bool(self.world.replicas_of(worker.rank)), "it has no donor"
         assert all(resume.committed in calls for calls in sources), "a donor's weights are of another step"
 
     def on_vote(self, generation, call, voters):

@@ -6,17 +6,17 @@ from itertools import chain
 
 from msgspec import structs
 
-from samestep._core.coordinator import Coordinator
-from samestep._core.effects import Broadcast, Drop, Persist, Send
-from samestep._core.election import RENEW_S, Candidacy
-from samestep._core.job import Succession
-from samestep._core.roster import Roster
+from samestep._coordinator.core.coordinator import Coordinator
+from samestep._coordinator.core.effects import Broadcast, Drop, Persist, Send
+from samestep._coordinator.core.election import RENEW_S, Candidacy
+from samestep._coordinator.core.job import Succession
+from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
-from samestep._protocol.cluster import Door, Leader, Lease, Ports
+from samestep._protocol.cluster import Endpoint, Leader, Lease, Ports
 from samestep._protocol.settings import History
-from tests.simulation.workers import Vault, Worker
+from tests.simulation.workers import SnapshotStore, Worker
 
-PULSE_S = 0.2
+HEARTBEAT_S = 0.2
 
 
 def spread(effect):
@@ -55,8 +55,8 @@ class Line:
 class Reign:
     def __init__(self, node, leader, succession):
         self.node, self.world, self.leader = node, node.world, leader
-        roster = Roster(self.world.settings, leader.term, node.id, 0, self.world.now)
-        self.core = Coordinator(roster, History(), succession)
+        membership = Membership(self.world.settings, leader.term, node.id, 0, self.world.now)
+        self.core = Coordinator(membership, History(), succession)
         self.lines, self.beat, self.renewed_at, self.is_on, self.was_weak = {}, 0, 0.0, True, False
         self.world.reigns[leader.term] = self
 
@@ -83,8 +83,8 @@ class Reign:
             self.core.is_weak(),
         )
         status = (job.ending.status if job.ending else 0) if job.ended else None
-        self.world.lease = Lease(self.leader, self.beat, self.was_weak or is_leaving, self.core.ledger(), status)
-        self.decide(self.core.on_persisted, job.roster.version)
+        self.world.lease = Lease(self.leader, self.beat, self.was_weak or is_leaving, self.core.job_record(), status)
+        self.decide(self.core.on_persisted, job.membership.version)
 
     def tick(self):
         if self.world.now - self.renewed_at >= RENEW_S:
@@ -99,19 +99,19 @@ class Node:
         self.is_alive, self.is_frozen, self.has_leases, self.has_crashed = True, False, True, False
         self.side, self.paths = 0, set(range(world.paths))
         self.layout = self.group = self.line = self.reign = self.status = self.adoption = None
-        self.workers, self.holders, self.vaults, self.shadows = {}, {}, {}, {}
+        self.workers, self.holders, self.snapshot_stores, self.backups = {}, {}, {}, {}
         self.fence = self.signal = 0
         self.health = m.Health()
         self.is_released = False
         self.heard_at = self.first_path_at = world.now
         self.candidacy = Candidacy()
         world.nodes[self.id] = self
-        self.after(world.chance.uniform(0, PULSE_S), self.pulse)
+        self.after(world.chance.uniform(0, HEARTBEAT_S), self.heartbeat)
 
     def after(self, delay_s, action):
         def fire():
             if self.is_frozen:
-                self.after(PULSE_S, action)
+                self.after(HEARTBEAT_S, action)
             elif self.is_alive:
                 action()
 
@@ -124,8 +124,8 @@ class Node:
         if self.line and self.line.has_answered:
             self.line.send(self.line.up, message)
 
-    def pulse(self):
-        self.after(PULSE_S, self.pulse)
+    def heartbeat(self):
+        self.after(HEARTBEAT_S, self.heartbeat)
         world, line = self.world, self.line
         if self.reign and self.reign.is_on:
             self.reign.tick()
@@ -137,7 +137,7 @@ class Node:
                 if world.now - self.first_path_at > world.pace.quiet_s:
                     self.report(m.Outage(world.now - self.first_path_at))
                 self.first_path_at = world.now
-            self.report(m.Pulse(tuple(worker.sign() for worker in self.workers.values()), self.hosts(paths)))
+            self.report(m.Heartbeat(tuple(worker.sign() for worker in self.workers.values()), self.hosts(paths)))
         elif line and not line.is_open and line.reign.is_on and world.paths_between(self, line.reign.node):
             self.line = Line(self, line.reign)
         elif self.status is None:
@@ -157,12 +157,14 @@ class Node:
         elif lease and (self.line is None or lease.leader.term > self.line.reign.leader.term):
             self.line = Line(self, world.reigns[lease.leader.term])
         elif lease is None or self.candidacy.may_claim(lease, world.now, self.layout is not None, is_gone):
-            leader, ledger = (
-                Leader("job", lease.leader.term + 1 if lease else 0, Door((self.id,), 0), ""),
-                lease and lease.ledger,
+            leader, job_record = (
+                Leader("job", lease.leader.term + 1 if lease else 0, Endpoint((self.id,), 0), ""),
+                lease and lease.job_record,
             )
-            world.lease = Lease(leader, ledger=ledger)
-            self.reign = Reign(self, leader, ledger and Succession(ledger, len(ledger.placement), orphaned_s, is_gone))
+            world.lease = Lease(leader, job_record=job_record)
+            self.reign = Reign(
+                self, leader, job_record and Succession(job_record, len(job_record.placement), orphaned_s, is_gone)
+            )
             self.line = Line(self, self.reign)
         elif orphaned_s > world.settings.spare_timeout_s + 2 * world.pace.silent_s:
             self.obey(m.Shutdown(75, 0))
@@ -171,13 +173,15 @@ class Node:
         world, line = self.world, self.line
         line.has_answered, line.reign.lines[self.id], self.adoption, self.first_path_at = True, line, None, world.now
         self.candidacy.on_led(by_itself=line.reign.node is self)
-        tenants = {rank: worker for rank, worker in self.holders.items() if worker.tenancy.is_holder}
-        leaving = [worker for worker in self.workers.values() if worker not in tenants.values()]
-        seats = []
+        worker_infos = {rank: worker for rank, worker in self.holders.items() if worker.worker_record.is_holder}
+        leaving = [worker for worker in self.workers.values() if worker not in worker_infos.values()]
+        rank_slots = []
         for rank in world.ranks_of(self.group):
-            held = tenants.get(rank)
-            tenant = held and m.Tenant(held.name, 1, held.start, held.tenancy.running_in)
-            seats.append(m.SeatReport(self.holdings(rank), tenant, tuple(w.name for w in leaving if w.rank == rank)))
+            held = worker_infos.get(rank)
+            worker_info = held and m.WorkerInfo(held.name, 1, held.start, held.worker_record.running_in)
+            rank_slots.append(
+                m.RankReport(self.holdings(rank), worker_info, tuple(w.name for w in leaving if w.rank == rank))
+            )
         join = m.Join(self.id, self.name, world.settings.workers, Ports(0, 0, 0, 0), self.hosts(range(world.paths)))
         self.report(
             structs.replace(
@@ -187,54 +191,54 @@ class Node:
                 checkpoint_step=world.checkpoint,
                 is_fresh=self.layout is None,
                 group=self.group if self.layout and self.layout.is_placed else None,
-                seats=tuple(seats),
+                rank_slots=tuple(rank_slots),
                 released=self.is_released,
             )
         )
         for worker in leaving:
             self.kill(worker)
-        for worker in tenants.values():
-            for report in worker.tenancy.lasting.values():
+        for worker in worker_infos.values():
+            for report in worker.worker_record.lasting.values():
                 self.report(m.Relayed(worker.name, report))
-            if worker.tenancy.exit:
-                self.report(worker.tenancy.exit)
+            if worker.worker_record.exit:
+                self.report(worker.worker_record.exit)
         self.offer_spare()
-        if self.health.ailments:
+        if self.health.issues:
             self.report(self.health)
         if self.signal:
             self.report(m.Signalled(self.signal))
 
-    def set_health(self, *ailments):
-        if ailments != self.health.ailments:
-            self.health = m.Health(ailments, fresh=tuple(ailment.verdict for ailment in ailments))
+    def set_health(self, *issues):
+        if issues != self.health.issues:
+            self.health = m.Health(issues, fresh=tuple(issue.verdict for issue in issues))
             self.report(self.health)
 
     def offer_spare(self):
         if self.world.local_spares:
             self.report(m.SpareSeen(f"spare-{next(self.world.numbers)}", 1, ready=True))
 
-    def holdings(self, rank, vault=None):
-        return (vault or self.vaults[rank]).holdings(self.world.twins_of(rank))
+    def holdings(self, rank, snapshot_store=None):
+        return (snapshot_store or self.snapshot_stores[rank]).holdings(self.world.replicas_of(rank))
 
-    def shadow_holders(self):
+    def backup_holders(self):
         return [self.world.nodes[host] for host, _ in self.layout.routes.holders]
 
     def hold(self, worker):
         path = int(worker.node.layout.routes.is_detour)
         if path not in self.world.paths_between(self, worker.node) or worker.generation < self.fence:
             return False
-        self.fence, self.shadows[worker.rank] = worker.generation, copy(worker.vault)
+        self.fence, self.backups[worker.rank] = worker.generation, copy(worker.snapshot_store)
         return True
 
     def kill(self, worker):
-        worker.frozen_at, worker.tenancy.is_holder = self.world.now, False
+        worker.frozen_at, worker.worker_record.is_holder = self.world.now, False
         self.after(self.world.delay(), lambda: self.end_worker(worker, -9))
 
     def end_worker(self, worker, status):
         if worker.is_alive:
             del self.workers[worker.name]
-            worker.tenancy.exit = m.Exited(worker.name, status, self.holdings(worker.rank, worker.vault))
-            self.report(worker.tenancy.exit)
+            worker.worker_record.exit = m.Exited(worker.name, status, self.holdings(worker.rank, worker.snapshot_store))
+            self.report(worker.worker_record.exit)
 
     def obey(self, order):
         if self.status is not None:
@@ -246,7 +250,7 @@ class Node:
                 self.adoption = {**(self.adoption or {}), order.group: order}
                 self.after(self.world.chance.uniform(0.01, 0.5), lambda: self.adopt(order))
             case m.Forget():
-                self.fence, self.shadows = max(self.fence, order.generation), {}
+                self.fence, self.backups = max(self.fence, order.generation), {}
             case m.Launch():
                 self.group = self.layout.group
                 worker = self.workers[order.worker] = Worker(
@@ -262,7 +266,7 @@ class Node:
                 self.kill(self.workers[order.worker])
             case m.Tell():
                 self.is_released |= isinstance(order.order, m.Release)
-                holders = [name for name, worker in self.workers.items() if worker.tenancy.is_holder]
+                holders = [name for name, worker in self.workers.items() if worker.worker_record.is_holder]
                 for worker in filter(None, map(self.workers.get, holders if order.workers is None else order.workers)):
                     worker.obey(order.order)
                     if worker.is_dismissed:
@@ -273,8 +277,8 @@ class Node:
             case m.Load():
                 self.after(0.5, lambda line=self.line: line is self.line and self.load(order))
             case m.NewAttempt():
-                self.workers, self.holders, self.shadows = {}, {}, {}
-                self.vaults = {rank: Vault() for rank in self.vaults}
+                self.workers, self.holders, self.backups = {}, {}, {}
+                self.snapshot_stores = {rank: SnapshotStore() for rank in self.snapshot_stores}
                 self.layout = self.layout and structs.replace(self.layout, attempt=order.attempt)
                 self.report(m.Ready(order.attempt))
             case m.Shutdown():
@@ -296,9 +300,9 @@ class Node:
         if before and before.group not in (None, layout.group):
             for worker in self.workers.values():
                 self.kill(worker)
-            self.group, self.vaults, self.holders, self.shadows, self.adoption = None, {}, {}, {}, None
+            self.group, self.snapshot_stores, self.holders, self.backups, self.adoption = None, {}, {}, {}, None
         for rank in self.world.ranks_of(layout.group):
-            self.vaults.setdefault(rank, Vault())
+            self.snapshot_stores.setdefault(rank, SnapshotStore())
         if before is None:
             self.group = layout.group
 
@@ -312,23 +316,25 @@ class Node:
                 site.fence = max(site.fence, order.generation)
             for rank in world.ranks_of(order.group):
                 found = (
-                    sites[order.group].vaults.get(rank, Vault()) if order.group in sites else self.rebuild(rank, sites)
+                    sites[order.group].snapshot_stores.get(rank, SnapshotStore())
+                    if order.group in sites
+                    else self.rebuild(rank, sites)
                 )
-                vars(self.vaults.setdefault(rank, Vault())).update(vars(found))
+                vars(self.snapshot_stores.setdefault(rank, SnapshotStore())).update(vars(found))
             holdings = tuple(map(self.holdings, world.ranks_of(order.group)))
             self.group = order.group if self.layout and self.layout.group == order.group else self.group
         self.report(m.Adopted(order.generation, order.group, holdings))
 
     def rebuild(self, rank, sites):
-        """A mark needs one holder. A slot needs all of them, and their own vaults to take off the parity."""
-        copies = [site.shadows.get(rank, Vault()) for site in sites.values()]
+        """A mark needs one holder. A slot needs all of them, and their own snapshot stores to take off the parity."""
+        copies = [site.backups.get(rank, SnapshotStore()) for site in sites.values()]
         commits = {call for held in copies for call in held.commits}
         entries = {held.entry for held in copies} - {None}
-        if not self.world.twins_of(rank):
+        if not self.world.replicas_of(rank):
             commits = {call for call in commits if all(call in held.commits for held in copies)}
             entries = {call for call in entries if all(call == held.entry for held in copies)}
         committed = max(held.committed for held in copies)
-        return Vault(committed, max(entries, default=None), tuple(sorted(commits)[-2:]))
+        return SnapshotStore(committed, max(entries, default=None), tuple(sorted(commits)[-2:]))
 
     def load(self, order):
         world, step = self.world, self.world.checkpoint
@@ -337,10 +343,11 @@ class Node:
         if step is None:
             self.report(m.Loaded(order.generation, None, ()))
         elif all(
-            world.paths_between(self, s) and rank in s.vaults and s.fence <= order.generation for s, rank in ranks
+            world.paths_between(self, s) and rank in s.snapshot_stores and s.fence <= order.generation
+            for s, rank in ranks
         ):
             for site, rank in ranks:
-                vars(site.vaults[rank]).update(vars(Vault(step - 1, step, (), (step - 1,))))
+                vars(site.snapshot_stores[rank]).update(vars(SnapshotStore(step - 1, step, (), (step - 1,))))
             self.report(
                 m.Loaded(order.generation, tuple(site.holdings(rank) for site, rank in ranks), (), "checkpoint")
             )

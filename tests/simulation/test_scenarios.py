@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from samestep._core.effects import Drop, Persist, Record, Reply, Send
+from samestep._coordinator.core.effects import Drop, Persist, Record, Reply, Send
 from samestep._protocol import events
 from samestep._protocol import messages as m
 from tests.simulation.world import World

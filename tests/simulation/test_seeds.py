@@ -2,8 +2,8 @@
 
 import pytest
 
-from samestep._core import nodes, recovery
-from samestep._core.roster import Roster
+from samestep._coordinator.core import nodes, recovery
+from samestep._coordinator.core.membership import Membership
 from samestep._protocol.messages import Abort
 from tests.simulation.seeds import simulate
 
@@ -16,19 +16,19 @@ def test_seeds_are_safe_and_make_progress():
     assert "stopped first" in reached
 
 
-def bump_generation(roster):
-    roster.generation += 1
+def bump_generation(membership):
+    membership.generation += 1
 
 
 def abort_at_once(self, worker, generation):
-    self.roster.tell([worker], Abort())
+    self.membership.tell([worker], Abort())
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (Roster, "begin_generation", bump_generation),
-        (recovery, "last_commit", lambda survivors, vaults: (10**6, 0)),
+        (Membership, "begin_generation", bump_generation),
+        (recovery, "last_commit", lambda survivors, snapshot_stores: (10**6, 0)),
         (recovery.Recovery, "on_halted", abort_at_once),
         (nodes, "_may_replace", lambda job: False),
     ],

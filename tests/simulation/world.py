@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Pace
-from samestep._protocol.health import Action, Ailment, CareSettings, HealthVerdict
+from samestep._protocol.health import Action, HealthIssue, HealthPolicySettings, HealthVerdict
 from samestep._protocol.settings import JobSettings
 from tests.simulation.invariants import Oracle
 from tests.simulation.nodes import Node
@@ -19,7 +19,7 @@ CHECKPOINT_STEP = 4
 
 class World:
     def __init__(
-        self, seed=0, nodes=3, spares=1, workers=1, layout="shadows", paths=1, local_spares=0, steps=40, **care
+        self, seed=0, nodes=3, spares=1, workers=1, layout="backups", paths=1, local_spares=0, steps=40, **care
     ):
         self.chance, self.layout, self.paths, self.local_spares, self.steps = (
             random.Random(seed),
@@ -29,7 +29,13 @@ class World:
             steps,
         )
         self.settings = JobSettings(
-            workers, nodes, nodes, max_restarts=100, spare_timeout_s=90, join_timeout_s=90, care=CareSettings(**care)
+            workers,
+            nodes,
+            nodes,
+            max_restarts=100,
+            spare_timeout_s=90,
+            join_timeout_s=90,
+            care=HealthPolicySettings(**care),
         )
         self.pace, self.ranks = Pace(nodes), nodes * workers
         self.now, self.slowest_s, self.numbers = 0.0, 0.02, itertools.count()
@@ -68,10 +74,10 @@ class World:
     def ranks_of(self, group):
         return [] if group is None else range(group * self.settings.workers, (group + 1) * self.settings.workers)
 
-    def twins_of(self, rank):
-        stride = {"shadows": self.ranks, "replicas": 1, "hybrid": 2}[self.layout]
-        twins = tuple(range(rank % stride, self.ranks, stride))
-        return twins if len({twin // self.settings.workers for twin in twins}) > 1 else ()
+    def replicas_of(self, rank):
+        stride = {"backups": self.ranks, "replicas": 1, "hybrid": 2}[self.layout]
+        replicas = tuple(range(rank % stride, self.ranks, stride))
+        return replicas if len({replica // self.settings.workers for replica in replicas}) > 1 else ()
 
     def paths_between(self, one, other):
         if not (one.is_alive and other.is_alive) or one.is_frozen or other.is_frozen:
@@ -85,7 +91,7 @@ class World:
         if not self.paths_between(worker.node, node):
             return None
         if not donor.is_live:
-            return node.vaults[donor.rank].whole_after if donor.rank in node.vaults else None
+            return node.snapshot_stores[donor.rank].whole_after if donor.rank in node.snapshot_stores else None
         return (holder.committed,) if holder and holder.is_alive and holder.frozen_at is None else None
 
     def cast(self, worker):
@@ -115,7 +121,7 @@ class World:
         for worker in self.chance.sample(list(node.workers.values()), min(1, len(node.workers))):
             node.end_worker(worker, -signal.SIGKILL)
             for peer in [
-                peer for other in self.living() for peer in other.workers.values() if worker.tenancy.is_holder
+                peer for other in self.living() for peer in other.workers.values() if worker.worker_record.is_holder
             ]:
                 if peer.generation == worker.generation and self.chance.random() < 0.3:
                     peer.after(0, 0.01, peer.on_peer_gone)
@@ -155,7 +161,7 @@ class World:
 
     def warn(self, *nodes, action=Action.MOVE):
         for node in nodes:
-            node.set_health(Ailment(HealthVerdict(node.name, action, f"a sign to {action}", "it ails"), None))
+            node.set_health(HealthIssue(HealthVerdict(node.name, action, f"a sign to {action}", "it ails"), None))
 
     def condemn(self, *nodes):
         self.warn(*nodes, action=Action.LEAVE)
@@ -173,7 +179,7 @@ class World:
 
     def migrate_rank(self, node):
         if self.uses_nccl:  # with no room on any GPU, so that the old worker must stop first
-            node.report(m.Health(node.health.ailments, crowded=tuple(node.workers)))
+            node.report(m.Health(node.health.issues, crowded=tuple(node.workers)))
             self.after(0.4, lambda: self.migrate(node, by_rank=True))
         else:
             self.migrate(node, by_rank=True)

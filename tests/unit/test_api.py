@@ -16,11 +16,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 import samestep
 from samestep._protocol.points import START
-from samestep._state import attributes, loaders, rng, slots, tensors, transfer
-from samestep._state.arguments import Arguments
-from samestep._state.freezing import freeze, thaw
-from samestep._state.registry import Registry
-from samestep._vault.vault import Vault
+from samestep._snapshots import slots, tensors
+from samestep._snapshots.serialization import deserialize, serialize
+from samestep._snapshots.store import SnapshotStore
+from samestep._worker.state import attributes, loaders, rng, transfer
+from samestep._worker.state.arguments import Arguments
+from samestep._worker.state.bulk import fill_units
+from samestep._worker.state.registry import Registry
 
 
 def test_everything_passes_straight_through():
@@ -130,8 +132,8 @@ def test_a_transfer_is_in_place_and_needs_the_secret():
     assert peak < sum(record.nbytes for record in copied.values()) / 10
 
 
-def test_a_flipped_bit_in_a_shadow_is_noticed():
-    registry, slot = trained(8), Vault.create(0).slots[0]
+def test_a_flipped_bit_in_a_backup_is_noticed():
+    registry, slot = trained(8), SnapshotStore.create(0).slots[0]
     label = slots.write(slot, registry.entries(registry.units.values()), {}, START, None)
     assert slot.label() is None, "a slot counts only once it is sealed"
     slots.seal(slot, label)
@@ -139,7 +141,7 @@ def test_a_flipped_bit_in_a_shadow_is_noticed():
         file.seek(label.records[0].offset)
         file.write(b"\xff\xff\xff\xff")
     with pytest.raises(slots.Corrupt, match=r"model\.weight"):
-        slots.Shelf([(slot, slot.label())]).fill_units(registry.units)
+        fill_units(slots.Shelf([(slot, slot.label())]), registry.units)
 
 
 @pytest.mark.parametrize("draw", [random.random, partial(random.gauss, 0, 1), np.random.rand, np.random.randn])
@@ -186,7 +188,7 @@ def test_a_wrapped_loader_is_skipped_by_index_unless_it_draws(workers, draws, mo
 def test_attributes_go_back_to_what_they_were_and_leave_the_rest():
     owner = SimpleNamespace(count=1, losses=[0.5], data=list(range(5000)), lock=threading.Lock(), bar=None)
     losses, part = owner.losses, attributes.Attributes(owner)
-    saved = thaw(freeze(part.state_dict()))
+    saved = deserialize(serialize(part.state_dict()))
     assert saved[0].keys() == {"count", "losses", "bar"}
     owner.count, owner.later, owner.bar = 2, "made by the step", threading.Event()
     losses.append(0.4)

@@ -10,10 +10,10 @@ import pytest
 from lightkube import KubeConfig
 from lightkube.config.models import Cluster, User
 
-from samestep._core.departures import Census
-from samestep._schedulers.kubernetes import recalls
-from samestep._schedulers.kubernetes.api import Api
-from samestep._schedulers.kubernetes.lending import JOINS_WITHIN_S, Lending, Orders, Pod
+from samestep._agent.schedulers.kubernetes import recalls
+from samestep._agent.schedulers.kubernetes.api import Api
+from samestep._agent.schedulers.kubernetes.lending import JOINS_WITHIN_S, Lending, Orders, Pod
+from samestep._coordinator.core.departures import Census
 from tests.harness import SCRIPTS, samestep
 
 

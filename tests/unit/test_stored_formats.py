@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
-from samestep._journal.lines import read_lines
-from samestep._journal.log import EventWriter, read_events
-from samestep._journal.run_directory import RunDirectory
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.events import Notice
-from samestep._report.summary import summarize
+from samestep._rundir.event_log import EventWriter, read_events
+from samestep._rundir.run_directory import RunDirectory
+from samestep._rundir.worker_output import read_lines
+from samestep._tools.report.summary import summarize
 from tests.harness import ROOT, Job, samestep
 
 SAMPLE = ROOT / "tests" / "samples" / "run-1"

@@ -9,12 +9,12 @@ import sys
 import types
 from importlib.machinery import PathFinder
 
-MENDS = {}
+REPAIRS = {}
 IS_SIMULATED = PathFinder.find_spec("simgpu_torch") is not None
 
 
-def mends(name):
-    return lambda mend: MENDS.setdefault(name, mend)
+def repairs(name):
+    return lambda repair: REPAIRS.setdefault(name, repair)
 
 
 class Mender:
@@ -22,16 +22,16 @@ class Mender:
     def find_spec(name, path, target=None):
         if name == "torch":
             gc.disable()  # TorchTitan will anyway, and its imports are a quarter quicker so
-        spec = PathFinder.find_spec(name, path) if name in MENDS else None
+        spec = PathFinder.find_spec(name, path) if name in REPAIRS else None
         if spec:
             execute = spec.loader.exec_module
 
-            def execute_and_mend(module):
+            def execute_and_repair(module):
                 if not name.endswith(".kernels"):  # those need Triton
                     execute(module)
-                MENDS[name](module)
+                REPAIRS[name](module)
 
-            spec.loader.exec_module = execute_and_mend
+            spec.loader.exec_module = execute_and_repair
         return spec
 
 
@@ -48,7 +48,7 @@ class CpuAsDevice:
         return lambda *_: answers.get(name)
 
 
-@mends("torchtitan.tools.utils")
+@repairs("torchtitan.tools.utils")
 def use_the_cpu(utils):
     import torch
     from torch.distributed.fsdp import FSDPModule
@@ -68,7 +68,7 @@ def use_the_cpu(utils):
     FSDPModule.set_gradient_divide_factor = set_factor_without_premul_sum
 
 
-@mends("torchtitan.models.moe.kernels")
+@repairs("torchtitan.models.moe.kernels")
 def group_tokens_without_triton(kernels):
     import torch
 
@@ -89,7 +89,7 @@ def group_tokens_without_triton(kernels):
     torch.histc = lambda values, **bins: count(values.float(), **bins).to(values.dtype)
 
 
-@mends("torchtitan.distributed.minimal_async_ep.kernels")
+@repairs("torchtitan.distributed.minimal_async_ep.kernels")
 def leave_out_triton(kernels):
     def missing(name):
         if name.startswith("__"):
@@ -98,7 +98,7 @@ def leave_out_triton(kernels):
     kernels.__getattr__ = missing
 
 
-@mends("torchtitan.models.common.attention")
+@repairs("torchtitan.models.common.attention")
 def attend_densely(attention):
     """FlexAttention has no backward pass on a CPU."""
     from torch.nn import functional
@@ -113,7 +113,7 @@ def attend_densely(attention):
     attention._compiled_create_block_mask = flex_attention.create_block_mask
 
 
-@mends("torch.distributed.pipelining.schedules")
+@repairs("torch.distributed.pipelining.schedules")
 def take_split_batches(schedules):
     """TorchTitan 0.3 splits a batch itself, which torch takes only after 2.13."""
     import torch

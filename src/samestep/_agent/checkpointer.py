@@ -46,7 +46,7 @@ class Checkpointer:
                 self._report(failure if status else msgspec.msgpack.decode(data, type=m.Saved | m.Loaded))
             self._start_next()
 
-        command = [sys.executable, "-P", "-m", "samestep._checkpoint", f"/proc/{os.getpid()}/fd/{exchange}"]
+        command = [sys.executable, "-P", "-m", "samestep._snapshots.checkpoints", f"/proc/{os.getpid()}/fd/{exchange}"]
         variables = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         # It inherits the mask. Slurm sends SIGTERM to every process, and again while the step is being saved.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

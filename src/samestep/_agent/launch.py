@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from samestep._health.config import Config
+from samestep._agent.health.config import Config
 from samestep._import_hooks import is_known_trainer, mentions_samestep
 
 STDOUT, STDERR = 1, 2

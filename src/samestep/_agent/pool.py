@@ -1,4 +1,4 @@
-"""The node's Python processes: workers, spares, and the nursery that spares are forked from."""
+"""The node's Python processes: workers, spares, and the fork server that spares are forked from."""
 
 import json
 import os
@@ -16,13 +16,13 @@ from samestep._agent.devices import Devices, GpuView
 from samestep._agent.gpu_spares import GpuSpares
 from samestep._agent.launch import AgentSettings
 from samestep._agent.process import Process
-from samestep._agent.tenancy import Tenancy
-from samestep._net.streams import Stream
+from samestep._agent.worker_record import WorkerRecord
 from samestep._protocol import messages as m
-from samestep._vault.lifeline import Lifeline
-from samestep._vault.vault import Vault
+from samestep._snapshots.store import SnapshotStore
+from samestep._transport.liveness_lock import LivenessLock
+from samestep._transport.streams import Stream
 
-_MOST_NURSERIES = 5
+_MOST_FORK_SERVERS = 5
 _BOOTSTRAP = "samestep._worker.bootstrap"
 
 
@@ -44,37 +44,39 @@ class Pool:
         self.shares_imports = False
         self.imports: list[m.Imports] = []
         self._imported: set[str] = set()
-        self._nursery: Process | None = None
-        self._nurseries = self._spares_made = 0
+        self._fork_server: Process | None = None
+        self._fork_servers = self._spares_made = 0
         self._has_attached = self._is_vouched_for = False
         self.contact: dict[str, object] = {}
         self.processes: dict[str, Process] = {}
         self.on_exit: Callable[[Process], None] = lambda process: None
         self.is_closing = False
 
-    def seated(self) -> list[Process]:
-        return [process for process in self.processes.values() if process.seating]
+    def assigned(self) -> list[Process]:
+        return [process for process in self.processes.values() if process.assignment]
 
-    def seat(self, name: str, seating: m.Seating, vault: Vault, view: GpuView | None) -> None:
+    def rank_slot(
+        self, name: str, assignment: m.Assignment, snapshot_store: SnapshotStore, view: GpuView | None
+    ) -> None:
         """In a spare that has started that GPU, else in the spare of that name, else in a new process."""
         process = self._take_gpu_spare(name, view) or self.processes.get(name)
         if self._settings.is_transparent:
-            process = self._start_bootstrap(name, seating.environment, "samestep._transparent.cell")
-        elif self._settings.no_python or (self._settings.python and not seating.uses_samestep):
-            python = [self._settings.python, "-u", *["-m"] * seating.is_module]
-            command = [*([] if self._settings.no_python else python), *seating.command]
-            process = self._start(name, command, seating.environment, {1: seating.stdout, 2: seating.stderr})
-        elif process is None and seating.start != m.Start.FIRST and self._nursery:
+            process = self._start_bootstrap(name, assignment.environment, "samestep._agent.criu.sandbox")
+        elif self._settings.no_python or (self._settings.python and not assignment.uses_samestep):
+            python = [self._settings.python, "-u", *["-m"] * assignment.is_module]
+            command = [*([] if self._settings.no_python else python), *assignment.command]
+            process = self._start(name, command, assignment.environment, {1: assignment.stdout, 2: assignment.stderr})
+        elif process is None and assignment.start != m.Start.FIRST and self._fork_server:
             process = self._fork(name)
         elif process is None:
-            process = self._start_bootstrap(name, seating.environment)
-        process.seating, process.vault, process.heard_at = seating, vault, time.monotonic()
-        process.tenancy = Tenancy.of(seating)
-        if process.tenancy.is_holder:
-            self.holders[seating.rank] = process
-        elif (before := self.holders.get(seating.rank)) and before.name not in self.processes:
-            del self.holders[seating.rank]
-        process.send(seating)
+            process = self._start_bootstrap(name, assignment.environment)
+        process.assignment, process.snapshot_store, process.heard_at = assignment, snapshot_store, time.monotonic()
+        process.worker_record = WorkerRecord.of(assignment)
+        if process.worker_record.is_holder:
+            self.holders[assignment.rank] = process
+        elif (before := self.holders.get(assignment.rank)) and before.name not in self.processes:
+            del self.holders[assignment.rank]
+        process.send(assignment)
         if process.pid:
             self._report(m.Started(name, process.pid))
         self._top_up()
@@ -99,8 +101,8 @@ class Pool:
         return f"spare-{self._agent[:6]}-{self._spares_made}"
 
     def _plain_spares(self) -> list[Process]:
-        idle = [process for process in self.processes.values() if not (process.seating or process.gpu_view)]
-        return [process for process in idle if process is not self._nursery]
+        idle = [process for process in self.processes.values() if not (process.assignment or process.gpu_view)]
+        return [process for process in idle if process is not self._fork_server]
 
     def tend_gpus(self) -> None:
         """Keeps CUDA started wherever the next replacement may be wanted."""
@@ -109,7 +111,9 @@ class Pool:
         if self.has_spares and self.uses_gpu and not chooses_its_own:
             views = self._devices.upcoming_views(self._settings.spares)
         # Starting CUDA takes the driver's locks and much CPU, which a recovery needs more.
-        is_calm = all(process.tenancy and process.tenancy.running_in is not None for process in self.seated())
+        is_calm = all(
+            process.worker_record and process.worker_record.running_in is not None for process in self.assigned()
+        )
         if self._gpu_spares.tend(views, may_start=is_calm):
             self.announce_spares()
 
@@ -127,7 +131,7 @@ class Pool:
 
     @property
     def has_spares(self) -> bool:
-        return self._nursery is not None and not self.is_closing
+        return self._fork_server is not None and not self.is_closing
 
     def vouch_for_spares(self, is_sound: bool) -> None:
         if is_sound != self._is_vouched_for:
@@ -156,9 +160,9 @@ class Pool:
 
     def _on_hello(self, hello: m.Hello, stream: Stream) -> Process | None:
         if process := self.processes.get(hello.worker):
-            if process.stream and process.seating:
-                process.backlog = [process.seating]  # it has started Python afresh
-            process.stream, process.lifeline = stream, None
+            if process.stream and process.assignment:
+                process.backlog = [process.assignment]  # it has started Python afresh
+            process.stream, process.liveness_lock = stream, None
             self._learn_pid(process, hello.pid)
             for message in process.backlog:
                 stream.send(message)
@@ -169,10 +173,10 @@ class Pool:
 
     def _on_message(self, process: Process, message: m.FromWorker) -> None:
         match message:
-            case m.Vitals():
-                process.vitals = message
-                if process.pid and not process.lifeline:
-                    process.lifeline = Lifeline(process.pid)
+            case m.Activity():
+                process.activity = message
+                if process.pid and not process.liveness_lock:
+                    process.liveness_lock = LivenessLock(process.pid)
             case m.Imports():
                 self.learn_imports(message)
             case m.Warmed():
@@ -181,12 +185,12 @@ class Pool:
             case m.Forked():
                 if child := self.processes.get(message.worker):
                     self._learn_pid(child, message.pid)
-            case m.Hello() | m.Packed():
+            case m.Hello() | m.Dumpable():
                 pass
-            case _ if process.tenancy and process.seating:
-                process.tenancy.on_report(message)
+            case _ if process.worker_record and process.assignment:
+                process.worker_record.on_report(message)
                 if isinstance(message, m.Restored) and not process.is_doomed:
-                    self.holders[process.seating.rank] = process
+                    self.holders[process.assignment.rank] = process
                 self._report(m.Relayed(process.name, message))
 
     def _learn_pid(self, process: Process, pid: int) -> None:
@@ -195,7 +199,7 @@ class Pool:
             self._children.adopt(pid, partial(self._on_exit, process))
             if process.is_doomed:
                 self.kill(process)
-            if process.seating:
+            if process.assignment:
                 self._report(m.Started(process.name, pid))
         self._announce(process)
 
@@ -214,7 +218,7 @@ class Pool:
             if self.shares_imports:
                 self._report(self.imports[-1])
             for process in self.processes.values():
-                if not process.seating:
+                if not process.assignment:
                     process.send(self.imports[-1])
                     process.unwarmed += 1
         self._top_up()
@@ -222,18 +226,18 @@ class Pool:
     def _top_up(self) -> None:
         if self.is_closing or not (self.imports and self._wanted):
             return
-        if self._nursery is None and self._nurseries < _MOST_NURSERIES:
-            self._nurseries += 1
+        if self._fork_server is None and self._fork_servers < _MOST_FORK_SERVERS:
+            self._fork_servers += 1
             variables = environment.shared(self._settings, self._nodes)
-            self._nursery = self._start_bootstrap(f"nursery-{self._nurseries}", variables)
-            self._nursery.backlog += self.imports
-        for _ in range(self._wanted - len(self._plain_spares()) if self._nursery and self._has_attached else 0):
+            self._fork_server = self._start_bootstrap(f"fork-server-{self._fork_servers}", variables)
+            self._fork_server.backlog += self.imports
+        for _ in range(self._wanted - len(self._plain_spares()) if self._fork_server and self._has_attached else 0):
             self._fork(self._new_spare_name())
         self.tend_gpus()
 
     def _fork(self, name: str) -> Process:
-        assert self._nursery
-        self._nursery.send(m.Fork(name))
+        assert self._fork_server
+        self._fork_server.send(m.Fork(name))
         self.processes[name] = Process(name)
         return self.processes[name]
 
@@ -255,13 +259,15 @@ class Pool:
             del self.processes[process.name]
         self.on_exit(process)
         self._gpu_spares.on_exit(process)
-        dying_s = process.lifeline.dying_s(process.heard_at) if process.lifeline else 0.0
-        exited = m.Exited(process.name, status, process.vault.holdings() if process.vault else None, dying_s)
-        if process.tenancy:
-            process.tenancy.exit, process.vault = exited, None
+        dying_s = process.liveness_lock.dying_s(process.heard_at) if process.liveness_lock else 0.0
+        exited = m.Exited(
+            process.name, status, process.snapshot_store.holdings() if process.snapshot_store else None, dying_s
+        )
+        if process.worker_record:
+            process.worker_record.exit, process.snapshot_store = exited, None
         self._report(exited)
-        if process is self._nursery:
-            self._nursery = None
+        if process is self._fork_server:
+            self._fork_server = None
             for unborn in [child for child in self.processes.values() if child.pid is None]:
                 self._on_exit(unborn, status)
         self._top_up()

@@ -6,8 +6,8 @@ import signal
 import sys
 
 from samestep._agent.children import Children, signal_group
-from samestep._net import addresses
 from samestep._protocol.errors import SamestepError
+from samestep._transport import addresses
 
 _SERVER = """
 import gc, os, signal, sys, warnings

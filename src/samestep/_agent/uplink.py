@@ -6,35 +6,35 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from samestep._net.line import Line
-from samestep._net.streams import PEER_FAULTS, Stream
 from samestep._protocol import messages as m
 from samestep._protocol.clock import FromClock, ToClock
-from samestep._protocol.cluster import Door, Pace
+from samestep._protocol.cluster import Endpoint, Pace
+from samestep._transport.channel import Channel
+from samestep._transport.streams import PEER_FAULTS, Stream
 
 DIAL_S = 0.5
 _REDIAL_S = 0.2
 _UNUSED_PATH_REDIAL_S = 2.0
-_INCOMING = m.ToAgent | ToClock | m.Rewind | m.Beat | m.Unknown
+_INCOMING = m.ToAgent | ToClock | m.Rewind | m.Ack | m.UnknownChannel
 
 
 class Uplink:
     def __init__(
         self,
-        door: Door,
+        endpoint: Endpoint,
         secret: str,
         pace: Pace,
         obey: Callable[[m.ToAgent | ToClock], None],
         greet: Callable[[], None],
     ) -> None:
-        self._door, self._secret, self._pace, self._obey, self._greet = door, secret, pace, obey, greet
-        self._name, self._line = secrets.token_hex(8), Line()
+        self._endpoint, self._secret, self._pace, self._obey, self._greet = endpoint, secret, pace, obey, greet
+        self._name, self._line = secrets.token_hex(8), Channel()
         self._heard_at: dict[int, float] = {}  # by path
         self._hosts: dict[int, str] = {}
         self._answered_at = self.heard_at = time.monotonic()
         self._has_lost_packets = False  # on the first path, since it was last heard on
         self._carrying: dict[Stream, asyncio.Task[None]] = {}
-        self._dialling = [asyncio.create_task(self._keep(path)) for path, host in enumerate(door.hosts) if host]
+        self._dialling = [asyncio.create_task(self._keep(path)) for path, host in enumerate(endpoint.hosts) if host]
         self.is_dropped = False  # the coordinator has given up on this node
         self.is_refused = False  # nothing listens there any more
         self.failure: BaseException | None = None
@@ -48,7 +48,7 @@ class Uplink:
         return any(self.hosts())
 
     def hosts(self) -> tuple[str, ...]:
-        return tuple(self._hosts[path] if self._is_live(path) else "" for path in range(len(self._door.hosts)))
+        return tuple(self._hosts[path] if self._is_live(path) else "" for path in range(len(self._endpoint.hosts)))
 
     def _is_live(self, path: int) -> bool:
         heard_at = self._heard_at.get(path)
@@ -58,19 +58,19 @@ class Uplink:
     def send(self, message: m.FromAgent | FromClock) -> None:
         self._line.send(message)
 
-    def beat(self, signs: tuple[m.Sign, ...]) -> None:
+    def beat(self, signs: tuple[m.WorkerActivity, ...]) -> None:
         now, streams = time.monotonic(), self._line.streams
         self._has_lost_packets |= 0 in streams and streams[0].is_losing_packets
         best = max(streams, key=lambda path: self._heard_at.get(path, 0.0), default=None)
         # A path that is still being dialled for the first time is not down.
         is_settled = len(self._heard_at) == len(self._dialling) or now - self._answered_at > 2 * self._pace.quiet_s
-        pulse = m.Pulse(signs, self.hosts() if is_settled else ())
+        heartbeat = m.Heartbeat(signs, self.hosts() if is_settled else ())
         for path, stream in streams.items():
-            stream.send(m.Beat(self._line.received, pulse if path == best else None))
+            stream.send(m.Ack(self._line.received, heartbeat if path == best else None))
 
     def close(self) -> None:
         for stream in self._line.streams.values():
-            stream.send(m.Beat(self._line.received))
+            stream.send(m.Ack(self._line.received))
         for task in [*self._dialling, *self._carrying.values()]:
             task.cancel()
         for stream in self._carrying:
@@ -83,7 +83,7 @@ class Uplink:
             await asyncio.sleep(_UNUSED_PATH_REDIAL_S if self.is_up and path not in self._heard_at else _REDIAL_S)
 
     async def _dial(self, path: int) -> None:
-        address = self._door.hosts[path], self._door.port
+        address = self._endpoint.hosts[path], self._endpoint.port
         try:
             async with asyncio.timeout(DIAL_S + self._pace.quiet_s):
                 stream = await Stream.open(address, self._secret, _INCOMING, DIAL_S)
@@ -103,12 +103,12 @@ class Uplink:
         own_host = stream.own_host
         try:
             async for message in self._line.carry(path, stream):
-                if isinstance(message, m.Unknown):
+                if isinstance(message, m.UnknownChannel):
                     self.is_dropped = True
                     return
                 self._hear(path, own_host)
                 answered.set()
-                if not isinstance(message, m.Rewind | m.Beat):
+                if not isinstance(message, m.Rewind | m.Ack):
                     self._obey(message)
         except Exception as error:
             self.failure = error

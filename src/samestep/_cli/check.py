@@ -9,14 +9,14 @@ from argparse import SUPPRESS, Namespace
 import msgspec
 
 from samestep._agent.children import Children
+from samestep._agent.cluster.rendezvous import Rendezvous
+from samestep._agent.health import active, sweep
+from samestep._agent.health.config import Config
+from samestep._agent.health.monitor import Monitor
+from samestep._agent.health.readings import Trial
 from samestep._cli import cluster_settings, torchrun_flags
 from samestep._cli.monitor import add_options, as_json, as_text, configure
 from samestep._cli.parsing import Parser
-from samestep._cluster.rendezvous import Rendezvous
-from samestep._health import active, sweep
-from samestep._health.config import Config
-from samestep._health.monitor import Monitor
-from samestep._health.readings import Trial
 from samestep._protocol.errors import UsageError
 from samestep._protocol.health import Action, HealthVerdict
 

@@ -19,13 +19,13 @@ from samestep._clock.survey import rebased
 from samestep._clock.wall import Skew, Wall
 from samestep._coordinator.client import ask
 from samestep._coordinator.recording import say
-from samestep._journal.run_directory import RunDirectory
-from samestep._net import addresses
-from samestep._protocol.clock import AskClock, Line, Reading
+from samestep._protocol.clock import AskClock, ClockLine, Reading
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import SamestepError, UsageError
-from samestep._report import perfetto
-from samestep._report.clocks import show_clocks
+from samestep._rundir.run_directory import RunDirectory
+from samestep._tools.report import perfetto
+from samestep._tools.report.clocks import show_clocks
+from samestep._transport import addresses
 
 _DEFAULT_S = 10.0
 _ANY_HOST = ("", "0.0.0.0", "::")
@@ -74,7 +74,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _as_json(reading: Reading) -> dict[str, Any]:
-    def column(value: Callable[[Line], float]) -> dict[str, float | None]:
+    def column(value: Callable[[ClockLine], float]) -> dict[str, float | None]:
         return {name: value(line) if line else None for name, line in reading.lines.items()}
 
     return {

@@ -4,12 +4,12 @@ import os
 import re
 from argparse import Namespace
 
-from samestep._cluster.rendezvous import Rendezvous
-from samestep._journal.run_directory import RUN_VARIABLE, RUNS
+from samestep._agent.cluster.rendezvous import Rendezvous
+from samestep._agent.schedulers import detection
+from samestep._agent.schedulers.slurm.scheduler import Slurm
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import UsageError
-from samestep._schedulers import detection
-from samestep._schedulers.slurm.scheduler import Slurm
+from samestep._rundir.run_directory import RUN_VARIABLE, RUNS
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
@@ -116,7 +116,7 @@ def rendezvous(options: Namespace) -> Rendezvous:
 
 
 def _on_kubernetes(options: Namespace) -> Rendezvous:
-    from samestep._schedulers.kubernetes.scheduler import Kubernetes
+    from samestep._agent.schedulers.kubernetes.scheduler import Kubernetes
 
     name, spares = options.rdzv_id, conf(options).get("spare_nodes")
     if name == "none" or not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):

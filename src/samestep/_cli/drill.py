@@ -11,15 +11,15 @@ from rich.live import Live
 from samestep._cli import run as run_command
 from samestep._cli import run_settings, torchrun_flags
 from samestep._cli.parsing import Parser, count
-from samestep._drill.plan import KINDS, Fault, plan_faults
-from samestep._drill.runs import Injector, Run
-from samestep._drill.view import View
 from samestep._import_hooks import mentions_samestep, mentions_trainer
-from samestep._journal.run_directory import RunDirectory
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._protocol.nccl_variables import ARITHMETIC
-from samestep._report.summary import summarize
-from samestep._report.views import plain, show_outline
+from samestep._rundir.run_directory import RunDirectory
+from samestep._tools.drill.plan import KINDS, Fault, plan_faults
+from samestep._tools.drill.runs import Injector, Run
+from samestep._tools.drill.view import View
+from samestep._tools.report.summary import summarize
+from samestep._tools.report.views import plain, show_outline
 
 _OWN_OPTIONS = ("spares", "node_name", "hang_timeout", "spare_timeout", "checkpoint_every")
 
@@ -102,7 +102,7 @@ def _with_witness(command: list[str]) -> list[str]:
     """A Trainer's script attaches nothing, so under torchrun it would leave nothing to compare."""
     script = Path(command[0])
     needs_one = script.is_file() and mentions_trainer(script) and not mentions_samestep(script)
-    return ["-m", "samestep._worker.witness", *command] if needs_one else command
+    return ["-m", "samestep._integrations.plain_run", *command] if needs_one else command
 
 
 def _results(run: Run, name: str) -> dict[str, dict[str, str | int]]:

@@ -11,14 +11,14 @@ from typing import Any
 from rich.console import Console
 
 from samestep._cli.parsing import Parser, amount, delay, price, span, write_page
-from samestep._goodput.comparison import Measured, compare, measure
-from samestep._goodput.model import YEAR_S, Cluster
-from samestep._goodput.replay import Trace
-from samestep._goodput.traces import read_trace
-from samestep._goodput.views import Sources, render_comparison, show_comparison
-from samestep._journal.run_directory import RunDirectory
 from samestep._protocol.errors import UsageError
-from samestep._report.summary import read_story
+from samestep._rundir.run_directory import RunDirectory
+from samestep._tools.goodput.comparison import Measured, compare, measure
+from samestep._tools.goodput.model import YEAR_S, Cluster
+from samestep._tools.goodput.replay import Trace
+from samestep._tools.goodput.traces import read_trace
+from samestep._tools.goodput.views import Sources, render_comparison, show_comparison
+from samestep._tools.report.summary import read_history
 
 _GPUS, _BLAST_RADIUS = 1024, 8
 _MOST_GPUS = 10_000_000
@@ -148,7 +148,7 @@ def _settle(options: Namespace, trace: Trace | None, measured: Measured | None) 
 def main(arguments: list[str]) -> int:
     options = _make_parser().parse_args(arguments)
     trace = read_trace(options.trace, options.date_order) if options.trace else None
-    measured = None if options.from_run is None else measure(read_story(RunDirectory.find(options.from_run)))
+    measured = None if options.from_run is None else measure(read_history(RunDirectory.find(options.from_run)))
     cluster, sources = _settle(options, trace, measured)
     comparison = compare(cluster, trace, has_own_repairs=options.repair_s is None)
     if measured:

@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
+from samestep import _logging
 from samestep._protocol.errors import SamestepError, UsageError
 
 _COMMANDS = {
@@ -46,6 +47,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names come from users, and the locale may be ASCII
     try:
+        _logging.configure()
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
     except SamestepError as error:

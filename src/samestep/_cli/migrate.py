@@ -2,9 +2,9 @@
 
 from samestep._cli.parsing import Parser
 from samestep._coordinator.client import ask
-from samestep._journal.run_directory import RunDirectory
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
+from samestep._rundir.run_directory import RunDirectory
 
 
 def main(arguments: list[str]) -> int:

@@ -9,12 +9,12 @@ from argparse import Namespace
 import msgspec
 
 from samestep._agent.children import Children
+from samestep._agent.health.config import Config, read_config
+from samestep._agent.health.monitor import Monitor
+from samestep._agent.schedulers import marking
 from samestep._cli.parsing import Parser
 from samestep._coordinator.recording import say
-from samestep._health.config import Config, read_config
-from samestep._health.monitor import Monitor
 from samestep._protocol.health import Action, HealthVerdict
-from samestep._schedulers import marking
 
 
 def add_options(parser: Parser) -> None:

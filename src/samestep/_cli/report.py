@@ -7,13 +7,13 @@ from dataclasses import fields
 from rich.console import Console
 
 from samestep._cli.parsing import Parser, amount, delay, price, write_page
-from samestep._journal.run_directory import RunDirectory
 from samestep._protocol.errors import UsageError
-from samestep._report.page import render_report
-from samestep._report.story import Story
-from samestep._report.summary import add_up, read_story
-from samestep._report.views import show_report
-from samestep._report.worth import Givens
+from samestep._rundir.run_directory import RunDirectory
+from samestep._tools.report.cost_estimate import Givens
+from samestep._tools.report.history import RunHistory
+from samestep._tools.report.page import render_report
+from samestep._tools.report.summary import add_up, read_history
+from samestep._tools.report.views import show_report
 
 _PREFIXES = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18}
 
@@ -45,12 +45,12 @@ def _make_parser() -> Parser:
     return parser
 
 
-def _read_stories(names: list[str]) -> list[Story]:
+def _read_stories(names: list[str]) -> list[RunHistory]:
     runs = [RunDirectory.find(name) for name in names] or [RunDirectory.find(None)]
     paths = [run.path.resolve() for run in runs]
     if twice := next((path for path in paths if paths.count(path) > 1), None):
         raise UsageError(f"{twice} is named twice; name each run once")
-    stories = list(map(read_story, runs))
+    stories = list(map(read_history, runs))
     if len({story.name for story in stories}) < len(stories):
         for story, run in zip(stories, runs, strict=True):
             story.name = str(run.path)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from samestep._agent.cluster.node import run_node
+from samestep._agent.cluster.status_port import ANY_PORT
 from samestep._cli import cluster_settings, run_settings, torchrun_flags
 from samestep._cli.parsing import Parser, count, duration
-from samestep._cluster.node import run_node
-from samestep._journal.run_directory import RunDirectory
-from samestep._live.porter import ANY_PORT
-from samestep._net.addresses import LOOPBACK
 from samestep._protocol.cluster import Address
+from samestep._rundir.run_directory import RunDirectory
+from samestep._transport.addresses import LOOPBACK
 
 
 def _interval(text: str) -> float | str | None:

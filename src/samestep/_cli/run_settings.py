@@ -12,13 +12,13 @@ from argparse import Namespace
 from dataclasses import replace
 from importlib.metadata import version
 
+from samestep._agent.criu import cuda, trial
 from samestep._agent.devices import find_gpus
+from samestep._agent.health.config import read_config
 from samestep._agent.launch import STDERR, STDOUT, AgentSettings, LogSettings
 from samestep._cli import cluster_settings
-from samestep._health.config import read_config
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._protocol.settings import JobSettings
-from samestep._transparent import cuda, trial
 
 _COUNT_DEVICES = "import sys; from torch.distributed.run import determine_local_world_size as n; print(n(sys.argv[1]))"
 

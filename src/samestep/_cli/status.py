@@ -9,14 +9,14 @@ from rich.live import Live
 
 from samestep._cli.parsing import Parser
 from samestep._coordinator.client import ask
-from samestep._journal.log import EventReader
-from samestep._journal.run_directory import RunDirectory
 from samestep._protocol import messages as m
-from samestep._report.last_known import final_status
-from samestep._report.story import Story
-from samestep._report.summary import add_up
-from samestep._report.views import show_status
-from samestep._report.worth import Givens
+from samestep._rundir.event_log import EventReader
+from samestep._rundir.run_directory import RunDirectory
+from samestep._tools.report.cost_estimate import Givens
+from samestep._tools.report.history import RunHistory
+from samestep._tools.report.last_known import final_status
+from samestep._tools.report.summary import add_up
+from samestep._tools.report.views import show_status
 
 _REFRESH_S = 1.0
 
@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
     )
     options = parser.parse_args(arguments)
     run, console = RunDirectory.find(options.run), Console()
-    reader, story = EventReader(run.log), Story()
+    reader, story = EventReader(run.log), RunHistory()
 
     def show(status: m.Status) -> RenderableType:
         if not options.watch:

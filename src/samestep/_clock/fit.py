@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from samestep._protocol.clock import Line
+from samestep._protocol.clock import ClockLine
 
 GUARD_NS = 100  # a pair whose spacing changed by less has always survived
 LEAST_PAIRS = 3
@@ -53,7 +53,7 @@ class Contradiction(Exception):
     """No line passes: a clock has jumped or changed its rate."""
 
 
-def fit(out: Sequence[Pair], back: Sequence[Pair]) -> Line | None:
+def fit(out: Sequence[Pair], back: Sequence[Pair]) -> ClockLine | None:
     """None while the probes leave the drift open."""
     if min(len(out), len(back)) < LEAST_PAIRS:
         return None
@@ -81,4 +81,4 @@ def fit(out: Sequence[Pair], back: Sequence[Pair]) -> Line | None:
     least, most = (s0 + (s1 - s0) * m0 / (m0 - m1) for (s0, m0), (s1, m1) in pairwise(margins) if (m0 < 0) != (m1 < 0))
     offset = (highest(drift) + lowest(drift)) / 2
     bound_ns = max(highest(most) - offset, offset - lowest(least)) + 1
-    return Line(end_ns, zero_ns + round(offset), drift, bound_ns, max(most - drift, drift - least))
+    return ClockLine(end_ns, zero_ns + round(offset), drift, bound_ns, max(most - drift, drift - least))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from samestep._clock.fit import LEAST_PAIRS, Contradiction, Pair, fit
 from samestep._clock.packets import Received, Sent
-from samestep._protocol.clock import Line, Transit
+from samestep._protocol.clock import ClockLine, Transit
 
 FORGOTTEN_NS = 60 * 10**9  # a silent peer's bound widens for this long, and then it has no estimate
 _MOST_PAIRS = 1024
@@ -19,7 +19,7 @@ class Gauge:
         self._queued: dict[bool, deque[tuple[int, int, int]]] = {
             way: deque(maxlen=_MOST_PAIRS) for way in (True, False)
         }
-        self._line: Line | None = None
+        self._line: ClockLine | None = None
 
     def add(self, sent: Sent, received: Received, is_out: bool) -> None:
         ours, theirs = (sent, received) if is_out else (received, sent)
@@ -27,7 +27,7 @@ class Gauge:
         (self._out if is_out else self._back).append(pair)
         self._queued[is_out].append((*pair.first, sent.queued_ns))
 
-    def estimate(self, now_ns: int) -> Line | None:
+    def estimate(self, now_ns: int) -> ClockLine | None:
         for samples in (self._out, self._back):
             while samples and samples[0].first[0] < now_ns - self._window_ns:
                 samples.popleft()

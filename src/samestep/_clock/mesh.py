@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep._clock.tree import Link, follow
-from samestep._protocol.clock import Line
+from samestep._protocol.clock import ClockLine
 
 Floats = NDArray[np.float64]
 _MOST_ROUNDS = 500
@@ -17,7 +17,7 @@ _PASSES = 3
 _LEAST_TRUST = 1e-4
 
 
-def correct(chained: dict[str, Line], links: Sequence[Link], reference: str) -> dict[str, Line]:
+def correct(chained: dict[str, ClockLine], links: Sequence[Link], reference: str) -> dict[str, ClockLine]:
     names = [reference, *(name for name in chained if name != reference)]
     number = {name: index for index, name in enumerate(names)}
     ends, rows = [], []
@@ -41,7 +41,7 @@ def correct(chained: dict[str, Line], links: Sequence[Link], reference: str) -> 
     for name, shift_ns, turn in zip(names[1:], shifts_ns[1:].tolist(), turns[1:].tolist(), strict=True):
         line = chained[name]
         bounds = line.bound_ns + abs(shift_ns) + doubt_ns + 1, line.drift_bound + abs(turn)
-        corrected[name] = Line(line.at_ns, line.offset_ns + round(shift_ns), line.drift + turn, *bounds)
+        corrected[name] = ClockLine(line.at_ns, line.offset_ns + round(shift_ns), line.drift + turn, *bounds)
     return corrected
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from samestep._net import addresses
+from samestep._transport import addresses
 
 _SIOCETHTOOL, _SIOCGHWTSTAMP, _ETHTOOL_GET_TS_INFO = 0x8946, 0x89B1, 0x41
 _TX_ON, _FILTER_ALL = 1, 1

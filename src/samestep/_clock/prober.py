@@ -8,9 +8,9 @@ from samestep._clock.packets import Probe, Sealer
 from samestep._clock.partner import SILENT_S, Partner
 from samestep._clock.stamping import StampedSocket
 from samestep._clock.wall import Wall
-from samestep._net import addresses
 from samestep._protocol.clock import Edge, Sightings
 from samestep._protocol.cluster import Address
+from samestep._transport import addresses
 
 _SILENT_EVERY_S = 0.2  # packets for a dead host wait for ARP, and would fill the socket's buffer
 

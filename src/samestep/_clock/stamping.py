@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from samestep._clock.nic import NicClock
 from samestep._clock.packets import PACKET_BYTES
-from samestep._net import addresses
 from samestep._protocol.cluster import Address
+from samestep._transport import addresses
 
 _SO_TIMESTAMPING = 37
 _SOFTWARE = 1 << 1 | 1 << 3 | 1 << 4  # SOF_TIMESTAMPING_TX_SOFTWARE, RX_SOFTWARE and SOFTWARE

@@ -13,11 +13,11 @@ from samestep._clock.prober import Prober, Tempo
 from samestep._clock.stamping import StampedSocket
 from samestep._clock.survey import survey
 from samestep._clock.wall import Wall
-from samestep._net import addresses, streams
-from samestep._net.streams import PEER_FAULTS, Stream
 from samestep._protocol.clock import Delay, Reading, Sightings
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import SamestepError
+from samestep._transport import addresses, streams
+from samestep._transport.streams import PEER_FAULTS, Stream
 
 TEMPO = Tempo(probe_s=0.02, report_s=0.5, window_s=4.0)
 _PATIENCE_S = 3.0

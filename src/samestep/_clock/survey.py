@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from samestep._clock import mesh, tree
 from samestep._clock.gauge import FORGOTTEN_NS
-from samestep._protocol.clock import Delay, Edge, Line, Reading, Sightings
+from samestep._protocol.clock import ClockLine, Delay, Edge, Reading, Sightings
 
 
 def survey(
@@ -39,7 +39,7 @@ def survey(
     )
 
 
-def _delays(name: str, edge: Edge, lines: Mapping[str, Line]) -> Iterator[Delay]:
+def _delays(name: str, edge: Edge, lines: Mapping[str, ClockLine]) -> Iterator[Delay]:
     shift_ns, bound_ns = 0, edge.line.bound_ns
     if (near := lines.get(name)) and (far := lines.get(edge.peer)):
         # On a path that has never been clear, other paths may know the offset better than its own probes do.
@@ -63,5 +63,5 @@ def rebased(reading: Reading, reference: str) -> Reading:
     now_ns, back = reading.time_ns + base.offset_ns, base.reversed()
     lines = {name: line and tree.follow(back, line) for name, line in reading.lines.items()}
     return Reading(
-        reference, now_ns, lines | {reference: Line(now_ns)}, reading.delays, reading.nic_stamped, reading.is_mesh
+        reference, now_ns, lines | {reference: ClockLine(now_ns)}, reading.delays, reading.nic_stamped, reading.is_mesh
     )

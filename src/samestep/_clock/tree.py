@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samestep._protocol.clock import Line
+from samestep._protocol.clock import ClockLine
 
 STRIDES = 5  # a node probes twice as many peers
 
@@ -13,7 +13,7 @@ STRIDES = 5  # a node probes twice as many peers
 class Link(NamedTuple):
     near: str
     far: str
-    line: Line  # the far clock against the near one
+    line: ClockLine  # the far clock against the near one
 
 
 def neighbours(index: int, count: int) -> set[int]:
@@ -24,22 +24,22 @@ def neighbours(index: int, count: int) -> set[int]:
     return {(index + sign * stride) % count for stride in strides for sign in (1, -1)} - {index}
 
 
-def follow(near: Line, edge: Line) -> Line:
+def follow(near: ClockLine, edge: ClockLine) -> ClockLine:
     """The far clock against the reference's, given the near one's."""
     step = edge.moved_to(near.at_ns + near.offset_ns)
     drift = near.drift + step.drift + near.drift * step.drift
     bounds = near.bound_ns + step.bound_ns, near.drift_bound + step.drift_bound
-    return Line(near.at_ns, near.offset_ns + step.offset_ns, drift, *bounds)
+    return ClockLine(near.at_ns, near.offset_ns + step.offset_ns, drift, *bounds)
 
 
-def chain(links: Sequence[Link], reference: str, now_ns: int) -> dict[str, Line]:
+def chain(links: Sequence[Link], reference: str, now_ns: int) -> dict[str, ClockLine]:
     """Bounds add up along a chain, so the truth lies within the result's if it does within each edge's."""
     edges = defaultdict(list)
     for near, far, line in links:
         edges[near].append((far, line))
         edges[far].append((near, line.reversed()))
-    found: dict[str, Line] = {}
-    offers, queue = {reference: Line(now_ns)}, [(0.0, reference)]
+    found: dict[str, ClockLine] = {}
+    offers, queue = {reference: ClockLine(now_ns)}, [(0.0, reference)]
     while queue:
         if (node := heapq.heappop(queue)[1]) in found:
             continue

@@ -5,12 +5,12 @@ from contextlib import closing
 
 import msgspec
 
-from samestep._journal.run_directory import RunDirectory
-from samestep._net.blocking import Connection, keep_alive
-from samestep._net.frames import HANDSHAKE_TIMEOUT_S, Refused
 from samestep._protocol import messages as m
 from samestep._protocol.clock import AskClock, Reading
 from samestep._protocol.errors import SamestepError
+from samestep._rundir.run_directory import RunDirectory
+from samestep._transport.blocking import Connection, keep_alive
+from samestep._transport.frames import HANDSHAKE_TIMEOUT_S, HandshakeRefused
 
 _DIAL_S = 1.5
 _ANSWERS = m.Answer | Reading
@@ -21,14 +21,14 @@ def ask(run: RunDirectory, request: m.Request | AskClock) -> m.Answer | Reading 
     contact = run.contact()
     if contact is None or not run.is_claimed():
         return None
-    for host in filter(None, contact.door.hosts):
+    for host in filter(None, contact.endpoint.hosts):
         try:
-            sock = socket.create_connection((host, contact.door.port), _DIAL_S)
+            sock = socket.create_connection((host, contact.endpoint.port), _DIAL_S)
         except OSError:
             continue
         try:
             with closing(
-                Connection(sock, contact.secret, _ANSWERS, False, _DIAL_S * 2 if contact.has_heirs else None)
+                Connection(sock, contact.secret, _ANSWERS, False, _DIAL_S * 2 if contact.has_successors else None)
             ) as connection:
                 # A move has the job's own --spare-timeout.
                 sock.settimeout(None if isinstance(request, m.AskMove) else HANDSHAKE_TIMEOUT_S)
@@ -37,11 +37,11 @@ def ask(run: RunDirectory, request: m.Request | AskClock) -> m.Answer | Reading 
                 answer: m.Answer | Reading = connection.receive()
                 return answer
         except TimeoutError:
-            if not contact.has_heirs:
+            if not contact.has_successors:
                 raise SamestepError(
                     f"the job in {run.path} does not answer; is its `samestep run` suspended?"
                 ) from None
-        except (OSError, Refused, msgspec.DecodeError):
+        except (OSError, HandshakeRefused, msgspec.DecodeError):
             pass
         return None  # not on another path: a move must not be asked for twice
     return None

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from samestep._journal.log import EventWriter
 from samestep._protocol.events import AnyEvent
+from samestep._rundir.event_log import EventWriter
 
 
 def say(text: str) -> None:
@@ -17,7 +17,7 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
-class Recorder:
+class EventRecorder:
     def __init__(self, log: EventWriter) -> None:
         self._log = log
         self._held: list[AnyEvent] = []

@@ -9,27 +9,27 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from samestep._coordinator.clocks import Clocks
-from samestep._coordinator.recording import Recorder, say
-from samestep._core.coordinator import Coordinator
-from samestep._core.effects import Broadcast, Drop, Effect, Persist, Record, Reply, Say, Send
-from samestep._net import frames
-from samestep._net.line import Line
-from samestep._net.streams import Stream
+from samestep._coordinator.core.coordinator import Coordinator
+from samestep._coordinator.core.effects import Broadcast, Drop, Effect, Persist, Record, Reply, Say, Send
+from samestep._coordinator.recording import EventRecorder, say
 from samestep._protocol import messages as m
 from samestep._protocol.clock import AskClock, FromClock, ToClock
+from samestep._transport import frames
+from samestep._transport.channel import Channel
+from samestep._transport.streams import Stream
 
-AT_THE_DOOR = m.FromAgent | m.Request | m.AskLeader | m.Attach | m.Rewind | m.Beat | FromClock | AskClock
+AT_THE_ENDPOINT = m.FromAgent | m.Request | m.AskLeader | m.Attach | m.Rewind | m.Ack | FromClock | AskClock
 
 
 @dataclass(eq=False)
 class _Agent:
     name: str  # of its line
-    line: Line = field(default_factory=Line)
+    line: Channel = field(default_factory=Channel)
     node: str | None = None
 
 
 class Server:
-    def __init__(self, core: Coordinator, recorder: Recorder, persist: Callable[[], None]) -> None:
+    def __init__(self, core: Coordinator, recorder: EventRecorder, persist: Callable[[], None]) -> None:
         self.core, self._recorder, self._persist = core, recorder, persist
         self._lines: dict[str, _Agent] = {}
         self._agents: dict[str, _Agent] = {}  # by node
@@ -59,7 +59,7 @@ class Server:
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(self.core.job.roster.pace.pulse_s)
+            await asyncio.sleep(self.core.job.membership.pace.heartbeat_s)
             self._decide(self.core.tick)
 
     async def serve_client(self, stream: Stream, request: m.Request) -> None:
@@ -72,7 +72,7 @@ class Server:
 
     async def serve_agent(self, stream: Stream, attach: m.Attach) -> None:
         if attach.line not in self._lines and not attach.is_new:
-            stream.send(m.Unknown())
+            stream.send(m.UnknownChannel())
             await stream.receive()
             return
         agent = self._lines.setdefault(attach.line, _Agent(attach.line))
@@ -81,9 +81,9 @@ class Server:
         async for message in agent.line.carry(attach.path, stream):
             if self._lines.get(agent.name) is not agent:
                 return
-            if isinstance(message, m.Beat):
-                stream.send(m.Beat(agent.line.received))
-                message = message.pulse
+            if isinstance(message, m.Ack):
+                stream.send(m.Ack(agent.line.received))
+                message = message.heartbeat
             elif isinstance(message, m.Join):
                 agent.node, self._agents[message.id] = message.id, agent
             if agent.node and isinstance(message, m.FromAgent):

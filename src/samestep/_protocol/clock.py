@@ -10,7 +10,7 @@ Mode = Literal["mesh", "pairs", "off"]
 WANDER = 2e-6  # how far two clocks' rates are assumed to part after they were last compared
 
 
-class Line(Struct, frozen=True, gc=False):
+class ClockLine(Struct, frozen=True, gc=False):
     """How far one clock is ahead of another, as a function of the other's time."""
 
     at_ns: int
@@ -25,16 +25,16 @@ class Line(Struct, frozen=True, gc=False):
     def bound_at(self, time_ns: int) -> float:
         return self.bound_ns + (self.drift_bound + WANDER) * abs(time_ns - self.at_ns)
 
-    def moved_to(self, time_ns: int) -> "Line":
-        return Line(time_ns, self.offset_at(time_ns), self.drift, self.bound_at(time_ns), self.drift_bound)
+    def moved_to(self, time_ns: int) -> "ClockLine":
+        return ClockLine(time_ns, self.offset_at(time_ns), self.drift, self.bound_at(time_ns), self.drift_bound)
 
     def other_time(self, time_ns: int) -> int:
         """What the other clock shows when this one shows that."""
         return self.at_ns + round((time_ns - self.offset_ns - self.at_ns) / (1 + self.drift))
 
-    def reversed(self) -> "Line":
+    def reversed(self) -> "ClockLine":
         rate = 1 + self.drift
-        return Line(self.at_ns + self.offset_ns, -self.offset_ns, 1 / rate - 1, self.bound_ns, self.drift_bound)
+        return ClockLine(self.at_ns + self.offset_ns, -self.offset_ns, 1 / rate - 1, self.bound_ns, self.drift_bound)
 
 
 class Transit(Struct, frozen=True, gc=False):
@@ -49,7 +49,7 @@ class Edge(Struct, frozen=True, gc=False):
 
     peer: str
     era: int
-    line: Line
+    line: ClockLine
     out: Transit | None = None
     back: Transit | None = None
 
@@ -79,7 +79,7 @@ class Bearing(Struct, tag=True, gc=False):
 
     era: int
     base: int  # the reference's era
-    line: Line | None  # None on the reference itself
+    line: ClockLine | None  # None on the reference itself
     jams: tuple[Jam, ...] = ()
 
 
@@ -96,7 +96,7 @@ class Reading(Struct, tag=True, frozen=True):
 
     reference: str
     time_ns: int  # on the reference's clock
-    lines: dict[str, Line | None]  # None for a node that no probes tie to the reference
+    lines: dict[str, ClockLine | None]  # None for a node that no probes tie to the reference
     delays: tuple[Delay, ...] = ()
     nic_stamped: tuple[str, ...] = ()
     is_mesh: bool = True
@@ -106,7 +106,7 @@ class AskClock(Struct, tag=True):
     pass
 
 
-class Moment(Struct, frozen=True, gc=False):
+class ClockMoment(Struct, frozen=True, gc=False):
     """A time on the job's base."""
 
     time_ns: int
@@ -120,7 +120,7 @@ class Witnessed(Struct, tag=True, gc=False):
     rank: int
     text: str
     is_symptom: bool
-    moment: Moment
+    moment: ClockMoment
     lag_ns: int
     monotonic_ns: int
 

@@ -3,21 +3,21 @@
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Address = tuple[str, int]
-MOST_HEIRS = 3
+MOST_SUCCESSORS = 3
 _STRIPE_NODES = 4
 
 
 class Ports(Struct, frozen=True):
-    door: int  # the coordinator's, whenever this node leads
-    vaults: int
-    meetings: int
+    endpoint: int  # the coordinator's, whenever this node leads
+    snapshot_stores: int
+    exchange: int
     store: int
 
 
-class Door(Struct, frozen=True):
+class Endpoint(Struct, frozen=True):
     hosts: tuple[str, ...]  # one for each path, or "" where the node has none
     port: int
 
@@ -27,12 +27,12 @@ class Routes(Struct, frozen=True):
 
     host: str  # its own address on the path in use
     is_detour: bool  # that is not the first path
-    meetings: Address
+    exchange: Address
     store: Address
-    holders: tuple[Address, ...] = ()  # the other nodes of its stripe, which hold its shadows
+    holders: tuple[Address, ...] = ()  # the other nodes of its stripe, which hold its backups
 
 
-class Ledger(Struct, frozen=True):
+class JobRecord(Struct, frozen=True):
     """What a coordinator can't learn from the agents."""
 
     placement: tuple[tuple[str, str], ...]  # by group rank: the agent's id and the node's name
@@ -50,7 +50,7 @@ class Ledger(Struct, frozen=True):
 class Leader(Struct, frozen=True):
     job: str  # random, and the same in every term of one start of the job
     term: int
-    door: Door
+    endpoint: Endpoint = field(name="door")
     run_name: str
 
 
@@ -60,7 +60,7 @@ class Lease(Struct, frozen=True):
     leader: Leader
     beat: int = 0
     is_weak: bool = False  # the leader hears less than half of the job, or has left it
-    ledger: Ledger | None = None
+    job_record: JobRecord | None = field(default=None, name="ledger")
     status: int | None = None  # set once the job has ended
 
 
@@ -72,12 +72,12 @@ class Pace:
     hang_timeout_s: float | None = None
 
     @property
-    def pulse_s(self) -> float:
+    def heartbeat_s(self) -> float:
         return max(0.2, self.nodes / 2000)
 
     @property
     def quiet_s(self) -> float:
-        return 1.0 + 2 * self.pulse_s
+        return 1.0 + 2 * self.heartbeat_s
 
     @property
     def clock_round_s(self) -> float:
@@ -86,7 +86,7 @@ class Pace:
     @property
     def silent_s(self) -> float:
         if self.hang_timeout_s is None:
-            return 5.6 + 2 * self.pulse_s
+            return 5.6 + 2 * self.heartbeat_s
         return max(self.hang_timeout_s, self.quiet_s + 1.0)
 
 
@@ -96,6 +96,6 @@ def merge_hosts(now: tuple[str, ...], before: tuple[str, ...]) -> tuple[str, ...
 
 
 def stripe_mates(group: int, nodes: int) -> list[int]:
-    """The nodes that hold a node's shadows. They lie far apart, since neighbours tend to share a rack."""
+    """The nodes that hold a node's backups. They lie far apart, since neighbours tend to share a rack."""
     stripes = max(1, nodes // _STRIPE_NODES)
     return [other for other in range(group % stripes, nodes, stripes) if other != group]

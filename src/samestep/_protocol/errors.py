@@ -2,7 +2,7 @@
 
 
 class SamestepError(RuntimeError):
-    """Something that trying again would not mend."""
+    """Something that trying again would not repair."""
 
 
 class UsageError(SamestepError):

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 FORMAT_VERSION = 1
 
-Rung = Literal["live", "memory", "disk"]
+RecoveryLevel = Literal["live", "memory", "disk"]
 
 
 class Event(Struct, tag_field="event", kw_only=True):
@@ -21,7 +21,7 @@ class RunStarted(Event, tag="started"):
     world_size: int
 
 
-class Seated(Event, tag="seated"):
+class RankAssigned(Event, tag="seated"):
     rank: int
     node: str
     pid: int
@@ -37,7 +37,7 @@ class Incident(Event, tag="incident"):
     cause: str
     ranks: tuple[int, ...]
     step: int
-    recovery: Rung
+    recovery: RecoveryLevel
     pause_s: float
     steps_lost: int
     phases_s: dict[str, float] = {}
@@ -59,7 +59,7 @@ class Notice(Event, tag="notice"):
     text: str
 
 
-class Judged(Event, tag="verdict"):
+class VerdictLogged(Event, tag="verdict"):
     node: str
     action: str
     sign: str
@@ -90,4 +90,6 @@ class RunEnded(Event, tag="ended"):
     reason: str = ""
 
 
-AnyEvent = RunStarted | Seated | Progress | Incident | Inexact | Checkpointed | Notice | Judged | Fault | RunEnded
+AnyEvent = (
+    RunStarted | RankAssigned | Progress | Incident | Inexact | Checkpointed | Notice | VerdictLogged | Fault | RunEnded
+)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 
 class Action(StrEnum):
@@ -34,19 +34,19 @@ class HealthVerdict(Struct, frozen=True):
         return f"node {self.node}: {self.reason} (verdict: {self.action})"
 
 
-class Ailment(Struct, frozen=True):
+class HealthIssue(Struct, frozen=True):
     """A verdict that still holds."""
 
     verdict: HealthVerdict
     workers: tuple[str, ...] | None  # those that it concerns; None for the whole node
 
 
-class CareSettings(Struct, frozen=True, forbid_unknown_fields=True):
+class HealthPolicySettings(Struct, frozen=True, forbid_unknown_fields=True):
     """The `[job]` table of the health file."""
 
     reserved_spares: Annotated[int, Meta(ge=0)] = 0
     moves_per_hour: Annotated[int, Meta(ge=0)] = 10
     slow_ratio: Annotated[float, Meta(gt=1)] = 1.2
     slow_for_s: Annotated[float, Meta(gt=0)] = 30.0
-    mend_twins: bool = True
+    repair_replicas: bool = field(default=True, name="mend_twins")
     one_way_delay_ms: Annotated[float, Meta(gt=0)] = 5.0

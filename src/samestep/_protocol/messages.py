@@ -3,11 +3,11 @@
 from enum import IntEnum, StrEnum
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from samestep._protocol.cluster import Address, Door, Leader, Ports, Routes
-from samestep._protocol.health import Ailment, HealthVerdict
-from samestep._protocol.points import Holdings, Point, Spans, Standing
+from samestep._protocol.cluster import Address, Endpoint, Leader, Ports, Routes
+from samestep._protocol.health import HealthIssue, HealthVerdict
+from samestep._protocol.points import Holdings, Point, Position, Spans
 
 
 class Message(Struct, tag=True, gc=False):
@@ -27,7 +27,7 @@ class Region(StrEnum):
     FINISHED = "finished"
 
 
-class Vitals(Message):
+class Activity(Message):
     region: Region = Region.SETUP
     calls: int = 0  # the number of the marked call that it is in, or of the next
     steps: int = 0
@@ -40,9 +40,10 @@ class Vitals(Message):
 
 
 class Protection(Message):
-    twin_bytes: int
-    shadow_bytes: int
-    memory_bytes: int  # what the vault takes
+    # `status --json` has these two under their stored names.
+    replica_bytes: int = field(name="twin_bytes")
+    backup_bytes: int = field(name="shadow_bytes")
+    memory_bytes: int  # what the snapshot store takes
     settled: bool = False
     gap: str = ""  # what is not protected, and why
 
@@ -51,18 +52,18 @@ class UsesSamestep(Message):
     after_all: bool = True  # False from a script whose Trainer turns out to be one that we can't protect
 
 
-class Broken(Message):
+class CollectiveFailed(Message):
     generation: int
     error: str
     monotonic_ns: int = 0  # when the worker saw it
 
 
 class Checksums(Struct, frozen=True, gc=False):
-    """Of what a worker shares with each set of its twins."""
+    """Of what a worker shares with each set of its replicas."""
 
     sets: tuple[tuple[Spans, tuple[int, ...]], ...]
-    unchecked_steps: int | None  # since it last saw all twins agree
-    is_newcomer: bool = False
+    unchecked_steps: int | None  # since it last saw all replicas agree
+    is_replacement: bool = False
     has_tried: bool = False  # it has run this step's body, and dropped it
 
 
@@ -74,24 +75,24 @@ class Halted(Message):
 
 class Parked(Message):
     generation: int
-    standing: Standing
+    position: Position
     checksums: Checksums | None = None
 
 
-class Objected(Message):
-    """A vote showed that twins differ, so the call was not committed."""
+class ReplicasDiffer(Message):
+    """A vote showed that replicas differ, so the call was not committed."""
 
     call: int
 
 
-class Worked(Message):
+class StepTimed(Message):
     role: int  # the same on ranks that have the same parameters and collectives
     work_s: float
     step_s: float
 
 
 class Prepared(Message):
-    """A replacement has run the set-up and its rehearsals."""
+    """A replacement has run the set-up and its warm-up."""
 
 
 class Restored(Message):
@@ -103,7 +104,7 @@ class Running(Message):
     generation: int
 
 
-class AtEdge(Message):
+class AtBoundary(Message):
     call: int
     paused: bool  # for a move, and not only at a gate
 
@@ -112,7 +113,7 @@ class Spilled(Message):
     holdings: Holdings
 
 
-class Snapshotted(Message):
+class CheckpointStaged(Message):
     point: Point | None  # None if there was no room
     steps: int
 
@@ -136,7 +137,7 @@ class WantsMove(Message):
     pass
 
 
-class Remark(Message):
+class WorkerNotice(Message):
     text: str
     inexact: bool = False  # it belongs in the record of the incident that seated this worker
 
@@ -144,40 +145,40 @@ class Remark(Message):
 # Under --transparent. An answer has its order's ticket.
 
 
-class Tally(Struct, frozen=True, gc=False):
+class CollectiveCount(Struct, frozen=True, gc=False):
     channel: str
     ranks: Spans
     count: int  # of the collectives issued on it
 
 
-class Tallied(Message):
-    counts: tuple[Tally, ...]
+class CollectivesCounted(Message):
+    counts: tuple[CollectiveCount, ...]
 
 
-class Complied(Message):
+class Acknowledged(Message):
     ticket: int | None  # None: the script has ended
     steps: int
 
 
-class Balked(Message):
+class Declined(Message):
     ticket: int | None
     reason: str
 
 
-class Receptive(Message):
+class ReadyForDump(Message):
     """An empty cell waits there for a dump."""
 
     port: int
 
 
-class Revived(Message):
+class ProcessRestored(Message):
     copied_bytes: int
     copy_s: float
 
 
 Report = (
-    Protection | UsesSamestep | Broken | Parked | Prepared | Restored | Running | AtEdge | Spilled | Snapshotted
-    | Finished | Raised | WantsMove | Remark | Objected | Worked | Tallied | Complied | Balked | Receptive | Revived
+    Protection | UsesSamestep | CollectiveFailed | Parked | Prepared | Restored | Running | AtBoundary | Spilled | CheckpointStaged
+    | Finished | Raised | WantsMove | WorkerNotice | ReplicasDiffer | StepTimed | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored
     | Halted
 )  # fmt: skip
 
@@ -193,14 +194,14 @@ class Abort(Message):
     """Every rank has heard of the halt, so none will take an aborted NCCL kernel's garbage for a result."""
 
 
-class Verdict(Message):
+class CommitDecision(Message):
     committed: bool
 
 
 class Donor(Struct, frozen=True):
     rank: int
     address: Address
-    is_live: bool  # else that is its agent's address, for its vault
+    is_live: bool  # else that is its agent's address, for its snapshot store
 
 
 class Resume(Message):
@@ -210,8 +211,8 @@ class Resume(Message):
     donors: tuple[Donor, ...]
 
 
-class Mend(Message):
-    """Copy what each set of twins shares from that donor."""
+class Repair(Message):
+    """Copy what each set of replicas shares from that donor."""
 
     donors: tuple[tuple[Spans, Donor], ...]
 
@@ -222,18 +223,18 @@ class Go(Message):
     policy: int
 
 
-class Errand(IntEnum):
+class StepRequest(IntEnum):
     PAUSE = 1
-    SNAPSHOT = 2
+    CHECKPOINT = 2
 
 
-class Wish(Message):
-    """To rank 0, whose next vote tells all ranks to run the errand at the entry of the next step."""
+class Propose(Message):
+    """To rank 0, whose next vote tells all ranks to run the step request at the entry of the next step."""
 
-    errand: Errand
+    step_request: StepRequest
 
 
-class Gate(Message):
+class HoldAtStep(Message):
     """Hold before this step. Drills use it to place their faults."""
 
     step: int | None
@@ -251,7 +252,7 @@ class Release(Message):
     """Every rank has finished the script."""
 
 
-class Dismiss(Message):
+class Terminate(Message):
     signal: int  # 0: leave without running the script's handlers
 
 
@@ -262,10 +263,10 @@ class Hold(Message):
     """Issue collectives only to reach these targets and the earlier ones, then let all finish."""
 
     ticket: int
-    targets: tuple[Tally, ...]
+    targets: tuple[CollectiveCount, ...]
 
 
-class Unplug(Message):
+class Disconnect(Message):
     ticket: int
 
 
@@ -275,13 +276,13 @@ class Dump(Message):
     takes_store: bool  # the job's store moves too, so its keys go along
 
 
-class Thaw(Message):
+class Reconnect(Message):
     generation: int
 
 
 Order = (
-    Halt | Abort | Verdict | Resume | Mend | Go | Wish | Gate | Unpause | Spill | Release | Dismiss
-    | Hold | Unplug | Dump | Thaw
+    Halt | Abort | CommitDecision | Resume | Repair | Go | Propose | HoldAtStep | Unpause | Spill | Release | Terminate
+    | Hold | Disconnect | Dump | Reconnect
 )  # fmt: skip
 
 
@@ -319,7 +320,7 @@ class Warmed(Message):
     pass
 
 
-class Packed(Message):
+class Dumpable(Message):
     """To its cell: a worker is ready to be dumped."""
 
 
@@ -332,20 +333,20 @@ class Forked(Message):
     pid: int
 
 
-class Post(Message):
+class PostAddress(Message):
     generation: int
     key: str
     value: bytes
 
 
-class Fetch(Message):
+class FetchAddresses(Message):
     """Answered once every key has been posted."""
 
     generation: int
     keys: tuple[str, ...]
 
 
-class Fetched(Message):
+class AddressesFetched(Message):
     values: tuple[bytes, ...]
 
 
@@ -356,11 +357,11 @@ class Reroute(Message):
 class Start(StrEnum):
     FIRST = "first"
     FROM_TOP = "from the top"  # a replacement while the job is still in its set-up
-    FROM_VAULT = "from the vault"
+    FROM_SNAPSHOT = "from the snapshot store"
     FROM_DUMP = "from a dump"  # under --transparent
 
 
-class Seating(Message):
+class Assignment(Message):
     rank: int
     world_size: int
     node_size: int
@@ -376,28 +377,28 @@ class Seating(Message):
     muted_log: str
     entropy: int
     routes: Routes
-    vault: tuple[str, ...]
+    snapshot_store: tuple[str, ...]
     numa_binding: str | None
     line_pipe: str = ""  # where the agent takes stamped copies of what the script prints
 
 
-FromWorker = Report | Vitals | Hello | Imports | Warmed | Forked | Packed
-ToWorker = Order | Seating | Imports | StartGpu | Fork | Reroute
+FromWorker = Report | Activity | Hello | Imports | Warmed | Forked | Dumpable
+ToWorker = Order | Assignment | Imports | StartGpu | Fork | Reroute
 
 
 # Between an agent and the coordinator.
 
 
-class Tenant(Struct, frozen=True):
+class WorkerInfo(Struct, frozen=True):
     worker: str
     pid: int | None
     start: Start
     running_in: int | None  # the generation, or None if it has been halted since
 
 
-class SeatReport(Struct, frozen=True):
+class RankReport(Struct, frozen=True):
     holdings: Holdings
-    tenant: Tenant | None = None
+    worker_info: WorkerInfo | None = None
     leaving: tuple[str, ...] = ()
 
 
@@ -420,8 +421,8 @@ class Join(Message):
     is_transparent: bool = False
     checkpoint_step: int | None = None  # of the newest in its run directory
     is_fresh: bool = True  # it has never been in a job that had started
-    group: int | None = None  # whose vaults it has
-    seats: tuple[SeatReport, ...] = ()
+    group: int | None = None  # whose snapshot stores it has
+    rank_slots: tuple[RankReport, ...] = ()
     released: bool = False
 
 
@@ -436,7 +437,7 @@ class Outage(Message):
 
 
 class Health(Message):
-    ailments: tuple[Ailment, ...] = ()
+    issues: tuple[HealthIssue, ...] = ()
     free_gpus: int | None = None  # sound ones; None on a node with no GPU
     fresh: tuple[HealthVerdict, ...] = ()  # for the event log
     blind_spots: tuple[str, ...] = ()  # sources that can't be read
@@ -469,15 +470,15 @@ class Exited(Message):
     dying_s: float = 0.0  # how long before this its exit began
 
 
-class Sign(Struct, frozen=True, gc=False):
+class WorkerActivity(Struct, frozen=True, gc=False):
     worker: str
-    vitals: Vitals
+    activity: Activity
     silent_s: float
     stopped: bool
 
 
-class Pulse(Message):
-    signs: tuple[Sign, ...]
+class Heartbeat(Message):
+    signs: tuple[WorkerActivity, ...]
     hosts: tuple[str, ...] = ()  # its address on each path, or "" where that is down
 
 
@@ -513,7 +514,7 @@ class Loaded(Message):
 
 
 FromAgent = (
-    Join | Ready | Outage | Adopted | Started | SpareSeen | Exited | Pulse | Relayed | Signalled | Saved | Loaded
+    Join | Ready | Outage | Adopted | Started | SpareSeen | Exited | Heartbeat | Relayed | Signalled | Saved | Loaded
     | Health | Imports | Recalled
 )  # fmt: skip
 
@@ -525,14 +526,14 @@ class Layout(Message):
     attempt: int
     entropy: int
     is_resumed: bool
-    heirs: tuple[Door, ...]  # who saves the step if the coordinator is lost and no election can be held
+    successors: tuple[Endpoint, ...]  # who saves the step if the coordinator is lost and no election can be held
     group: int | None = None
     routes: Routes | None = None
     is_placed: bool = False  # false while the group is still being moved here
 
 
 class Adopt(Message):
-    """Fill a group's vaults: from its old node if that is among `sites`, else from its shadows."""
+    """Fill a group's snapshot stores: from its old node if that is among `sites`, else from its backups."""
 
     generation: int
     group: int
@@ -540,7 +541,7 @@ class Adopt(Message):
 
 
 class Forget(Message):
-    """The job goes back in time, so the shadows held for other nodes are wrong."""
+    """The job goes back in time, so the backups held for other nodes are wrong."""
 
     generation: int
 
@@ -556,7 +557,7 @@ class Kill(Message):
     worker: str
 
 
-class Shun(Message):
+class AvoidGpu(Message):
     """The worker's GPU is a last resort from here on."""
 
     worker: str
@@ -572,7 +573,7 @@ class Save(Message):
     point: Point
     committed: int
     steps: int
-    from_snapshot: bool
+    is_background: bool
     generation: int
     sites: tuple[Address, ...]  # by group
 
@@ -594,7 +595,7 @@ class Shutdown(Message):
 
 
 ToAgent = (
-    Recalled | Layout | Adopt | Forget | Imports | Launch | Kill | Shun | Tell | Save | Load | NewAttempt | Shutdown
+    Recalled | Layout | Adopt | Forget | Imports | Launch | Kill | AvoidGpu | Tell | Save | Load | NewAttempt | Shutdown
 )
 
 
@@ -621,7 +622,7 @@ class AskLeader(Message):
     pass
 
 
-class Led(Message):
+class LeaderInfo(Message):
     leader: Leader | None  # None while the node asked has no coordinator itself
 
 
@@ -637,12 +638,12 @@ class Rewind(Message):
     sent: int
 
 
-class Beat(Message):
+class Ack(Message):
     received: int
-    pulse: Pulse | None = None
+    heartbeat: Heartbeat | None = None
 
 
-class Unknown(Message):
+class UnknownChannel(Message):
     """The coordinator has given up on this line."""
 
 
@@ -691,5 +692,5 @@ class Outcome(Message):
     text: str
 
 
-Request = AskStatus | AskMove | Gate
+Request = AskStatus | AskMove | HoldAtStep
 Answer = Status | Outcome

@@ -32,11 +32,11 @@ class Policy(IntFlag):
     """What the ranks have learned about the script. Bits are set by a vote and never cleared."""
 
     SETTLED = 1  # no more lazy state is being built, so a step may be dropped and done again
-    TWINS_DIFFER = 2  # ranks that the layout calls twins were seen to differ, so everything has a shadow
+    REPLICAS_DIFFER = 2  # ranks that the layout calls replicas were seen to differ, so everything has a backup
     UNDO = 4  # a step changes weights before its last collective, so it commits at its end
 
 
-Spans = tuple[tuple[int, int, int], ...]  # ranks as ranges: thousands of twins are three numbers
+Spans = tuple[tuple[int, int, int], ...]  # ranks as ranges: thousands of replicas are three numbers
 
 
 @lru_cache(64)
@@ -55,16 +55,16 @@ def ranks_in(spans: Spans) -> Iterator[int]:
 
 
 class Resumable(Struct, frozen=True, gc=False):
-    """A point that a rank's vault can start a replacement from."""
+    """A point that a rank's snapshot store can start a replacement from."""
 
     point: Point
     steps: int
     function: str
-    twin_sets: tuple[Spans, ...] = ()  # it needs one donor from each
+    replica_sets: tuple[Spans, ...] = ()  # it needs one donor from each
 
 
 class Holdings(Struct, frozen=True, gc=False):
-    """What a rank's vault holds."""
+    """What a rank's snapshot store holds."""
 
     committed: int = -1  # the last call that the rank knew to have committed
     steps: int = 0  # steps done once that call has returned
@@ -73,7 +73,7 @@ class Holdings(Struct, frozen=True, gc=False):
     whole_after: tuple[int, ...] = ()  # it has every tensor as it stood after each of these calls
 
 
-class Standing(Struct, frozen=True, gc=False):
+class Position(Struct, frozen=True, gc=False):
     """Where a live worker has stopped for a recovery."""
 
     at: Point

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from samestep._protocol.clock import Mode
-from samestep._protocol.health import CareSettings
+from samestep._protocol.health import HealthPolicySettings
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class JobSettings:
     is_transparent: bool = False
     page: tuple[str, int] | None = None  # where the status page listens
     gate_step: int | None = None
-    care: CareSettings = CareSettings()  # noqa: RUF009 (it is immutable)
+    care: HealthPolicySettings = HealthPolicySettings()  # noqa: RUF009 (it is immutable)
     settle_s: float = 3.0  # between a health verdict and its move
     clock_mode: Mode = "mesh"
     clock_reference: str | None = None  # a node's name

@@ -11,12 +11,12 @@ from typing import Any, ParamSpec, TypeVar
 
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.messages import Start
-from samestep._state.registry import Registry
-from samestep._vault.trail import Counters
+from samestep._snapshots.replay_log import Counters
 from samestep._worker import runtime
 from samestep._worker.loop import Loop
 from samestep._worker.marked import Marked
 from samestep._worker.session import Session
+from samestep._worker.state.registry import Registry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -120,10 +120,10 @@ def attach(**state: Any) -> Job:
         job = Job(None)
     elif worker.has_native_groups:
         raise SamestepError("samestep was imported after init_process_group(); import it at the top of the script")
-    elif worker.member().session:
+    elif worker.client().session:
         raise SamestepError("samestep.attach() was called twice; attach everything in one call")
     else:
-        job = Job(Session(worker.member(), registry))
+        job = Job(Session(worker.client(), registry))
     if folder := os.environ.get("SAMESTEP_DIGESTS"):
         atexit.register(_write_digest, Path(folder), registry, job, os.getpid())
     return job
@@ -132,7 +132,7 @@ def attach(**state: Any) -> Job:
 def is_replacement() -> bool:
     """Whether the script is running from its top for other than this rank's first time."""
     worker = runtime.current
-    return worker is not None and (worker.seating.start != Start.FIRST or worker.seating.is_rerun)
+    return worker is not None and (worker.assignment.start != Start.FIRST or worker.assignment.is_rerun)
 
 
 def _write_digest(folder: Path, registry: Registry, job: Job, pid: int) -> None:

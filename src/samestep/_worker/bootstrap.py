@@ -13,10 +13,11 @@ from types import ModuleType
 from zipfile import is_zipfile
 
 from samestep._import_hooks import after_import, wants_integrations
+from samestep._integrations import titan
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.phrases import name_error
-from samestep._worker import console, runtime, spare, stamps, titan
+from samestep._worker import console, runtime, spare, stamps
 from samestep._worker.control import Control, flush_files, leave
 
 _OURS = (str(Path(__file__).parent.parent), "<frozen runpy>")
@@ -26,30 +27,32 @@ def main() -> None:
     contact = json.loads(os.environ.pop("SAMESTEP_AGENT"))
     sys.argv = sys.argv[1:]  # the script's, since a library that a spare imports may read them
     try:
-        connection, name, seating = spare.await_seating(tuple(contact["address"]), contact["secret"], contact["name"])
+        connection, name, assignment = spare.await_assignment(
+            tuple(contact["address"]), contact["secret"], contact["name"]
+        )
     except OSError:
         os._exit(0)  # the job is over
-    os.environ.update(seating.environment)
+    os.environ.update(assignment.environment)
     if spare.has_started_gpu_blindly():
         os.execve(
             sys.executable, sys.orig_argv, {**os.environ, "SAMESTEP_AGENT": json.dumps({**contact, "name": name})}
         )
-    for fd, path in ((1, seating.stdout), (2, seating.stderr)):
+    for fd, path in ((1, assignment.stdout), (2, assignment.stderr)):
         if path:
             console.redirect(fd, path)
-    stamps.copy_lines(seating.line_pipe, seating.rank)
-    worker = runtime.current = runtime.Runtime(seating, Control(connection, seating.routes), contact["secret"])
+    stamps.copy_lines(assignment.line_pipe, assignment.rank)
+    worker = runtime.current = runtime.Runtime(assignment, Control(connection, assignment.routes), contact["secret"])
     worker.install()
     if wants_integrations():
         after_import("torchtitan.distributed.utils", titan.watch_for_trainer)
     try:
         try:
-            run_script(seating)
+            run_script(assignment)
         except SystemExit as exiting:
             if exiting.code not in (0, None):
                 raise
-        if worker.started_member and not worker.is_forked_child:
-            worker.started_member.finish()
+        if worker.started_client and not worker.is_forked_child:
+            worker.started_client.finish()
     except BaseException as error:
         if worker.uses_samestep and not (worker.is_forked_child or worker.control.dismissed):
             _report_and_wait(worker, error)
@@ -59,13 +62,13 @@ def main() -> None:
         sys.exit(1)
 
 
-def run_script(seating: m.Seating) -> None:
-    target = seating.command[0]
-    sys.argv = list(seating.command)
+def run_script(assignment: m.Assignment) -> None:
+    target = assignment.command[0]
+    sys.argv = list(assignment.command)
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module)["__builtins__"] = builtins
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
-    if seating.is_module:
+    if assignment.is_module:
         sys.path.insert(0, os.getcwd())
         run_as_main(target)
     elif os.path.isdir(target) or is_zipfile(target):
@@ -86,11 +89,11 @@ def without_our_frames(error: BaseException) -> BaseException:
 
 
 def _report_and_wait(worker: runtime.Runtime, error: BaseException) -> None:
-    """A bug strikes all ranks at once, so each leaves its state in its vault before it goes."""
-    raised_ns, member = stamps.of_error(error), worker.started_member
-    if member:
-        member.spill_before_leaving()
-    committed = member.progress.committed if member else -1
+    """A bug strikes all ranks at once, so each leaves its state in its snapshot store before it goes."""
+    raised_ns, client = stamps.of_error(error), worker.started_client
+    if client:
+        client.spill_before_leaving()
+    committed = client.progress.committed if client else -1
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) else 1
         text = f"the script exited with {error.code!r}"
@@ -103,8 +106,8 @@ def _report_and_wait(worker: runtime.Runtime, error: BaseException) -> None:
             report = m.Raised("misuse", f"TypeError: {error}", committed)
         else:
             report = m.Raised("bug", f"raised {name_error(error)}"[:300], committed, text)
-    if worker.seating.stderr or worker.seating.start != m.Start.FIRST:
-        with open(worker.seating.stderr or worker.seating.muted_log, "a") as log:
+    if worker.assignment.stderr or worker.assignment.start != m.Start.FIRST:
+        with open(worker.assignment.stderr or worker.assignment.muted_log, "a") as log:
             log.write(text)
     flush_files()
     report.monotonic_ns = raised_ns

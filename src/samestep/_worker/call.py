@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from samestep._groups.ops import Op
-from samestep._groups.traffic import Dropped, Mode, is_inside_model
+from samestep._compat.parallelism import is_zero
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import Phase, Point, Policy
-from samestep._state import variables
-from samestep._state.arguments import Arguments
-from samestep._state.freezing import try_freeze
-from samestep._state.tensors import dtype_name
-from samestep._state.wrappers import is_zero
-from samestep._vault.trail import Called, Committing, Entered, Moment, Returned
-from samestep._worker import ballots, stamps, vote
-from samestep._worker.ballots import FIRST_CALLS
+from samestep._snapshots.replay_log import Called, Committing, Entered, Moment, Returned
+from samestep._snapshots.serialization import try_serialize
+from samestep._snapshots.tensors import dtype_name
+from samestep._worker import commit, stamps
+from samestep._worker.collectives import vote
+from samestep._worker.collectives.dispatcher import Dropped, Mode, is_inside_model
+from samestep._worker.collectives.ops import Op
+from samestep._worker.commit import FIRST_CALLS
 from samestep._worker.marked import Marked
-from samestep._worker.replies import GAP_BYTES, LESSON_BYTES
+from samestep._worker.recorded_results import GAP_BYTES, RECORDED_STEP_BYTES
+from samestep._worker.state import variables
+from samestep._worker.state.arguments import Arguments
 from samestep._worker.updates import Updates
 
 if TYPE_CHECKING:
@@ -35,8 +36,8 @@ PROTECTED_RESULT_BYTES = 256 << 20
 class Call:
     def __init__(self, session: "Session", marked: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.session, self.marked = session, marked
-        self.progress, self.member, self.traffic = session.progress, session.member, session.traffic
-        self.registry, self.keeper = session.registry, session.keeper
+        self.progress, self.client, self.dispatcher = session.progress, session.client, session.dispatcher
+        self.registry, self.writer = session.registry, session.writer
         self.arguments = Arguments(marked.name, args, kwargs, session.attached_ids)
         self.frame: FrameType | None = None
         self.tail: Tail | None = None  # set in a replacement that finishes the lost worker's call
@@ -45,7 +46,7 @@ class Call:
     def run(self, is_resumed: bool = False) -> Any:
         session, progress = self.session, self.progress
         session.close_gap(None)
-        session.rehearsals.catch_up(self)
+        session.warm_up.catch_up(self)
         if self.registry.wrappers.uses_join():
             raise SamestepError("samestep can't protect DDP's join(); give every rank the same number of batches")
         calls = progress.counters.calls
@@ -54,13 +55,13 @@ class Call:
         self.registry.scan_if_grown()
         self.registry.wrappers.reshard()
         self.point = progress.at = Point(calls, Phase.ENTRY)
-        self.traffic.reach(self.point)
+        self.dispatcher.reach(self.point)
         progress.function, progress.ran_out, progress.dirty = self.marked.name, False, False
         moment, self._own = session.capture()
         self._entered = Entered(self.marked.name, self.arguments.fingerprint, moment)
         self._enter(is_resumed)
         if session.replacement:
-            session.replacement.check_twin_state()
+            session.replacement.check_replica_state()
         try:
             while True:
                 self._await_clear_way()
@@ -82,36 +83,36 @@ class Call:
         is_rare = earlier < FIRST_CALLS or 2 * earlier < progress.counters.steps_done
         self._is_whole = self.commits_at_end if is_step else is_rare
         progress.region = m.Region.FIRST_STEPS if self.is_logged else m.Region.STEP if is_step else m.Region.PROTECTED
-        self.keeper.enter(self.point, self._entered, self._own, self._is_whole, is_resumed)
+        self.writer.enter(self.point, self._entered, self._own, self._is_whole, is_resumed)
 
     def _await_clear_way(self) -> None:
         progress = self.progress
         while True:
-            self.keeper.mirror_entry()
+            self.writer.mirror_entry()
             if self.marked.is_step:
-                if m.Errand.SNAPSHOT in progress.errands:
-                    progress.errands.discard(m.Errand.SNAPSHOT)
-                    self.keeper.snapshot(self._entered, self._own, self.member.seating.rank)
-                self.member.hold_at_edge()
-            if not self.member.fabric.is_cut:
+                if m.StepRequest.CHECKPOINT in progress.step_requests:
+                    progress.step_requests.discard(m.StepRequest.CHECKPOINT)
+                    self.writer.stage_checkpoint(self._entered, self._own, self.client.assignment.rank)
+                self.client.hold_at_boundary()
+            if not self.client.pool.is_cut:
                 return
-            self.member.recover()
-            self.traffic.settle()
+            self.client.recover()
+            self.dispatcher.settle()
             # Another policy means that it missed the result of the last vote.
-            if self.session.audit.take_mended() or progress.policy != self._policy:
+            if self.session.audit.take_repaired() or progress.policy != self._policy:
                 self._enter(is_resumed=False)
-                self.keeper.report()
+                self.writer.report()
 
     def _try(self) -> Any:
-        session, traffic = self.session, self.traffic
-        started, generation = time.monotonic(), self.member.fabric.generation
-        self.updates = Updates(self.registry, traffic, look_closely=self.is_logged)
+        session, dispatcher = self.session, self.dispatcher
+        started, generation = time.monotonic(), self.client.pool.generation
+        self.updates = Updates(self.registry, dispatcher, look_closely=self.is_logged)
         self.progress.dirty = self.is_logged
-        traffic.mode = Mode.LOGGED if self.is_logged else Mode.DROPPABLE
-        traffic.drop_at_once = not self.marked.is_step
+        dispatcher.mode = Mode.LOGGED if self.is_logged else Mode.DROPPABLE
+        dispatcher.drop_at_once = not self.marked.is_step
         if self.is_logged:
-            self.member.recorder.restart(LESSON_BYTES, is_lesson=True)
-            self._lesson = session.rehearsals.begin_lesson(self)
+            self.client.recorder.restart(RECORDED_STEP_BYTES, is_recorded_step=True)
+            self._recorded_step = session.warm_up.begin_recorded_step(self)
         elif self.marked.is_step:
             session.workload.begin_step()
         try:
@@ -122,13 +123,13 @@ class Call:
             stamps.of_error(error)
             if isinstance(error, Exception) and self._is_poisoned():
                 # Made-up values can trip anything, so this is part of the failure.
-                self.member.await_device()
+                self.client.await_device()
                 self._is_clean = self.registry.wrappers.clean_after_exception()
                 raise Dropped from None
             self._note_raise(error)
             raise
         self.finish(result)
-        if self.marked.is_step and not self.is_logged and generation == self.member.fabric.generation:
+        if self.marked.is_step and not self.is_logged and generation == self.client.pool.generation:
             self.progress.longest_step_s = max(self.progress.longest_step_s, time.monotonic() - started)
         return result
 
@@ -138,28 +139,28 @@ class Call:
             return self.marked.body(*self.arguments.args, **self.arguments.kwargs)
         finally:
             self.session.call = self.frame = None
-            self.traffic.inputs_stand_still = False
+            self.dispatcher.inputs_stand_still = False
 
     def _is_poisoned(self) -> bool:
-        return self.member.fabric.is_cut and not self.has_committed and not self.is_logged
+        return self.client.pool.is_cut and not self.has_committed and not self.is_logged
 
     def _roll_back(self) -> None:
-        self.member.await_device()  # the dropped try's kernels may still be writing, on any stream
-        self.traffic.settle()
-        self.traffic.mode = Mode.LOGGED
+        self.client.await_device()  # the dropped try's kernels may still be writing, on any stream
+        self.dispatcher.settle()
+        self.dispatcher.mode = Mode.LOGGED
         changed = bool(self.updates.begun and self.commits_at_end) or self.updates.weights_changed()
-        shelf = self.keeper.undo_shelf(self.point)
+        shelf = self.writer.undo_shelf(self.point)
         if changed and not (self._is_whole and shelf):
             self.progress.dirty = True
-            self.member.resign("could not undo a step that had changed its weights")
+            self.client.resign("could not undo a step that had changed its weights")
         if self._own.large and shelf is None:
-            self.member.resign("had no copy to undo a step from")
+            self.client.resign("had no copy to undo a step from")
         self.registry.wrappers.reshard()
         self.registry.restore_all(self._entered.moment.own, shelf, self.registry.units if self._is_whole else {})
         self.arguments.restore()
         self.progress.dirty = False
         if not self._is_clean:
-            self.member.resign("could not leave a failed step cleanly")
+            self.client.resign("could not leave a failed step cleanly")
 
     def _note_raise(self, error: BaseException) -> None:
         """The script may catch this and go on, so the call counts, and a replacement must raise it too."""
@@ -167,17 +168,19 @@ class Call:
         self.progress.dirty |= not self.has_committed and (bool(self.updates.begun) or self.updates.weights_changed())
         if self.has_committed:
             counters.steps_done += self.marked.counts
-        self.traffic.abandon_open()
-        self.traffic.forget()  # a replacement would not repeat what this call issued
+        self.dispatcher.abandon_open()
+        self.dispatcher.forget()  # a replacement would not repeat what this call issued
         counters.calls += 1
         moment, _ = self.session.capture()
-        frozen = try_freeze(error, STEP_RESULT_BYTES)
-        self.session.trail.events.append(Returned(*self._heading(moment), self.marked.is_step, frozen, raised=True))
+        frozen = try_serialize(error, STEP_RESULT_BYTES)
+        self.session.replay_log.events.append(
+            Returned(*self._heading(moment), self.marked.is_step, frozen, raised=True)
+        )
 
     def close(self) -> None:
-        self.traffic.mode, self.traffic.drop_at_once = Mode.LOGGED, False
-        self.traffic.listener = self.member.recorder.listen
-        self.member.recorder.restart(GAP_BYTES)
+        self.dispatcher.mode, self.dispatcher.drop_at_once = Mode.LOGGED, False
+        self.dispatcher.listener = self.client.recorder.listen
+        self.client.recorder.restart(GAP_BYTES)
         self.progress.region, self.progress.function = m.Region.BETWEEN, ""
         self.progress.in_tail_of_step = False
         self.progress.ticks += 1
@@ -199,11 +202,11 @@ class Call:
             self._commit_before_update()
         if self.has_committed:
             self.progress.dirty = not is_zero(optimizer) or len(updates.begun) < self.progress.counters.updates
-            self.traffic.inputs_stand_still = is_zero(optimizer)
+            self.dispatcher.inputs_stand_still = is_zero(optimizer)
             if updates.is_tangled:
-                self.traffic.forget()
+                self.dispatcher.forget()
         if self.tail:
-            self.tail.hide_twin_gradients()
+            self.tail.hide_replica_gradients()
 
     def after_update(self, optimizer: Any) -> None:
         updates = self.updates
@@ -211,19 +214,19 @@ class Call:
         if updates.depth:
             return
         updates.end(optimizer)
-        self.traffic.inputs_stand_still = False
+        self.dispatcher.inputs_stand_still = False
         if self.has_committed:
             self.progress.dirty = len(updates.begun) < self.progress.counters.updates
         if self.tail:
-            self.tail.show_twin_gradients()
+            self.tail.show_replica_gradients()
 
     def _hear_in_tail(self, op: Op) -> None:
-        if self.traffic.inputs_stand_still:
+        if self.dispatcher.inputs_stand_still:
             return
         if self.updates.depth or is_inside_model():
             # More training after the commit. A replacement could not do its part, and our weights are in between.
             self.updates.is_tangled = self.progress.dirty = True
-            self.traffic.forget()
+            self.dispatcher.forget()
         elif self.tail:
             self.tail.check(op.inputs, "a collective after the update")
 
@@ -234,44 +237,46 @@ class Call:
         self._await_results()
         moment, own = self.session.capture()
         carried = variables.take(variables.frames_below(self.frame), self.arguments.holds)
-        event = Committing(*self._heading(moment), try_freeze(vars(carried), STEP_RESULT_BYTES))
-        self.keeper.commit(event, own, at_end=False, weights_changed=self.updates.changed_early)
+        event = Committing(*self._heading(moment), try_serialize(vars(carried), STEP_RESULT_BYTES))
+        self.writer.commit(event, own, at_end=False, weights_changed=self.updates.changed_early)
         self._vote(event, at_end=False)
 
     def _await_results(self) -> None:
-        self.traffic.stopwatch.stop()
-        self.member.await_device()
-        self.traffic.settle()
+        self.dispatcher.stopwatch.stop()
+        self.client.await_device()
+        self.dispatcher.settle()
         if self._is_poisoned():
             raise Dropped
 
     def finish(self, result: Any) -> None:
         progress, is_step = self.progress, self.marked.is_step
         if self.has_committed:
-            self.traffic.settle()
+            self.dispatcher.settle()
         else:
             self._await_results()
         changes = self._counters_after()
         moment, own = self.session.capture(**changes)
         limit = STEP_RESULT_BYTES if is_step else PROTECTED_RESULT_BYTES
-        frozen = try_freeze(result, limit, self.session.rehearsals.refer_to_attached)
-        event = Returned(*self._heading(moment), is_step, frozen or try_freeze(result, limit, _hollow), bool(frozen))
+        frozen = try_serialize(result, limit, self.session.warm_up.refer_to_attached)
+        event = Returned(*self._heading(moment), is_step, frozen or try_serialize(result, limit, _hollow), bool(frozen))
         was_committed = self.has_committed
         if not was_committed:
             if self.is_logged:
-                self.session.rehearsals.end_lesson(self._lesson, self.member.recorder.restart(None), moment.counters)
+                self.session.warm_up.end_recorded_step(
+                    self._recorded_step, self.client.recorder.restart(None), moment.counters
+                )
             changed = bool(self.updates.begun) or self.updates.weights_changed()
-            self.keeper.commit(event, own, at_end=True, weights_changed=changed)
+            self.writer.commit(event, own, at_end=True, weights_changed=changed)
             self._vote(event, at_end=True)
         progress.in_tail_of_step = progress.dirty = False
         self.session.adopt(moment)
-        self.session.trail.events.append(event)
+        self.session.replay_log.events.append(event)
         if was_committed:
-            self.keeper.leave(event, own, event.is_exact)
+            self.writer.leave(event, own, event.is_exact)
         progress.at = Point(progress.committed, Phase.RETURN)
-        self.traffic.reach(progress.at)
-        self.keeper.report_if_changed()
-        self.session.warn_of_long_trail()
+        self.dispatcher.reach(progress.at)
+        self.writer.report_if_changed()
+        self.session.warn_of_long_replay_log()
 
     def _counters_after(self) -> dict[str, Any]:
         counters, name, begun = self.progress.counters, self.marked.name, self.updates.begun
@@ -295,35 +300,35 @@ class Call:
         return changes
 
     def _vote(self, event: Called, at_end: bool) -> None:
-        member, ballot = self.member, ballots.fill(self.session, self.marked, event.moment.counters, at_end)
+        client, ballot = self.client, commit.fill(self.session, self.marked, event.moment.counters, at_end)
         while True:
-            self.keeper.secure_commit()
+            self.writer.secure_commit()
             if self._is_poisoned():
                 raise Dropped
-            if member.fabric.is_cut:
-                member.recover()
-                self.traffic.settle()
+            if client.pool.is_cut:
+                client.recover()
+                self.dispatcher.settle()
                 continue
-            tally = vote.cast(self.traffic, self.session.vote_lane, ballot)
+            tally = vote.cast(self.dispatcher, self.session.vote_spec, ballot)
             if tally is None:
-                if member.await_verdict():
+                if client.await_verdict():
                     break
-            elif tally.call != ballot.call * member.seating.world_size:
-                member.await_halt()
-            elif self.is_logged or not self.session.audit.objects_to(tally) or member.await_verdict():
+            elif tally.call != ballot.call * client.assignment.world_size:
+                client.await_halt()
+            elif self.is_logged or not self.session.audit.objects_to(tally) or client.await_verdict():
                 break
         self.pass_commit()
         if tally:
-            ballots.apply(self.session, ballot, tally)
+            commit.apply(self.session, ballot, tally)
 
     def pass_commit(self) -> None:
-        progress, traffic = self.progress, self.traffic
+        progress, dispatcher = self.progress, self.dispatcher
         self.has_committed = True
         progress.counters.committed, progress.counters.commits = progress.counters.calls, progress.counters.commits + 1
         progress.at, progress.in_tail_of_step = Point(progress.committed, Phase.COMMIT), self.marked.counts
-        traffic.forget()
-        traffic.reach(progress.at)
-        traffic.mode, traffic.listener = Mode.LOGGED, self._hear_in_tail
+        dispatcher.forget()
+        dispatcher.reach(progress.at)
+        dispatcher.mode, dispatcher.listener = Mode.LOGGED, self._hear_in_tail
 
 
 def _hollow(obj: object) -> object | None:

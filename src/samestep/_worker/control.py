@@ -12,10 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from samestep._net.blocking import Connection
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Routes
-from samestep._vault import lifeline
+from samestep._transport import liveness_lock
+from samestep._transport.blocking import Connection
 
 HEARTBEAT_S = 0.2
 
@@ -39,13 +39,13 @@ class Control:
         self._connection = connection
         self._inbox: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         self._soon: queue.SimpleQueue[m.FromWorker] = queue.SimpleQueue()
-        self.vitals: Callable[[], m.Vitals] = m.Vitals
+        self.activity: Callable[[], m.Activity] = m.Activity
         self.on_halt: Callable[[int], None] = lambda generation: None
         self.on_abort: Callable[[], None] = lambda: None
         self.on_heartbeat: Callable[[], None] = lambda: None
         self.halted_by = -1
         self.gate: int | None = None
-        self.wishes: set[m.Errand] = set()
+        self.proposals: set[m.StepRequest] = set()
         self.dismissed = False
         threading.Thread(target=self._listen, name="samestep-control", daemon=True).start()
 
@@ -59,12 +59,12 @@ class Control:
 
     def next_order(self) -> m.Order:
         order = self._inbox.get()
-        if isinstance(order, m.Dismiss):
+        if isinstance(order, m.Terminate):
             leave(1)  # the script's handler has run, and chose not to exit
         return order
 
     def _listen(self) -> None:
-        self._lifeline = lifeline.hold()  # before the first heartbeat, at which the agent looks for it
+        self._liveness_lock = liveness_lock.hold()  # before the first heartbeat, at which the agent looks for it
         poller, beat_at = select.poll(), 0.0
         poller.register(self._connection.socket, select.POLLIN)
         try:
@@ -74,7 +74,7 @@ class Control:
                     while not self._soon.empty():
                         self.send(self._soon.get())
                     self.on_heartbeat()
-                    self.send(self.vitals())
+                    self.send(self.activity())
                 if poller.poll(max(0.0, beat_at - time.monotonic()) * 1000):
                     self._obey(self._connection.receive())
         except OSError:
@@ -82,24 +82,24 @@ class Control:
 
     def _obey(self, order: m.ToWorker) -> None:
         match order:
-            case m.Seating() | m.Imports() | m.StartGpu() | m.Fork():
+            case m.Assignment() | m.Imports() | m.StartGpu() | m.Fork():
                 return
             case m.Reroute():
                 self.routes = order.routes
                 return
             case m.Halt():
-                self.wishes.clear()
+                self.proposals.clear()
                 self.halted_by = order.generation
                 self.on_halt(order.generation)
             case m.Abort():
                 self.on_abort()
                 return
-            case m.Wish():
-                self.wishes.add(order.errand)
+            case m.Propose():
+                self.proposals.add(order.step_request)
                 return
-            case m.Gate():
+            case m.HoldAtStep():
                 self.gate = order.step
-            case m.Dismiss():
+            case m.Terminate():
                 self.dismissed = True
                 if not order.signal:
                     leave(0)

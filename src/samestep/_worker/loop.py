@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Self
 
-from samestep._groups.ops import Op
 from samestep._protocol.errors import SamestepError
-from samestep._state import rng, variables
-from samestep._state.freezing import freeze, thaw, try_freeze
-from samestep._vault.trail import Advanced, Ended, Fetched, Moment, Replied
-from samestep._worker.replies import GAP_BYTES, Answers
+from samestep._snapshots.replay_log import Advanced, Ended, Fetched, Moment, RecordedResult
+from samestep._snapshots.serialization import deserialize, serialize, try_serialize
+from samestep._worker.collectives.ops import Op
+from samestep._worker.recorded_results import GAP_BYTES, Answers
 from samestep._worker.session import Session
-from samestep._worker.sources import Source, describe_item, length_of
+from samestep._worker.state import rng, variables
+from samestep._worker.state.sources import Source, describe_item, length_of
 
 _VARIABLE_BYTES = 1 << 20
 _GET_ITER = dis.opmap["GET_ITER"]
@@ -25,7 +25,7 @@ class Loop:
     def __init__(self, session: Session, iterable: Iterable[Any], caller: FrameType) -> None:
         self._session, self._iterable = session, iterable
         self._code: CodeType = caller.f_code
-        self._site = caller.f_code.co_name  # not the line: a run may resume after its script has been mended
+        self._site = caller.f_code.co_name  # not the line: a run may resume after its script has been repaired
         self._line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         self._source = Source(iterable, self._line)
         self._plain: Iterator[Any] | None = None
@@ -84,19 +84,19 @@ class Loop:
             self._start, _ = session.capture()
             self._opened = source.open()
         event = Advanced(self._number, self._site, source.index)
-        if session.trail.begin_iteration(self._number):
+        if session.replay_log.begin_iteration(self._number):
             event.moment, _ = session.capture()
             event.start, event.source, event.place = self._start, self._opened, source.place()
             event.fetched = self._fetched
             if source.index:  # the loop may end here, and the code after it may use its last loss
                 event.variables = self._take_variables()
-        session.trail.events.append(event)
-        if event.moment and session.traffic.is_quiet_since(session.progress.at):
-            session.keeper.pass_loop_head(event)
+        session.replay_log.events.append(event)
+        if event.moment and session.dispatcher.is_quiet_since(session.progress.at):
+            session.writer.pass_loop_head(event)
         return self._fetch(event)
 
     def _fetch(self, event: Advanced) -> Any:
-        recorder = self._session.member.recorder
+        recorder = self._session.client.recorder
         random_states, recorded = self._random_states(), recorder.count()
         try:
             item = self._source.take()
@@ -106,13 +106,13 @@ class Loop:
             raise
         self._note_fetch(random_states, recorder.since(recorded))
         event.item = describe_item(item)
-        self._session.trail.amend(event)
+        self._session.replay_log.amend(event)
         return item
 
     def _random_states(self) -> bytes:
-        return freeze(rng.capture()) if self._source.may_look_ahead else b""
+        return serialize(rng.capture()) if self._source.may_look_ahead else b""
 
-    def _note_fetch(self, random_states: bytes, replies: list[Replied]) -> None:
+    def _note_fetch(self, random_states: bytes, replies: list[RecordedResult]) -> None:
         if random_states:  # those of the first fetch are in the loop's start
             first = self._fetched[0] if self._fetched else Fetched(b"", replies)
             self._fetched = [first, Fetched(random_states, replies)]
@@ -121,20 +121,20 @@ class Loop:
         """A replacement skips a loop that has ended, so it is given the small variables that the loop set."""
         assert self._number is not None
         session, self._has_ended = self._session, True
-        session.member.recorder.restart(GAP_BYTES)
-        if session.trail.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
-            session.trail.events.append(Ended(self._site, session.capture()[0], self._take_variables()))
+        session.client.recorder.restart(GAP_BYTES)
+        if session.replay_log.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
+            session.replay_log.events.append(Ended(self._site, session.capture()[0], self._take_variables()))
 
     def _take_variables(self) -> bytes | None:
         carried = variables.Carried()
         if frame := self._frame():
             rebound = {n: v for n, v in frame.f_locals.items() if self._variables_before.get(n, self) is not v}
             carried.frames = [{name: tree for name, value in rebound.items() if (tree := carried.take_whole(value))}]
-        return try_freeze(vars(carried), _VARIABLE_BYTES)
+        return try_serialize(vars(carried), _VARIABLE_BYTES)
 
     def _put_variables(self, frozen: bytes | None, only_unbound: bool) -> None:
         if frozen and (frame := self._frame()):
-            carried, bound = variables.Carried(**thaw(frozen)), frame.f_locals if only_unbound else {}
+            carried, bound = variables.Carried(**deserialize(frozen)), frame.f_locals if only_unbound else {}
             carried.frames = [{name: trees[name] for name in trees.keys() - bound.keys()} for trees in carried.frames]
             variables.put([frame], carried)
 
@@ -160,20 +160,20 @@ class Loop:
         return self._source.take_again(event.item)
 
     def _seek(self, event: Advanced, start: Moment) -> None:
-        traffic = self._session.traffic
+        dispatcher = self._session.dispatcher
         self._start, self._opened = start, event.source
         self._session.restore(start)  # iter(loader) draws its seeds from the generators as they stood then
-        answer, traffic.answer = traffic.answer, Op.fake
+        answer, dispatcher.answer = dispatcher.answer, Op.fake
         self._fetched = event.fetched
 
         def prepare_fetch(left: int) -> None:
             # The collectives of the fetches in between were not kept. The first one's have the right form.
-            traffic.answer = Answers(event.fetched[left == 1].replies)
+            dispatcher.answer = Answers(event.fetched[left == 1].replies)
             if left == 1:
-                rng.restore(thaw(event.fetched[1].random_states))
+                rng.restore(deserialize(event.fetched[1].random_states))
 
         self._source.seek(event.source, event.index, event.place, prepare_fetch if event.fetched else None)
-        traffic.answer = answer
+        dispatcher.answer = answer
 
     def _frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe()

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from samestep._protocol.messages import Errand, Region
+from samestep._protocol.messages import Region, StepRequest
 from samestep._protocol.points import START, Point, Policy
-from samestep._vault.trail import Counters
+from samestep._snapshots.replay_log import Counters
 
 
 @dataclass
-class Progress:
+class RankProgress:
     counters: Counters = field(default_factory=Counters)
     at: Point = START
     policy: Policy = Policy(0)  # noqa: RUF009 (it is immutable)
@@ -19,7 +19,7 @@ class Progress:
     dirty: bool = False  # the weights are between two commits
     ran_out: bool = False
     survey_due: bool = False
-    errands: set[Errand] = field(default_factory=set)
+    step_requests: set[StepRequest] = field(default_factory=set)
     ticks: int = 0
     longest_step_s: float = 0.0
 
@@ -32,5 +32,5 @@ class Progress:
         return self.counters.steps_done + self.in_tail_of_step
 
     @property
-    def trusts_twins(self) -> bool:
-        return self.policy & (Policy.SETTLED | Policy.TWINS_DIFFER) == Policy.SETTLED
+    def trusts_replicas(self) -> bool:
+        return self.policy & (Policy.SETTLED | Policy.REPLICAS_DIFFER) == Policy.SETTLED

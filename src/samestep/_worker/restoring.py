@@ -1,4 +1,4 @@
-"""Brings a replacement's weights and optimizer state from its own vault and from its twins."""
+"""Brings a replacement's weights and optimizer state from its own snapshot store and from its replicas."""
 
 import time
 from collections import defaultdict
@@ -10,51 +10,52 @@ from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import MOST_DONORS
-from samestep._shadows.remote import Site
-from samestep._state import tensors, transfer
-from samestep._state.bulk import Unit
-from samestep._state.slots import Shelf
-from samestep._vault.vault import MarkLabel, TensorRecord
+from samestep._snapshots import tensors
+from samestep._snapshots.backups.remote import Site
+from samestep._snapshots.slots import Shelf
+from samestep._snapshots.store import SnapshotLabel, TensorRecord
+from samestep._worker.state import transfer
+from samestep._worker.state.bulk import Unit, fill_units
 
 
 @dataclass
 class Restorer:
     secret: str
-    label: MarkLabel
+    label: SnapshotLabel
     shelf: Shelf
     copied_bytes: int = 0
     copy_s: float = 0.0
 
-    def twin_held(self, units: dict[str, Unit]) -> list[Unit]:
-        return [unit for unit in units.values() if unit.twins in self.label.twin_sets]
+    def replica_held(self, units: dict[str, Unit]) -> list[Unit]:
+        return [unit for unit in units.values() if unit.replicas in self.label.replica_sets]
 
     def install(self, units: dict[str, Unit], resume: m.Resume) -> dict[str, int]:
         """Returns each tensor's checksum. Raises OSError if a donor fails."""
-        started, from_twins = time.monotonic(), self.twin_held(units)
-        own = {name: unit for name, unit in units.items() if unit.twins not in self.label.twin_sets}
+        started, from_replicas = time.monotonic(), self.replica_held(units)
+        own = {name: unit for name, unit in units.items() if unit.replicas not in self.label.replica_sets}
         if differing := (own.keys() - self.shelf.units.keys()) | (self.shelf.units.keys() - units.keys()):
             raise SamestepError(
                 f"the saved state is from another model: only one of them has {min(differing)}; use the same model"
             )
         shares: dict[m.Donor, list[Unit]] = defaultdict(list)
         loads: dict[m.Donor, int] = defaultdict(int)
-        donors = {twins: self._choose_donors(twins, resume) for twins in self.label.twin_sets}
-        for unit in from_twins:
-            donor = min(donors[unit.twins], key=loads.__getitem__)
+        donors = {replicas: self._choose_donors(replicas, resume) for replicas in self.label.replica_sets}
+        for unit in from_replicas:
+            donor = min(donors[unit.replicas], key=loads.__getitem__)
             shares[donor].append(unit)
             loads[donor] += tensors.local(unit.param).nbytes
-        accelerator.synchronize()  # a rehearsal's kernels may still be writing, on any stream
+        accelerator.synchronize()  # a warm-up's kernels may still be writing, on any stream
         with ThreadPoolExecutor(MOST_DONORS, initializer=accelerator.thread_initializer()) as pool:
             copies = [pool.submit(self._fetch, donor, share, resume) for donor, share in shares.items()]
-            records = self.shelf.fill_units(own)
+            records = fill_units(self.shelf, own)
             for copy in copies:
                 records |= copy.result()
         self.copy_s += time.monotonic() - started
         self.copied_bytes += sum(record.nbytes for record in records.values())
         return {name: record.checksum for name, record in records.items()}
 
-    def _choose_donors(self, twins: tuple[int, ...], resume: m.Resume) -> list[m.Donor]:
-        able = [donor for donor in resume.donors if donor.rank in twins]
+    def _choose_donors(self, replicas: tuple[int, ...], resume: m.Resume) -> list[m.Donor]:
+        able = [donor for donor in resume.donors if donor.rank in replicas]
         live = [donor for donor in able if donor.is_live]
         return live or able
 
@@ -62,7 +63,7 @@ class Restorer:
         if donor.is_live:
             return transfer.fetch(donor.address, self.secret, units)
         with closing(Site(donor.address, self.secret, resume.generation)) as site:
-            found = site.vault(donor.rank).find_whole_slot(resume.committed)
+            found = site.snapshot_store(donor.rank).find_whole_slot(resume.committed)
             if found is None:
                 raise OSError(f"rank {donor.rank}'s copy of the weights is gone")
-            return Shelf([found]).fill_units({unit.name: unit for unit in units})
+            return fill_units(Shelf([found]), {unit.name: unit for unit in units})

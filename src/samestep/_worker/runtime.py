@@ -12,15 +12,15 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from samestep._compat import probe
 from samestep._import_hooks import after_import, mentions_samestep, mentions_trainer, wants_integrations
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
-from samestep._worker import torch_support
 from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
 
 if TYPE_CHECKING:
-    from samestep._worker.member import Member
+    from samestep._worker.recovery_client import RecoveryClient
 
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
@@ -32,14 +32,14 @@ def is_installed(path: str) -> bool:
 
 
 class Runtime:
-    def __init__(self, seating: m.Seating, control: Control, secret: str) -> None:
-        self.seating, self.control, self.secret = seating, control, secret
-        self.console = Console(seating.muted_log)
-        self.uses_samestep = seating.uses_samestep
+    def __init__(self, assignment: m.Assignment, control: Control, secret: str) -> None:
+        self.assignment, self.control, self.secret = assignment, control, secret
+        self.console = Console(assignment.muted_log)
+        self.uses_samestep = assignment.uses_samestep
         self.has_native_groups = False
         self.expects_trainer = self._has_declined = False
         self.is_forked_child = False
-        self.started_member: Member | None = None
+        self.started_client: RecoveryClient | None = None
         self._environment = dict(os.environ)
         self._reported: set[str] = set()
         self._torch_refusal = ""
@@ -47,31 +47,31 @@ class Runtime:
     def install(self) -> None:
         os.register_at_fork(after_in_child=self._after_fork)
         # Every process of a rank starts from the same seeds, so a set-up that never seeds still repeats itself.
-        random.seed(self.seating.entropy)
-        after_import("numpy.random", lambda module: module.seed(self.seating.entropy % 2**32))
+        random.seed(self.assignment.entropy)
+        after_import("numpy.random", lambda module: module.seed(self.assignment.entropy % 2**32))
         after_import("torch", self._on_torch)
         if wants_integrations():
             _watch_for_trainers()
-        if self.seating.start != m.Start.FIRST:
+        if self.assignment.start != m.Start.FIRST:
             self.console.mute()
 
-    def member(self) -> "Member":
-        if self.started_member is None:
+    def client(self) -> "RecoveryClient":
+        if self.started_client is None:
             self.uses_samestep = True
             self._check_torch()
-            from samestep._worker.member import Member
+            from samestep._worker.recovery_client import RecoveryClient
 
             self.control.send(m.UsesSamestep())
-            self.started_member = Member(self)
-            self.started_member.join()
-        return self.started_member
+            self.started_client = RecoveryClient(self)
+            self.started_client.join()
+        return self.started_client
 
     def _check_torch(self) -> None:
         release = import_module("torch").__version__
         if self._torch_refusal:
             raise SamestepError(self._torch_refusal)
-        if not torch_support.is_tested(release):
-            self.control.send(m.Remark(torch_support.describe_untested(release)))
+        if not probe.is_tested(release):
+            self.control.send(m.WorkerNotice(probe.describe_untested(release)))
 
     def decline(self) -> None:
         """For a Trainer that we can't protect. If it is not too late, the script keeps torch's own groups."""
@@ -79,17 +79,18 @@ class Runtime:
         self.control.send(m.UsesSamestep(after_all=False))
 
     def _on_torch(self, torch: Any) -> None:
-        torch.manual_seed(self.seating.entropy)
-        if self.seating.numa_binding:
-            _bind_to_numa_node(self.seating.numa_binding)
-        self._torch_refusal = torch_support.why_refused(torch.__version__)
+        torch.manual_seed(self.assignment.entropy)
+        if self.assignment.numa_binding:
+            _bind_to_numa_node(self.assignment.numa_binding)
+        self._torch_refusal = probe.why_refused(torch.__version__)
         if self._torch_refusal:
             return  # a script that does not use samestep can still run
-        from samestep._state import loaders, wrappers
+        from samestep._compat import parallelism
+        from samestep._worker.state import loaders
 
-        wrappers.track_ddp()
+        parallelism.track_ddp()
         loaders.track()
-        loaders.on_inexact = lambda text: self.control.send(m.Remark(text, inexact=True))
+        loaders.on_inexact = lambda text: self.control.send(m.WorkerNotice(text, inexact=True))
         after_import("torchdata.stateful_dataloader.stateful_dataloader", loaders.track_stateful)
         c10d = torch.distributed.distributed_c10d
         native = c10d._new_process_group_helper
@@ -98,7 +99,7 @@ class Runtime:
             is_expected = self.uses_samestep or self.expects_trainer or script_mentions_samestep()
             is_expected = is_expected or _script_mentions(mentions_trainer)
             if "samestep._worker.api" in sys.modules or (not self._has_declined and is_expected):
-                c10d._new_process_group_helper = self.member().install_groups(native)
+                c10d._new_process_group_helper = self.client().install_groups(native)
             else:
                 self.has_native_groups, c10d._new_process_group_helper = True, native
             return c10d._new_process_group_helper(*args, **kwargs)
@@ -109,7 +110,7 @@ class Runtime:
 
     def report_imports(self, attached: bool) -> None:
         """Tells the agent what spares should import. The script's own modules may read the rank, so not those."""
-        if self.seating.rank and self.seating.start == m.Start.FIRST and not attached:
+        if self.assignment.rank and self.assignment.start == m.Start.FIRST and not attached:
             return
         names = [
             name
@@ -141,7 +142,7 @@ class Runtime:
 
 def _watch_for_trainers() -> None:
     def hook(integration: str, function: str) -> Callable[[Any], None]:
-        return lambda module: getattr(import_module(f"samestep._worker.{integration}"), function)(module)
+        return lambda module: getattr(import_module(f"samestep._integrations.{integration}"), function)(module)
 
     after_import("transformers.training_args", hook("huggingface", "watch_arguments"))
     after_import("transformers.trainer", hook("huggingface", "watch_trainer"))

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from samestep._net.blocking import Connection
+from samestep._integrations import titan
 from samestep._protocol import messages as m
-from samestep._worker import titan, warming
+from samestep._transport.blocking import Connection
+from samestep._worker import preloading
 from samestep._worker.console import Console
 
 _RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK"})
@@ -29,11 +30,11 @@ class _NeedsRank(BaseException):
     pass
 
 
-def await_seating(address: tuple[str, int], secret: str, name: str) -> tuple[Connection, str, m.Seating]:
+def await_assignment(address: tuple[str, int], secret: str, name: str) -> tuple[Connection, str, m.Assignment]:
     connection = _introduce(address, secret, name)
     while True:
         match message := connection.receive():
-            case m.Seating():
+            case m.Assignment():
                 return connection, name, message
             case m.Imports():
                 _warm(message)
@@ -48,7 +49,7 @@ def await_seating(address: tuple[str, int], secret: str, name: str) -> tuple[Con
                     connection.close()
                     connection, name = _introduce(address, secret, message.worker), message.worker
                     if not select.select([connection.socket], [], [], _CALM_S)[0]:
-                        warming.touch_heap()
+                        preloading.touch_heap()
 
 
 def _introduce(address: tuple[str, int], secret: str, name: str) -> Connection:
@@ -87,7 +88,7 @@ def _warm(imports: m.Imports) -> None:
             if name not in sys.modules:
                 with suppress(Exception, SystemExit, _NeedsRank):  # the script will import it itself
                     importlib.import_module(name)
-        warming.fill_compiler_tables()
+        preloading.fill_compiler_tables()
         if imports.attached and sys.argv[0] == "torchtitan.train":
             with suppress(Exception, SystemExit, _NeedsRank):
                 titan.parse_ahead()

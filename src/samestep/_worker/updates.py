@@ -6,10 +6,10 @@ job changes over to committing at the step's end, with a copy to undo from.
 
 from typing import Any
 
-from samestep._groups.traffic import Traffic
-from samestep._state import tensors
-from samestep._state.registry import Registry
-from samestep._state.wrappers import is_zero
+from samestep._compat.parallelism import is_zero
+from samestep._snapshots import tensors
+from samestep._worker.collectives.dispatcher import Dispatcher
+from samestep._worker.state.registry import Registry
 
 
 def _gradient_marks(optimizer: Any) -> list[Any]:
@@ -18,8 +18,8 @@ def _gradient_marks(optimizer: Any) -> list[Any]:
 
 
 class Updates:
-    def __init__(self, registry: Registry, traffic: Traffic, look_closely: bool) -> None:
-        self._registry, self._traffic = registry, traffic
+    def __init__(self, registry: Registry, dispatcher: Dispatcher, look_closely: bool) -> None:
+        self._registry, self._dispatcher = registry, dispatcher
         self._versions = registry.versions()
         # Writes through `.data` leave the version alone. Only the first steps can afford to look for those.
         self._digest = self._weights_digest() if look_closely else None
@@ -49,16 +49,18 @@ class Updates:
             self._gradients = {id(other): _gradient_marks(other) for other in others}
             if self._digest is not None:
                 self.is_tangled |= any(entry.tensor.is_sparse for entry in registry.gradients(registry.units.values()))
-        elif self._traffic.issued != self._issued or self._gradients.get(id(optimizer)) != _gradient_marks(optimizer):
+        elif self._dispatcher.issued != self._issued or self._gradients.get(id(optimizer)) != _gradient_marks(
+            optimizer
+        ):
             self.is_tangled = True
         self.is_tangled |= has_closure
         self.begun.append(optimizer)
-        self._issued = self._traffic.issued
+        self._issued = self._dispatcher.issued
 
     def end(self, optimizer: Any) -> None:
         # ZeRO's broadcasts only spread finished weights, and can be repeated.
-        self.is_tangled |= self._traffic.issued != self._issued and not is_zero(optimizer)
-        self._issued = self._traffic.issued
+        self.is_tangled |= self._dispatcher.issued != self._issued and not is_zero(optimizer)
+        self._issued = self._dispatcher.issued
 
     def needs_undo(self) -> bool:
         if not self.begun:

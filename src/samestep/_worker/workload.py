@@ -18,8 +18,8 @@ _REPORTS_PER_S = 200  # from all ranks together
 
 class Workload:
     def __init__(self, session: "Session") -> None:
-        self._session, self._stopwatch = session, session.traffic.stopwatch
-        self._window_s = max(_LEAST_WINDOW_S, session.member.seating.world_size / _REPORTS_PER_S)
+        self._session, self._stopwatch = session, session.dispatcher.stopwatch
+        self._window_s = max(_LEAST_WINDOW_S, session.client.assignment.world_size / _REPORTS_PER_S)
         self._began_at = self._reported_at = 0.0
         self.begun_call = -1
         self._steps: list[tuple[float, int, float]] = []  # work, pattern of collectives, time to the commit
@@ -41,5 +41,5 @@ class Workload:
             work, patterns, whole = zip(*self._steps, strict=True)
             shapes = " ".join(f"{name}{tuple(unit.param.shape)}" for name, unit in self._session.registry.units.items())
             role = zlib.crc32(shapes.encode(), mode(patterns))
-            self._session.control.send(m.Worked(role, median(work), median(whole)))
+            self._session.control.send(m.StepTimed(role, median(work), median(whole)))
             self._steps, self._reported_at = [], now

@@ -1,0 +1,74 @@
+"""Carries a dump from the old cell to the new one."""
+
+import socket
+from contextlib import closing, suppress
+
+import msgspec
+
+from samestep._agent.criu.criu import IMAGES, clear_images
+from samestep._agent.criu.shared_memory import Files
+from samestep._protocol.cluster import Address
+from samestep._protocol.errors import SamestepError
+from samestep._transport.blocking import Connection
+from samestep._transport.frames import HandshakeRefused
+
+_DIAL_S, _SILENCE_S = 10.0, 60.0
+_CHUNK_BYTES = 1 << 20
+
+
+class Manifest(msgspec.Struct):
+    pid: int
+    pipes: list[int]  # their inodes
+    cuda_pids: list[int]
+    gpus: list[str]
+    shared_memory: Files
+    sizes: dict[str, int] = {}  # of the files that follow
+
+
+class Shipment:
+    def __init__(self, address: Address, secret: str) -> None:
+        self._address, self._secret = address, secret
+        self._connection: Connection | None = None
+        self.is_called_off = False
+
+    def send(self, manifest: Manifest) -> None:
+        manifest.sizes = {path.name: path.stat().st_size for path in IMAGES.iterdir()}
+        with closing(Connection.open(self._address, self._secret, None, _DIAL_S)) as self._connection:
+            if self.is_called_off:
+                raise SamestepError("the move was called off")
+            self._connection.socket.settimeout(_SILENCE_S)
+            self._connection.send(manifest)
+            for name in manifest.sizes:
+                with (IMAGES / name).open("rb") as file:
+                    self._connection.socket.sendfile(file)
+                (IMAGES / name).unlink()
+
+    def call_off(self) -> None:
+        """The job must not wait for a spare that has gone silent."""
+        self.is_called_off = True
+        if self._connection:
+            self._connection.interrupt()
+
+
+def accept(listener: socket.socket, secret: str) -> Connection:
+    with listener:
+        while True:
+            caller = listener.accept()[0]
+            with suppress(OSError, HandshakeRefused):  # a stranger
+                return Connection(caller, secret, Manifest, is_server=True)
+
+
+def receive(connection: Connection) -> Manifest:
+    clear_images()
+    with closing(connection):
+        connection.socket.settimeout(_SILENCE_S)
+        manifest: Manifest = connection.receive()
+        chunk = memoryview(bytearray(_CHUNK_BYTES))
+        for name, size in manifest.sizes.items():
+            if "/" in name:
+                raise SamestepError(f"the dump names a file outside its folder, {name!r}")
+            with (IMAGES / name).open("xb") as file:
+                for at in range(0, size, _CHUNK_BYTES):
+                    connection.read_into(chunk[: size - at])
+                    file.write(chunk[: size - at])
+    return manifest

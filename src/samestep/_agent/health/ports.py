@@ -1,0 +1,68 @@
+"""InfiniBand and Ethernet ports, from sysfs."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from samestep._agent.health.readings import Port, Unreadable
+
+_INFINIBAND_ERRORS = ("symbol_error", "port_rcv_errors", "link_error_recovery", "local_link_integrity_errors")
+_ETHERNET_ERRORS = ("rx_crc_errors", "rx_frame_errors", "tx_carrier_errors")  # of the wire, not of a full queue
+_IFF_UP = 1
+_ARPHRD_ETHER = 1
+
+
+def read_ports(sysfs: str) -> list[Port]:
+    """`sysfs` is /sys or a copy of it, of its class/ or of its class/infiniband/."""
+    root = Path(sysfs)
+    try:
+        classes = root / "class" if any(entry.name == "class" for entry in root.iterdir()) else root
+        adapters = classes / "infiniband" if classes != root or (root / "infiniband").is_dir() else root
+        return [*_infiniband(adapters), *_ethernet(classes / "net")]
+    except OSError as error:
+        raise Unreadable(f"network ports ({error.filename}: {error.strerror})") from None
+
+
+def _text(path: Path) -> str:
+    """Drivers refuse to read what a port doesn't support."""
+    try:
+        return " ".join(re.sub(rb"[^\s!-~]", b"", path.read_bytes()).decode().split())
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    return int(text, 16 if "x" in text else 10) if re.fullmatch(r"0x[0-9a-f]+|\d+", text := _text(path)) else None
+
+
+def _counters(folder: Path, names: tuple[str, ...]) -> dict[str, int]:
+    return {name: count for name in names if (count := _number(folder / name)) is not None}
+
+
+def _infiniband(adapters: Path) -> Iterator[Port]:
+    for port in sorted(adapters.glob("*/ports/*")):
+        if state := _text(port / "state"):
+            physical = _text(port / "phys_state")
+            yield Port(
+                name=f"{port.parent.parent.name}/{port.name}",
+                is_up="ACTIVE" in state and (not physical or "LinkUp" in physical),
+                state=f"state {state}, phys_state {physical}, rate {_text(port / 'rate')}",
+                flaps=_number(port / "counters" / "link_downed"),
+                errors=_counters(port / "counters", _INFINIBAND_ERRORS),
+            )
+
+
+def _ethernet(interfaces: Path) -> Iterator[Port]:
+    for interface in sorted(interfaces.glob("*")):
+        # Virtual ones come and go with containers. The coordinator sees their outages for itself.
+        if "/devices/virtual/" in str(interface.resolve()) or _number(interface / "type") not in (None, _ARPHRD_ETHER):
+            continue
+        state, flags = _text(interface / "operstate"), _number(interface / "flags")
+        if state and (flags is None or flags & _IFF_UP):
+            yield Port(
+                name=interface.name,
+                is_up=state in ("up", "unknown"),
+                state=f"operstate {state}",
+                flaps=_number(interface / "carrier_down_count"),
+                errors=_counters(interface / "statistics", _ETHERNET_ERRORS),
+            )

@@ -1,0 +1,51 @@
+"""What each Xid calls for, after NVIDIA's catalogue."""
+
+import re
+from collections.abc import Mapping
+
+from samestep._agent.health.readings import LogEntry
+from samestep._protocol.health import Action
+
+_MEANINGS = {
+    Action.LEAVE: {
+        46: "the GPU stopped processing", 48: "double-bit ECC error", 62: "micro-controller halt",
+        64: "row remapping failed", 79: "the GPU has fallen off the bus", 95: "uncontained memory error",
+        109: "context switch timeout", 110: "security fault", 119: "GSP timeout", 120: "GSP error",
+        136: "link training failed", 140: "unrecovered ECC error", 143: "GPU initialization error",
+        155: "NVLink error", 156: "resource retirement", 158: "fatal timeout",
+    },
+    Action.MOVE: {63: "a row was remapped", 74: "NVLink error", 92: "high rate of single-bit ECC errors"},
+    Action.RESTART: {
+        8: "the GPU stopped processing", 11: "invalid push buffer", 13: "graphics engine exception",
+        25: "invalid push buffer", 31: "memory page fault", 32: "invalid push buffer", 94: "contained memory error",
+    },
+    Action.IGNORE: {
+        14: "channel error", 43: "a process's own fault", 45: "clean-up after an earlier error",
+        93: "InfoROM wear limit", 121: "corrected C2C error", 137: "NVLink privilege error",
+    },
+}  # fmt: skip
+_BY_CODE = {code: (action, meaning) for action, codes in _MEANINGS.items() for code, meaning in codes.items()}
+_NVLINK_ERRORS = range(144, 151)
+_RECOVERY_ACTION = 154
+_FATAL = re.compile(r"(?<!non[- ])\bfatal\b", re.IGNORECASE)
+
+
+def name(entry: LogEntry) -> str:
+    return f"{'SXid' if entry.is_switch else 'Xid'} {entry.code}"
+
+
+def classify(entry: LogEntry, overrides: Mapping[int, Action]) -> tuple[Action, str]:
+    action, meaning = _look_up(entry)
+    return overrides.get(entry.code, action), meaning
+
+
+def _look_up(entry: LogEntry) -> tuple[Action, str]:
+    is_fatal = bool(_FATAL.search(entry.text))
+    if entry.is_switch or entry.code in _NVLINK_ERRORS or (entry.code == 74 and is_fatal):
+        what = "NVSwitch error" if entry.is_switch else "NVLink error"
+        return (Action.LEAVE, f"fatal {what}") if is_fatal else (Action.IGNORE, what)
+    if entry.code == _RECOVERY_ACTION and (asked := re.search(r"to 0x(\w+) ?\(([^)]*)\)", entry.text)):
+        if not asked[1].strip("0"):
+            return Action.IGNORE, "the driver no longer asks for a recovery"
+        return Action.MOVE if "P2P" in asked[2] else Action.LEAVE, f"the driver asks for: {asked[2]}"
+    return _BY_CODE.get(entry.code, (Action.IGNORE, "unknown to samestep"))

@@ -1,0 +1,88 @@
+"""How many pods to borrow from the cluster, and which to give back. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samestep._agent.schedulers.base import place_of
+from samestep._coordinator.core.departures import Census
+
+JOINS_WITHIN_S = 120.0  # once its container runs
+STARTS_WITHIN_S = 900.0  # once it has a node; images are large
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 10.0, 600.0
+
+
+@dataclass(frozen=True)
+class Pod:
+    """One that has not ended, and is not being deleted."""
+
+    name: str
+    is_borrowed: bool
+    is_placed: bool
+    is_running: bool
+
+
+@dataclass(frozen=True)
+class Orders:
+    borrow: int = 0
+    give_back: tuple[str, ...] = ()
+
+
+class Lending:
+    def __init__(self, spares: int) -> None:
+        self._spares = spares
+        self._joined: set[str] = set()  # ever; if the job doesn't know such a pod now, its node is lost
+        self._since: dict[Pod, float] = {}
+        self._awaited: set[str] = set()
+        self._not_before, self._wait_s = float("-inf"), _FIRST_WAIT_S
+
+    def is_content(self, census: Census) -> bool:
+        """Then the pods need not be listed."""
+        self._joined.update(map(place_of, census.names))
+        return not census.size or (self._lack(census) == 0 and not self._awaited)
+
+    def _lack(self, census: Census) -> int:
+        return census.size + self._spares - len(census.working) - len(census.spares)
+
+    def decide(self, census: Census, pods: Sequence[Pod], now: float) -> Orders:
+        self._since = {pod: self._since.get(pod, now) for pod in pods}
+        new = [pod for pod in pods if pod.name not in self._joined]
+        coming = [pod for pod in new if self._may_come(pod, now)]
+        stuck = [pod.name for pod in new if pod.is_borrowed and pod not in coming]
+        borrowed = [pod for pod in coming if pod.is_borrowed]
+        self._note_arrivals({pod.name for pod in borrowed}, now)
+        lack = self._lack(census)
+        if lack >= len(coming):
+            return Orders(lack - len(coming) if now >= self._not_before else 0, tuple(stuck))
+        # One that waits for a node is cheap to give up. One that has a node stays until the lack is truly repaired.
+        needless = [pod.name for pod in borrowed if lack <= 0 or not pod.is_placed][: len(coming) - lack]
+        return Orders(0, (*stuck, *needless, *self._surplus(census, pods, -lack)))
+
+    def on_borrowed(self, name: str) -> None:
+        self._awaited.add(name)
+
+    def on_given_back(self, name: str) -> None:
+        self._awaited.discard(name)
+
+    def _may_come(self, pod: Pod, now: float) -> bool:
+        if not pod.is_placed:
+            return True
+        return now - self._since[pod] < (JOINS_WITHIN_S if pod.is_running else STARTS_WITHIN_S)
+
+    def _note_arrivals(self, still_coming: set[str], now: float) -> None:
+        """Pods that end before they join must not be made as fast as they fail."""
+        gone, self._awaited = self._awaited - still_coming, still_coming
+        if gone - self._joined:
+            self._not_before, self._wait_s = now + self._wait_s, min(2 * self._wait_s, _LONGEST_WAIT_S)
+        elif gone:
+            self._wait_s = _FIRST_WAIT_S
+
+    def _surplus(self, census: Census, pods: Sequence[Pod], extra: int) -> list[str]:
+        """One at a time. If it holds ranks, they move to one of the job's own pods, which would else sit idle."""
+        is_one_leaving = {place_of(agent) for agent in census.working | census.spares} - {pod.name for pod in pods}
+        if extra <= 0 or is_one_leaving or not census.is_calm:
+            return []
+        borrowed = {pod.name for pod in pods if pod.is_borrowed}
+        if idle := borrowed.intersection(map(place_of, census.spares)):
+            return [min(idle)]
+        busy = borrowed.intersection(map(place_of, census.working))
+        return [min(busy)] if busy and census.fresh_spares else []

@@ -1,1 +1,0 @@
-"""Checkpoints: the ranks' vaults, written to disk and read back."""

@@ -1,0 +1,87 @@
+"""Where a job goes on from: the latest point that every rank can reach."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+from samestep._protocol.phrases import name_ranks
+from samestep._protocol.points import START, Holdings, Phase, Point, Policy, Position, Spans, ranks_in
+
+
+@dataclass(frozen=True)
+class Plan:
+    point: Point
+    committed: int
+    steps: int
+    policy: int
+    live_donors: tuple[int, ...]
+    stored_donors: tuple[int, ...]
+    replica_sets: dict[int, tuple[Spans, ...]]  # by replaced rank: it needs a donor from each
+
+
+@dataclass(frozen=True)
+class NoPlan:
+    reason: str
+
+
+def last_commit(survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings]) -> tuple[int, int]:
+    """The last call that any rank got through, and the steps done with it.
+
+    A rank gets through a commit only once all have voted, so one witness is enough for all to go forward.
+    """
+    return max((report.committed, report.steps) for report in _distinct(survivors, snapshot_stores))
+
+
+def _distinct(survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings]) -> list[Position | Holdings]:
+    return [*{id(position): position for position in survivors.values()}.values(), *snapshot_stores.values()]
+
+
+def choose_plan(
+    survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings], policy: int = 0
+) -> Plan | NoPlan:
+    """`survivors` go on from where they stand; every rank in `snapshot_stores` gets a replacement."""
+    committed, steps = last_commit(survivors, snapshot_stores)
+    live = tuple(rank for rank, position in survivors.items() if position.donor_port)
+    stored = tuple(rank for rank, position in survivors.items() if committed in position.holdings.whole_after)
+    stored += tuple(rank for rank, holdings in snapshot_stores.items() if committed in holdings.whole_after)
+    reports = _distinct(survivors, snapshot_stores)
+    policy = reduce(or_, {report.policy for report in reports}, policy)
+
+    if policy & Policy.REPLICAS_DIFFER:
+        live = stored = ()
+
+    entries = {report.at for report in reports if isinstance(report, Position)}
+    entries |= {resumable.point for holdings in snapshot_stores.values() for resumable in holdings.points}
+    candidates = sorted((p for p in entries if p.phase == Phase.ENTRY and p.call > committed), reverse=True)
+    candidates += [Point(committed, Phase.RETURN), Point(committed, Phase.COMMIT)] if committed >= 0 else [START]
+
+    reason = ""
+    for point in candidates:
+        reason = _obstacle(point, survivors, snapshot_stores, {*live, *stored})
+        if not reason:
+            replica_sets = {
+                rank: r.replica_sets for rank, held in snapshot_stores.items() for r in held.points if r.point == point
+            }
+            return Plan(point, committed, steps, policy, live, stored, replica_sets)
+    return NoPlan(reason)
+
+
+def _obstacle(
+    point: Point, survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings], donors: set[int]
+) -> str:
+    if point != START:
+        snapshots = {
+            rank: next((r for r in held.points if r.point == point), None) for rank, held in snapshot_stores.items()
+        }
+        if missing := [rank for rank, snapshot in snapshots.items() if snapshot is None]:
+            return f"no copy is left of the state of {name_ranks(missing)}"
+        for replicas in {replicas for snapshot in snapshots.values() if snapshot for replicas in snapshot.replica_sets}:
+            if donors.isdisjoint(ranks_in(replicas)):
+                return f"no copy is left of the weights that {name_ranks(ranks_in(replicas))} shared"
+    behind = [
+        rank
+        for rank, position in survivors.items()
+        if position.at < point or position.repeats_from is None or position.repeats_from > point
+    ]
+    return f"{name_ranks(behind)} can't repeat the collectives since the last commit" if behind else ""

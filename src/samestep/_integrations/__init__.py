@@ -1,0 +1,1 @@
+"""Protection for training frameworks that own the loop."""

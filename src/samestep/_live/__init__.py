@@ -1,1 +1,0 @@
-"""The status page and the metrics of a running job."""

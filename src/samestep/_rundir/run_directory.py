@@ -1,0 +1,168 @@
+"""What a run keeps on disk, and how commands find it."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import struct
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from samestep._protocol.cluster import Endpoint
+from samestep._protocol.errors import SamestepError
+from samestep._protocol.events import AnyEvent, Incident, Progress, RunEnded
+from samestep._protocol.settings import History
+from samestep._rundir.event_log import read_events
+
+RUNS = Path("samestep-runs")
+RUN_VARIABLE = "SAMESTEP_RUN_DIR"  # stands in for --run-dir and RUN
+_LOCK = struct.Struct("hhqqi")  # struct flock
+
+
+class Contact(msgspec.Struct, frozen=True):
+    endpoint: Endpoint = msgspec.field(name="door")
+    secret: str
+    has_successors: bool = msgspec.field(name="has_heirs")  # another node may take the coordinator's place
+
+
+def write_whole(path: Path, data: bytes, replace: bool = True) -> None:
+    """For its owner alone. Without `replace` it is an atomic create, also on NFS, and raises FileExistsError."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+        if replace:
+            draft.replace(path)
+        else:
+            os.link(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def muted_logs(self) -> Path:
+        return self.path / "replacements"
+
+    @property
+    def leases(self) -> Path:
+        return self.path / "leases"
+
+    def staging(self, term: int) -> Path:
+        return self.checkpoints / f".term-{term}"
+
+    def open_staging(self, term: int) -> None:
+        """Checkpoints are drafted here. With its own gone, an earlier coordinator can neither add nor drop one."""
+        for older in self.checkpoints.glob(".term-*"):
+            if int(older.name.removeprefix(".term-")) <= term:
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(older.rename(self.checkpoints / f".void-{secrets.token_hex(4)}"), ignore_errors=True)
+        self.staging(term).mkdir(parents=True)
+
+    def checkpoint_step(self) -> int | None:
+        steps = (path.name.removeprefix("step-").partition(".")[0] for path in self.checkpoints.glob("step-*"))
+        return max((int(step) for step in steps if step.isdigit()), default=None)
+
+    @property
+    def _contact(self) -> Path:
+        return self.path / "contact.json"
+
+    @classmethod
+    def new(cls) -> "RunDirectory":
+        return cls(RUNS.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+    @classmethod
+    def find(cls, named: str | None) -> "RunDirectory":
+        named = named or os.environ.get(RUN_VARIABLE) or None
+        if named is None:
+            runs = [log.parent for log in RUNS.glob("*/events.jsonl")]
+            if not runs:
+                raise SamestepError(f"there is no run under ./{RUNS}/; name a run directory, or use `samestep run`")
+            return max(map(cls, runs), key=RunDirectory._started_at)
+        run = cls(Path(named))
+        if not run.log.is_file():
+            raise SamestepError(f"{named} is not a run directory (it has no events.jsonl); name the job's --run-dir")
+        return run
+
+    def _started_at(self) -> float:
+        lock = self.path / "lock"
+        return (lock if lock.exists() else self.log).stat().st_mtime
+
+    def events(self) -> list[AnyEvent]:
+        return read_events(self.log) if self.log.exists() else []
+
+    def claim(self, is_shared: bool) -> None:
+        """Takes the directory for as long as this process lives: alone, or with the job's other nodes."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o644)
+            fcntl.lockf(lock, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SamestepError(f"a job is running in {self.path}; stop it, or choose another --run-dir") from None
+        except OSError as error:
+            raise SamestepError(f"can't write to {self.path} ({error.strerror}); choose another --run-dir") from None
+        if any(isinstance(event, RunEnded) and event.state == "finished" for event in self.events()):
+            raise SamestepError(f"the run in {self.path} has finished; choose another --run-dir to train again")
+        os.utime(lock)
+
+    def token(self) -> str:
+        """The secret of a job whose nodes share this directory. The first to ask makes it."""
+        path = self.path / "token"
+        if not path.exists():
+            with suppress(FileExistsError):
+                write_whole(path, secrets.token_hex(32).encode(), replace=False)
+        try:
+            if path.stat().st_mode & 0o077:
+                raise SamestepError(f"others can read {path}; make it owner-only with chmod 600, or set SAMESTEP_TOKEN")
+            token = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip().decode(errors="replace")
+        except PermissionError:
+            raise SamestepError(f"{path} belongs to another user; run every node as the same one") from None
+        if not token:
+            raise SamestepError(f"{path} is empty; remove it, and one will be made")
+        return token
+
+    def history(self) -> History:
+        events = self.events()
+        steps = [event.step for event in events if isinstance(event, Progress | RunEnded)]
+        return History(
+            steps=steps[-1] if steps else 0,
+            incidents=max((event.number for event in events if isinstance(event, Incident)), default=0),
+        )
+
+    def is_claimed(self) -> bool:
+        """Asks without taking the lock, which would make a job that is just starting think it taken."""
+        try:
+            with (self.path / "lock").open("rb") as lock:
+                answer = fcntl.fcntl(lock, fcntl.F_GETLK, _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+        except FileNotFoundError:
+            return False
+        return bool(_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+    def publish(self, contact: Contact) -> None:
+        write_whole(self._contact, msgspec.json.encode(contact))
+
+    def withdraw(self) -> None:
+        self._contact.unlink(missing_ok=True)
+
+    def contact(self) -> Contact | None:
+        try:
+            return msgspec.json.decode(self._contact.read_bytes(), type=Contact)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+        except PermissionError:
+            raise SamestepError(f"{self._contact} is for the job's owner only; run this as that user") from None

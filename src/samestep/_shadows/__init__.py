@@ -1,1 +1,0 @@
-"""Vaults across nodes: reading another node's, keeping shadows there, and rebuilding a lost node's."""

@@ -1,0 +1,1 @@
+"""Snapshot stores across nodes: reading another node's, keeping backups there, and rebuilding a lost node's."""

@@ -1,0 +1,77 @@
+"""Another process's view of a node's snapshot stores."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from samestep._protocol.cluster import Address
+from samestep._snapshots.backups import wire
+from samestep._snapshots.backups.wire import CHUNK_BYTES, Answer
+from samestep._snapshots.files import Shrunk
+from samestep._snapshots.store import FILES, SnapshotStore
+from samestep._transport.addresses import name_address
+from samestep._transport.blocking import Connection
+from samestep._transport.frames import HandshakeRefused
+
+PATIENCE_S = 30.0
+
+
+class NodeUnreachable(ConnectionError):
+    pass
+
+
+class Site:
+    """A connection to one agent's snapshot store server."""
+
+    def __init__(self, address: Address, secret: str, generation: int) -> None:
+        self._address = address
+        with self._naming_failures():
+            self._connection = Connection.open(address, secret, Answer, PATIENCE_S)
+            self._connection.send(wire.Open(generation))
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, HandshakeRefused) as error:
+            raise NodeUnreachable(f"the connection to {name_address(self._address)} failed: {error}") from None
+
+    def ask(self, request: wire.AnyRequest, data: bytes | memoryview = b"", into: memoryview | None = None) -> Answer:
+        with self._naming_failures():
+            self._connection.send(request)
+            self._connection.socket.sendall(data)
+            answer: Answer = self._connection.receive()
+            if into is not None:
+                self._connection.read_into(into[: answer.count])
+        if answer.error:
+            raise OSError(answer.error)
+        return answer
+
+    def snapshot_store(self, rank: int) -> SnapshotStore:
+        return SnapshotStore([_RemoteFile(self, rank, index) for index in range(FILES)])
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class _RemoteFile:
+    def __init__(self, site: Site, rank: int, index: int) -> None:
+        self._site, self._name = site, (rank, index)
+
+    def size(self) -> int:
+        return self._site.ask(wire.Read(*self._name, 0, 0)).size
+
+    def read_into(self, view: memoryview, offset: int) -> None:
+        while len(view):
+            count = self._site.ask(wire.Read(*self._name, offset, len(view)), into=view).count
+            if not count:
+                raise Shrunk("the memory file is shorter than its label says")
+            view, offset = view[count:], offset + count
+
+    def write(self, data: bytes | memoryview, offset: int) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), CHUNK_BYTES):
+            chunk = view[start : start + CHUNK_BYTES]
+            self._site.ask(wire.Write(*self._name, offset + start, len(chunk)), chunk)
+
+    def truncate(self, size: int) -> None:
+        self._site.ask(wire.Truncate(*self._name, size))

@@ -1,0 +1,79 @@
+"""Serves a node's snapshot stores, and the backups that it holds. In threads: bulk must not hold up the agent's heartbeat."""
+
+import socket
+
+import numpy as np
+
+from samestep._snapshots.backups import wire
+from samestep._snapshots.backups.holding import Holding
+from samestep._snapshots.backups.wire import CHUNK_BYTES, Answer
+from samestep._snapshots.files import read
+from samestep._snapshots.store import SnapshotStore
+from samestep._transport.blocking import Connection, serve_in_threads
+
+
+class SnapshotServer:
+    def __init__(self, listener: socket.socket, secret: str) -> None:
+        self.snapshot_stores: dict[int, SnapshotStore] = {}  # by rank
+        self.holding = Holding()
+        serve_in_threads(listener, secret, wire.AnyRequest, self._serve)
+
+    def _serve(self, connection: Connection) -> None:
+        generation, trouble = -1, ""
+        while True:
+            match request := connection.receive():
+                case wire.Open():
+                    generation = request.generation
+                    self.holding.fence(generation)
+                case wire.Read():
+                    file = self.snapshot_stores[request.rank].files[request.file]
+                    size = file.size()
+                    count = max(0, min(request.count, size - request.offset, CHUNK_BYTES))
+                    _answer(connection, read(file, count, request.offset), size)
+                case wire.Write() | wire.Truncate():
+                    connection.send(Answer(error=self._change(connection, generation, request)))
+                case wire.Copy():
+                    self.holding.keep(generation, request, connection.read(request.count))
+                case wire.Share():
+                    trouble = self._take_share(connection, generation, request) or trouble
+                case wire.Sync():
+                    self.holding.check(generation)
+                    connection.send(Answer(error=trouble))
+                    trouble = ""
+                case wire.Survey():
+                    connection.send(self.holding.survey(request.rank))
+                case wire.ReadCopy():
+                    _answer(connection, self.holding.copy(request.rank, request.index))
+                case wire.ReadParity():
+                    _answer(connection, self.holding.parity(request))
+
+    def _change(self, connection: Connection, generation: int, request: wire.Write | wire.Truncate) -> str:
+        data = connection.read(min(request.count, CHUNK_BYTES)) if isinstance(request, wire.Write) else b""
+        self.holding.check(generation)
+        file = self.snapshot_stores[request.rank].files[request.file]
+        try:
+            if isinstance(request, wire.Write):
+                file.write(data, request.offset)
+            else:
+                file.truncate(request.size)
+        except OSError as error:
+            return str(error)
+        return ""
+
+    def _take_share(self, connection: Connection, generation: int, share: wire.Share) -> str:
+        parity, trouble = None, ""
+        try:
+            parity = self.holding.begin(generation, share)
+        except MemoryError as error:
+            trouble = str(error)
+        for offset in range(0, share.count, CHUNK_BYTES):
+            data = np.empty(min(CHUNK_BYTES, share.count - offset), np.uint8)
+            connection.read_into(data.data)
+            if parity:
+                self.holding.add(parity, share, data)
+        return trouble
+
+
+def _answer(connection: Connection, data: bytes | memoryview, size: int = 0) -> None:
+    connection.send(Answer(len(data), size))
+    connection.socket.sendall(data)

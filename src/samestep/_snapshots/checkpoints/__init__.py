@@ -1,0 +1,1 @@
+"""Checkpoints: the ranks' snapshot stores, written to disk and read back."""

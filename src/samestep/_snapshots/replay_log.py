@@ -1,0 +1,162 @@
+"""A rank's way through the script: just enough for a replacement to walk it again, alone.
+
+The replay log holds the current iteration of each open `job.iterate` loop, with the marked calls and the collectives that
+followed it. A loop that has ended is one event. Checkpoints hold these records: add fields with defaults only.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from samestep._snapshots.files import frame, unframe
+from samestep._snapshots.store import SnapshotStore
+
+
+class Counters(Struct):
+    """The part of a rank's progress that a replacement takes over."""
+
+    calls: int = 0  # marked calls that have ended
+    committed: int = -1
+    commits: int = 0
+    steps_done: int = 0
+    loops: int = 0
+    groups: int = 0
+    by_function: dict[str, int] = {}
+    stepped: list[int] = []
+    updates: int = 1  # in the last step that had any
+    wants_undo: bool = False
+    gradients_pending: bool = False  # the last step left its gradients for a later one
+
+    @property
+    def turn(self) -> int:
+        return self.commits % 2
+
+
+class Moment(Struct):
+    counters: Counters
+    own: bytes
+
+
+class LogEntry(Struct, tag_field="type"):
+    """Each subclass spells out its tag, because checkpoints store it."""
+
+
+class RecordedResult(LogEntry, tag="Replied"):
+    signature: str
+    outputs: bytes | None = None  # None if they were too large to keep
+    source_rank: int = -1
+
+
+class Fetched(Struct):
+    """What an earlier fetch depended on, for an iterator that may have kept an item from it."""
+
+    random_states: bytes
+    replies: list[RecordedResult]
+
+
+class Advanced(LogEntry, tag="Advanced"):
+    """A loop is about to fetch item `index`. Only the first of a run without a step has the rest."""
+
+    loop: int
+    site: str
+    index: int
+    moment: Moment | None = None
+    start: Moment | None = None
+    source: bytes = b""
+    place: bytes = b""
+    variables: bytes | None = None  # the small ones that earlier iterations bound
+    item: str = ""  # if it is a plain number or word
+    fetched: list[Fetched] = []  # the loop's first fetch and its last
+
+
+class Ended(LogEntry, tag="Ended"):
+    site: str
+    moment: Moment
+    variables: bytes | None
+
+
+class Called(LogEntry):
+    function: str
+    fingerprint: int
+    moment: Moment
+
+
+class Entered(Called, tag="Entered"):
+    pass
+
+
+class Committing(Called, tag="Committing"):
+    variables: bytes | None
+
+
+class Returned(Called, tag="Returned"):
+    is_step: bool
+    result: bytes | None
+    is_exact: bool = True
+    raised: bool = False
+
+
+class RecordedStep(LogEntry, tag="Lesson"):
+    """One of the first steps, for a replacement to rehearse."""
+
+    call: int
+    function: str
+    steps_done: int
+    arguments: bytes | None
+    replies: list[RecordedResult]
+
+
+Event = RecordedResult | Advanced | Ended | Entered | Committing | Returned
+_events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+_setup_log: msgspec.msgpack.Decoder[RecordedResult | RecordedStep] = msgspec.msgpack.Decoder(
+    RecordedResult | RecordedStep
+)
+
+
+def encode(record: LogEntry) -> bytes:
+    return msgspec.msgpack.encode(record)
+
+
+def read_setup_log(snapshot_store: SnapshotStore) -> list[RecordedResult | RecordedStep]:
+    return [_setup_log.decode(body) for body in snapshot_store.setup_log()]
+
+
+def read_snapshot(body: bytes) -> list[Event]:
+    return [_events.decode(event) for event in unframe(body)]
+
+
+def last_moment(events: list[Event]) -> Moment:
+    """The own state at a mark's end."""
+    assert not isinstance(events[-1], RecordedResult) and events[-1].moment
+    return events[-1].moment
+
+
+class ReplayLog:
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._frames: list[bytes] = []  # of a prefix of the events
+
+    def frames(self) -> list[bytes]:
+        self._frames += [frame(encode(event)) for event in self.events[len(self._frames) :]]
+        return list(self._frames)
+
+    def amend(self, event: Event) -> None:
+        """The last event has changed since it was encoded."""
+        if self.events and self.events[-1] is event:
+            del self._frames[len(self.events) - 1 :]
+
+    def begin_iteration(self, loop: int) -> bool:
+        """Forgets the loop's earlier iterations if a step has used them. Returns whether none is left."""
+        for event in reversed(self.events):
+            if isinstance(event, Advanced) and event.loop == loop:
+                return False
+            if isinstance(event, Ended) or (isinstance(event, Returned) and event.is_step):
+                break
+        self.forget(loop)
+        return True
+
+    def forget(self, loop: int) -> bool:
+        for index, event in enumerate(self.events):
+            if isinstance(event, Advanced) and event.loop == loop:
+                del self.events[index:], self._frames[index:]
+                return True
+        return False

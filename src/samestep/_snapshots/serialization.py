@@ -1,0 +1,130 @@
+"""Pickles a rank's own objects for its replacement. They travel only between processes of one job."""
+
+import io
+import pickle
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samestep import _accelerator as accelerator
+from samestep._snapshots import format1, stored_names, tensors
+
+_SIZES = struct.Struct("<QQ")
+
+Refer = Callable[[Any], object | None]
+
+
+class TooLarge(Exception):
+    pass
+
+
+class _Unknown(dict[Any, Any]):
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+    def __call__(self, *_: object) -> "_Unknown":
+        return self
+
+    append = extend = __call__
+
+
+class _Serializer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, refer: Refer | None, limit_bytes: float) -> None:
+        super().__init__(file, protocol=5)
+        self._refer, self._limit_bytes = refer, limit_bytes
+        self.packs: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])  # on the host, and on a device
+        self.sizes = [0, 0]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if self._refer and (key := self._refer(obj)) is not None:
+            return stored_names.reference, (key,)
+        if not isinstance(obj, torch.Tensor) or obj.layout != torch.strided:
+            return NotImplemented
+        if tensors.is_dtensor(obj):
+            whole: Any = obj
+            return stored_names.dtensor, (
+                tensors.local(obj),
+                whole.device_mesh,
+                whole.placements,
+                obj.shape,
+                obj.stride(),
+            )
+        data, pack = tensors.local(obj), int(not obj.is_cpu)
+        offset = self.sizes[pack]
+        self.sizes[pack] += data.nbytes
+        if sum(self.sizes) > self._limit_bytes:
+            raise TooLarge
+        self.packs[pack].append(data)
+        return stored_names.tensor, (pack, offset, data.nbytes, tensors.dtype_name(data.dtype), tuple(data.shape))
+
+
+class _Deserializer(pickle.Unpickler):
+    def __init__(self, blob: bytes, resolve: Callable[[Any], Any] | None, only_tensors: bool) -> None:
+        skeleton_bytes, host_bytes = _SIZES.unpack_from(blob)
+        body = memoryview(blob)[_SIZES.size :]
+        super().__init__(io.BytesIO(body[:skeleton_bytes]))
+        self._packs = body[skeleton_bytes:], body[skeleton_bytes + host_bytes :]
+        self._resolve, self._only_tensors = resolve, only_tensors
+
+    def find_class(self, module: str, name: str) -> Any:
+        module, name = format1.pickled_name(module, name)
+        if module == stored_names.__name__ and name == "tensor":
+            return _unpacker(self._packs, to_device=not self._only_tensors)
+        if module == stored_names.__name__ and name == "reference":
+            return self._resolve
+        return _Unknown if self._only_tensors else super().find_class(module, name)
+
+
+def _unpacker(packs: tuple[memoryview, memoryview], to_device: bool) -> Callable[..., torch.Tensor]:
+    def unpack(pack: int, offset: int, nbytes: int, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = tensors.from_bytes(packs[pack][offset : offset + nbytes], dtype, shape)
+        return tensor.to(accelerator.device()) if pack and to_device else tensor
+
+    return unpack
+
+
+def serialize(value: object, refer: Refer | None = None, limit_bytes: float = float("inf")) -> bytes:
+    """`refer` may give a key for an object, which is then left out; `deserialize` asks for it by that key."""
+    file = io.BytesIO()
+    serializer = _Serializer(file, refer, limit_bytes)
+    serializer.dump(value)
+    if file.tell() > limit_bytes:
+        raise TooLarge
+    packs = [tensors.to_bytes(pack) for pack in serializer.packs if pack]
+    return b"".join([_SIZES.pack(file.tell(), serializer.sizes[0]), file.getbuffer(), *packs])
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainSerializer(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:  # pickle asks about all but its own basic types
+        raise _NotPlain
+
+
+def serialize_if_plain(value: object) -> bytes | None:
+    """As `serialize`, but quicker, for what is made of numbers, strings, lists and dicts alone."""
+    file = io.BytesIO()
+    try:
+        _PlainSerializer(file, 5).dump(value)
+    except _NotPlain:
+        return None
+    return _SIZES.pack(file.tell(), 0) + file.getvalue()
+
+
+def try_serialize(value: object, limit_bytes: float, refer: Refer | None = None) -> bytes | None:
+    try:
+        return serialize(value, refer, limit_bytes)
+    except Exception:  # a user's __reduce__ can raise anything
+        return None
+
+
+def deserialize(blob: bytes, resolve: Callable[[Any], Any] | None = None, only_tensors: bool = False) -> Any:
+    """With `only_tensors`, tensors stay on the host and no other class is imported or built."""
+    return _Deserializer(blob, resolve, only_tensors).load()

@@ -1,0 +1,110 @@
+"""A running job as Prometheus metrics. None has a series for each rank."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from samestep._protocol import messages as m
+from samestep._protocol.clock import Reading
+from samestep._protocol.events import RecoveryLevel
+from samestep._protocol.health import Action
+from samestep._tools.report.history import RunHistory
+from samestep._tools.report.timesheet import PAUSES, Timesheet
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_KINDS = ("planned", "unplanned")
+_BUCKETS_S = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0, float("inf"))
+
+Samples = Mapping[tuple[str, ...], float]
+
+
+def _family(name: str, text: str, samples: float | Samples, *labels: str) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"samestep_{name}", text, labels=labels)
+    for values, value in samples.items() if isinstance(samples, Mapping) else [((), samples)]:
+        family.add_metric(values, value)
+    return family
+
+
+@dataclass(eq=False)
+class _Job(Collector):
+    story: RunHistory
+    sheet: Timesheet
+    status: m.Status | None
+    clocks: Reading | None
+
+    def collect(self) -> Iterator[Metric]:
+        names = tuple(name.encode(errors="replace").decode() for name in (self.story.name, self.story.script))
+        yield _family("run_info", "The run's directory and script.", {names: 1}, "run", "script")
+        yield _family("coordinator_up", "Whether the coordinator answered.", self.status is not None)
+        if self.status:
+            yield from _of_status(self.status)
+        yield from _of_incidents(self.story)
+        yield from _of_time(self.story, self.sheet)
+        if self.clocks:
+            yield from _of_clocks(self.clocks)
+
+
+def _of_status(status: m.Status) -> Iterator[Metric]:
+    states: Samples = {(state,): state == status.state for state in get_args(m.JobState)}
+    yield _family("state", "1 for the job's state.", states, "state")
+    yield _family("step", "The step that every rank has reached.", status.step)
+    yield _family("ranks", "The world size.", len(status.ranks))
+    gaps = sum(bool(rank.protection and rank.protection.gap) for rank in status.ranks)
+    yield _family("unprotected_ranks", "Ranks with state that has no copy.", gaps)
+    ready = sum(spare.ready for spare in status.spares)
+    yield _family("spares", "Spare workers.", {("true",): ready, ("false",): len(status.spares) - ready}, "ready")
+
+
+def _of_incidents(story: RunHistory) -> Iterator[Metric]:
+    """Every series is there from the start, or `increase` would miss its first count."""
+    incidents = [case.incident for case in story.cases]
+    counts: Counter[tuple[str, ...]] = Counter(
+        {(kind, recovery_level): 0 for kind in _KINDS for recovery_level in get_args(RecoveryLevel)}
+    )
+    counts.update((incident.kind, incident.recovery) for incident in incidents)
+    yield _family("incidents_total", "Planned moves and recoveries.", counts, "kind", "recovery")
+    yield _family("steps_lost_total", "Steps done again from a checkpoint.", sum(i.steps_lost for i in incidents))
+    inexact = sum(len(case.inexact) for case in story.cases)
+    yield _family("inexact_total", "Values that a recovery may not have restored exactly.", inexact)
+    verdicts: Samples = {(str(action),): story.verdict_counts[action] for action in Action}
+    yield _family("health_verdicts_total", "What the health checks found.", verdicts, "action")
+    pauses = HistogramMetricFamily("samestep_pause_seconds", "The pause of each incident.", labels=["kind"])
+    for kind in _KINDS:
+        pauses_s = [incident.pause_s for incident in incidents if incident.kind == kind]
+        buckets = [(str(top).replace("inf", "+Inf"), sum(pause <= top for pause in pauses_s)) for top in _BUCKETS_S]
+        pauses.add_metric([kind], buckets, sum(pauses_s))
+    yield pauses
+
+
+def _of_time(story: RunHistory, sheet: Timesheet) -> Iterator[Metric]:
+    phases: Samples = {(phase,): sheet.parts_s[phase] for phase in PAUSES}
+    yield _family("paused_seconds_total", "Time in pauses that are over.", phases, "phase")
+    if sheet.training_s:
+        goodput = sheet.parts_s["useful"] / sheet.training_s
+        yield _family("goodput_ratio", "The share of the time since set-up that went into progress.", goodput)
+    if story.launches and story.launches[-1].advanced_at:
+        at = story.launches[-1].advanced_at
+        yield _family("last_progress_timestamp_seconds", "When the job was last seen to train.", at)
+    if story.checkpoints:
+        yield _family("last_checkpoint_timestamp_seconds", "When the last one was written.", story.checkpoints[-1][0])
+
+
+def _of_clocks(reading: Reading) -> Iterator[Metric]:
+    lines = {(node,): line.moved_to(reading.time_ns) for node, line in reading.lines.items() if line}
+    offsets: Samples = {node: line.offset_ns / 1e9 for node, line in lines.items()}
+    yield _family("clock_offset_seconds", "How far a node's clock is ahead of the reference's.", offsets, "node")
+    bounds: Samples = {node: line.bound_ns / 1e9 for node, line in lines.items()}
+    yield _family("clock_bound_seconds", "How wrong that offset may be.", bounds, "node")
+    yield _family("clock_unknown_nodes", "Nodes that no probes tie to the reference.", len(reading.lines) - len(lines))
+    delays: Samples = {(delay.source, delay.target): delay.median_ns / 1e9 for delay in reading.delays}
+    yield _family("one_way_delay_seconds", "The median of the latest probes.", delays, "source", "target")
+
+
+def render_metrics(story: RunHistory, sheet: Timesheet, status: m.Status | None, clocks: Reading | None) -> bytes:
+    return generate_latest(_Job(story, sheet, status, clocks))

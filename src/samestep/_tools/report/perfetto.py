@@ -1,0 +1,83 @@
+"""A run's timeline in the JSON trace format that Perfetto opens: a process for each node, a thread for each rank."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from samestep._protocol import events as e
+from samestep._protocol.errors import SamestepError
+from samestep._rundir.run_directory import RunDirectory
+from samestep._rundir.worker_output import Printed, read_lines
+from samestep._tools.report.causes import first_causes
+
+_LONGEST_NAME = 120
+
+
+class _Mark(NamedTuple):
+    time_ns: int
+    node: str | None  # None for the job as a whole
+    track: str
+    name: str
+    details: dict[str, Any]
+    phase: str = "i"  # an instant; "X" has a length, and "C" is a counter
+    length_ns: int = 0
+
+
+def export(run: RunDirectory, path: Path) -> None:
+    try:
+        if path.exists() and path.samefile(run.log):
+            raise SamestepError(f"{path} is the run's event log; choose another file for --perfetto")
+        path.write_bytes(msgspec.json.encode(trace(run.events(), list(read_lines(run)))))
+    except OSError as error:
+        raise SamestepError(f"can't export to {path} ({error.filename}: {error.strerror}); check --perfetto") from None
+
+
+def trace(events: Sequence[e.AnyEvent], lines: Sequence[Printed]) -> dict[str, Any]:
+    causes = first_causes(events)
+    marks = [mark for event in events for mark in _marks(event, causes)]
+    for line in lines:
+        marks.append(_Mark(line.time_ns, line.node, f"rank {line.rank}", line.text, msgspec.structs.asdict(line)))
+    marks.sort(key=lambda mark: (mark.time_ns, -mark.length_ns))
+    # Times are microseconds in a float, which can't hold a Unix time to the nanosecond.
+    zero_ns = marks[0].time_ns if marks else 0
+    processes: dict[str | None, int] = {None: 1}
+    threads: dict[tuple[int, str], int] = {}
+    found = []
+    for mark in marks:
+        pid = processes.setdefault(mark.node, len(processes) + 1)
+        tid = threads.setdefault((pid, mark.track), 1_000_000 + len(threads))
+        extra = {"dur": mark.length_ns / 1e3} if mark.phase == "X" else {}
+        place = {"ph": mark.phase, "ts": (mark.time_ns - zero_ns) / 1e3, "pid": pid, "tid": tid}
+        found.append({"name": mark.name[:_LONGEST_NAME], **place, **extra, "args": mark.details})
+    names = [_label("process_name", "job" if node is None else f"node {node}", pid) for node, pid in processes.items()]
+    names += [_label("thread_name", track, pid, tid) for (pid, track), tid in threads.items()]
+    return {"traceEvents": names + found, "displayTimeUnit": "ns", "otherData": {"zero_unix_ns": str(zero_ns)}}
+
+
+def _label(kind: str, name: str, pid: int, tid: int = 0) -> dict[str, Any]:
+    return {"name": kind, "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}
+
+
+def _marks(event: e.AnyEvent, causes: dict[int, dict[str, Any]]) -> Iterator[_Mark]:
+    time_ns, details = round(event.time * 1e9), msgspec.to_builtins(event)
+    match event:
+        case e.Progress():
+            yield _Mark(time_ns, None, "events", "progress", {"step": event.step}, "C")
+        case e.Incident():
+            pause_ns = round(event.pause_s * 1e9)
+            details["first_cause"] = causes.get(event.number, {}).get("text", "")
+            # Each has its own track where they overlap, which a pause that began before the last one ended can.
+            yield _Mark(
+                time_ns - pause_ns, None, f"incidents {event.number % 2 + 1}", event.cause, details, "X", pause_ns
+            )
+        case e.Fault():
+            track = "faults" if event.rank is None else f"rank {event.rank}"
+            yield _Mark(event.time_ns, event.node, track, f"fault: {event.text}", details)
+        case e.RankAssigned():
+            yield _Mark(time_ns, event.node, f"rank {event.rank}", f"seated, pid {event.pid}", details)
+        case e.VerdictLogged():
+            yield _Mark(time_ns, event.node, "health", event.reason, details)
+        case _:
+            yield _Mark(time_ns, None, "events", details.get("text") or details["event"], details)

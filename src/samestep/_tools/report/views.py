@@ -1,0 +1,132 @@
+"""Status and reports for a terminal. Names and causes come from users, so they are always Text, never markup."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from samestep._protocol import messages as m
+from samestep._protocol.phrases import name_ranks
+from samestep._tools.report import words
+
+_COLOURS = {"running": "green", "finished": "green", "failed": "red"}
+_MOST_RANK_SLOTS = 64  # a larger job has a row for each node
+_LATEST = 5
+_MOST_VERDICTS = 20
+
+
+def plain(value: object, style: str = "") -> Text:
+    return Text("".join(char if char.isprintable() else " " for char in str(value)), style)
+
+
+def table(*heads: str | Column) -> Table:
+    columns = (Column(head, overflow="fold") if isinstance(head, str) else head for head in heads)
+    return Table(*columns, box=None, header_style="dim", pad_edge=False)
+
+
+def _show_rank_slots(status: m.Status) -> Table:
+    if len(status.ranks) + len(status.spares) > _MOST_RANK_SLOTS:
+        return _show_nodes(status)
+    shown = table("rank", "node", "pid", "")
+    for rank in status.ranks:
+        shown.add_row(*map(plain, (rank.rank, rank.node, rank.pid or "-", "")))
+    for spare in status.spares:
+        shown.add_row(*map(plain, ("spare", spare.node, spare.pid, "ready" if spare.ready else "getting ready")))
+    return shown
+
+
+def _show_nodes(status: m.Status) -> Table:
+    ranks: dict[str, list[m.RankStatus]] = defaultdict(list)
+    for rank in status.ranks:
+        ranks[rank.node].append(rank)
+    spares, ready = Counter(s.node for s in status.spares), Counter(s.node for s in status.spares if s.ready)
+    shown = table("node", "ranks", "spares ready", "")
+    for node in dict.fromkeys([*ranks, *spares]):
+        vacant = [rank.rank for rank in ranks[node] if rank.pid is None]
+        held = name_ranks(rank.rank for rank in ranks[node]).partition(" ")[2]
+        cells = (spares[node] and f"{ready[node]} of {spares[node]}", vacant and f"no worker for {name_ranks(vacant)}")
+        shown.add_row(*(plain(cell or "") for cell in (node, held, *cells)))
+    return shown
+
+
+def show_status(status: m.Status, report: dict[str, Any] | None = None) -> RenderableType:
+    """The ranks come last, since a terminal cuts off what does not fit."""
+    heading = Text.assemble(
+        plain(status.state, f"bold {_COLOURS.get(status.state, 'yellow')}"), f" at step {status.step}"
+    )
+    if report:
+        heading.append(f", goodput {words.share(report['goodput'])}" if report["training_s"] else "")
+        heading.append(f", {words.counted(len(report['incidents']), 'incident')}")
+    notes = [status.protection, status.page and f"status page on {status.coordinator}: {status.page}"]
+    latest = [show_incidents(report["incidents"][-_LATEST:]), Text()] if report and report["incidents"] else []
+    return Group(heading, *map(plain, filter(None, notes)), *latest, _show_rank_slots(status))
+
+
+def show_incidents(incidents: list[dict[str, Any]]) -> RenderableType:
+    shown = table("step", "ranks", "cause", "kind", "recovery", "pause", "steps lost")
+    notes = []
+    for incident in incidents:
+        ranks = name_ranks(incident["ranks"]).partition(" ")[2] or "all"
+        cells = (incident["step"], ranks, incident["cause"], incident["kind"], incident["recovery"])
+        shown.add_row(*map(plain, (*cells, f"{incident['pause_s']:.2f} s", incident["steps_lost"])))
+        notes += [plain(f"step {incident['step']}: {text}", "yellow") for text in incident["inexact"]]
+    return Group(shown, *notes) if incidents else Text("no incidents", "dim")
+
+
+def show_outline(report: dict[str, Any]) -> RenderableType:
+    heading = f"{report['steps']} steps, {report['steps_lost']} lost, goodput {words.share(report['goodput'])}"
+    return Group(Text(heading, "bold"), show_incidents(report["incidents"]))
+
+
+def section(title: str, *parts: RenderableType) -> RenderableType:
+    return Group(Text(), Text(title, "bold"), *parts)
+
+
+def figures(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A name, and numbers that line up."""
+    shown = table(heads[0], *(Column(head, justify="right", overflow="fold") for head in heads[1:]))
+    shown.show_header = any(heads)
+    for row in rows:
+        shown.add_row(*map(plain, row))
+    return shown
+
+
+def _show_evidence(incident: dict[str, Any]) -> RenderableType:
+    phases = ", ".join(f"{name} {words.seconds(seconds)}" for name, seconds in incident["phases_s"].items())
+    lines = [words.move(move) for move in incident["moves"]] + incident["evidence"]
+    head = f"step {incident['step']}: {phases or words.seconds(incident['pause_s'])}"
+    return Group(plain(head), *(Padding(plain(line, "dim"), (0, 2), expand=False) for line in words.few(lines, 8)))
+
+
+def _show_verdicts(verdicts: list[dict[str, Any]]) -> RenderableType:
+    shown = table("step", "node", "verdict", "reason")
+    for verdict in verdicts[-_MOST_VERDICTS:]:
+        reason = Text("\n").join([plain(verdict["reason"]), *(plain(line, "dim") for line in verdict["evidence"][:3])])
+        shown.add_row(*map(plain, (verdict["step"], verdict["node"], verdict["action"])), reason)
+    more = f"the last {_MOST_VERDICTS} of {len(verdicts):,}; --json has them all"
+    return Group(shown, *([Text(more, "dim")] if len(verdicts) > _MOST_VERDICTS else []))
+
+
+def show_report(report: dict[str, Any]) -> RenderableType:
+    parts = [show_outline(report), Text(), plain(words.no_loss(report))]
+    parts += [plain(text, "yellow") for text in words.warnings(report)]
+    if len(report["runs"]) > 1:
+        parts.append(section("Runs", figures(words.RUN_HEADS, map(words.run_row, report["runs"]))))
+    if report["incidents"]:
+        parts.append(section("Pauses by phase, and evidence", *map(_show_evidence, report["incidents"])))
+    if report["verdicts"]:
+        parts.append(section("Health verdicts", _show_verdicts(report["verdicts"])))
+    times = [(part.label, words.seconds(part.seconds), words.share(part.share)) for part in words.parts(report)]
+    times.append(("Wall time", words.seconds(report["wall_s"]), "100.0%"))
+    parts.append(section("Where the time went", figures(("", "", ""), times)))
+    parts.append(section("Throughput", figures(words.RATE_HEADS, words.rate_rows(report))))
+    parts += [plain(note, "dim") for note in words.rate_notes(report)]
+    if report["restart_estimate"]["incidents"]:
+        costs = figures(*words.estimate_table(report))
+        parts.append(section("Estimate: the same incidents under checkpoint restart", costs))
+        parts.append(plain(words.estimate_inputs(report), "dim"))
+    return Group(*parts)

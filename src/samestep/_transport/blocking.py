@@ -1,0 +1,99 @@
+"""A connection for threads: workers and commands use it."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from samestep._transport import frames
+
+
+class Connection:
+    def __init__(
+        self, sock: socket.socket, secret: str, incoming: Any, is_server: bool, patience_s: float | None = None
+    ) -> None:
+        self.socket = sock
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._send_lock = threading.Lock()
+        try:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # A client waits longer: the agent answers only once it has started all of its workers.
+            sock.settimeout(patience_s or frames.HANDSHAKE_TIMEOUT_S * (1 if is_server else 3))
+            own = frames.greeting(os.urandom(frames.NONCE_BYTES))
+            sock.sendall(own)
+            peer = self.read(frames.GREETING_BYTES)
+            frames.check_greeting(peer)
+            sock.sendall(frames.proof(secret, is_server, own, peer))
+            frames.check_proof(self.read(frames.PROOF_BYTES), secret, is_server, own, peer)
+            sock.settimeout(None)
+        except BaseException:
+            sock.close()
+            raise
+
+    @classmethod
+    def open(
+        cls, address: tuple[str, int], secret: str, incoming: Any, patience_s: float | None = None
+    ) -> "Connection":
+        """With `patience_s`, each later wait for the peer has that limit too."""
+        sock = socket.create_connection(address, patience_s or frames.HANDSHAKE_TIMEOUT_S)
+        connection = cls(sock, secret, incoming, is_server=False)
+        sock.settimeout(patience_s)
+        return connection
+
+    def send(self, message: object) -> None:
+        with self._send_lock:
+            self.socket.sendall(frames.encode(message))
+
+    def receive(self) -> Any:
+        return self._decoder.decode(self.read(frames.body_length(self.read(frames.LENGTH.size))))
+
+    def read(self, count: int) -> bytes:
+        data = bytearray(count)
+        self.read_into(memoryview(data))
+        return bytes(data)
+
+    def read_into(self, view: memoryview) -> None:
+        while len(view):
+            received = self.socket.recv_into(view, 0, socket.MSG_WAITALL)
+            if not received:
+                raise ConnectionError("the peer closed the connection")
+            view = view[received:]
+
+    def interrupt(self) -> None:
+        """Wakes a thread that waits on it."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def keep_alive(sock: socket.socket, idle_s: int) -> None:
+    """Or a wait for a peer whose node has lost power would never end."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle_s)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, idle_s)
+
+
+def serve_in_threads(listener: socket.socket, secret: str, incoming: Any, serve: Callable[[Connection], None]) -> None:
+    def serve_one(sock: socket.socket) -> None:
+        with suppress(OSError, frames.HandshakeRefused, msgspec.DecodeError, LookupError), sock:
+            keep_alive(sock, idle_s=30)
+            serve(Connection(sock, secret, incoming, is_server=True))
+
+    def accept() -> None:
+        while listener.fileno() >= 0:
+            try:
+                sock, _ = listener.accept()
+            except OSError:
+                time.sleep(0.1)  # out of descriptors, say
+            else:
+                threading.Thread(target=serve_one, args=(sock,), name="samestep-serve", daemon=True).start()
+
+    listener.settimeout(None)
+    threading.Thread(target=accept, name="samestep-accept", daemon=True).start()

@@ -1,0 +1,97 @@
+"""Times a step's own work: from its entry to its commit, less all waiting for other ranks.
+
+On a GPU the times are those of the stream that computes, which stands still whenever it waits for another stream.
+"""
+
+import os
+import time
+import zlib
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from samestep import _accelerator as accelerator
+from samestep._worker.collectives.ops import Op
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._is_running = False
+        self._stream: Any = None
+        self._stamps: list[Any] = []  # by turns: work begins, work ends
+        self._handed_off: list[Any] = []
+        self._pattern = 0
+        self._schedstat: int | None = None
+
+    def start(self) -> None:
+        if self._schedstat is None:
+            with suppress(OSError):
+                self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        if accelerator.is_in_use():
+            if self._stream is None:
+                self._leave_out_stream_waits()
+            self._stream = accelerator.current_stream()
+        self._is_running, self._stamps, self._handed_off, self._pattern = True, [self._stamp()], [], 0
+
+    def _leave_out_stream_waits(self) -> None:
+        """FSDP runs its collectives on streams of its own, so our groups never see the computation wait for them."""
+        native = torch.cuda.Stream.wait_event  # wait_stream() calls it too
+
+        def wait_event(stream: Any, event: Any) -> None:
+            is_timed = self._is_working() and stream.stream_id == self._stream.stream_id
+            if is_timed:
+                self._stamps.append(self._stamp())
+            native(stream, event)
+            if is_timed:
+                self.resume()
+
+        torch.cuda.Stream.wait_event = wait_event  # type: ignore[method-assign, assignment]
+
+    def _is_working(self) -> bool:
+        return self._is_running and len(self._stamps) % 2 == 1
+
+    def _stamp(self) -> Any:
+        if self._stream:  # the host runs ahead of a GPU, so only the GPU knows
+            return self._stream.record_event(torch.Event(self._stream.device, enable_timing=True))
+        # Time spent queueing for a CPU says that the machine is busy, not that this rank is slow.
+        queued_ns = 0
+        if self._schedstat is not None:
+            with suppress(OSError):
+                queued_ns = int(os.pread(self._schedstat, 128, 0).split()[1])
+        return (time.monotonic_ns() - queued_ns) / 1e9
+
+    def pause(self, op: Op) -> None:
+        if self._is_working():
+            self._note(op)
+            self._stamps.append(self._stamp())
+
+    def resume(self) -> None:
+        if self._is_running and not len(self._stamps) % 2:
+            self._stamps.append(self._stamp())
+
+    def hand_off(self, op: Op) -> None:
+        """DDP waits for a collective's future where we can't see it, so what follows the last of these is left out."""
+        if self._is_working():
+            self._note(op)
+            self._handed_off = [len(self._stamps), self._stamp()]
+
+    def _note(self, op: Op) -> None:
+        kind = f"{op.name} {len(op.spec.ranks)} {len(op.inputs)} {len(op.outputs)}"
+        self._pattern = zlib.crc32(kind.encode(), self._pattern)
+
+    def stop(self) -> None:
+        if self._is_running:
+            count, last = self._handed_off or (len(self._stamps), self._stamp())
+            self._is_running, self._stamps = False, [*self._stamps[:count], last]
+
+    def take(self) -> tuple[float, int] | None:
+        """The seconds of work, and a hash of the kinds and order of the collectives. None if nothing was timed."""
+        stamps, self._stamps, self._is_running = self._stamps, [], False
+        spans = list(zip(stamps[::2], stamps[1::2], strict=False))
+        if not spans:
+            return None
+        if self._stream:
+            stamps[-1].synchronize()
+            return sum(begun.elapsed_time(ended) for begun, ended in spans) / 1000, self._pattern
+        return sum(ended - begun for begun, ended in spans), self._pattern

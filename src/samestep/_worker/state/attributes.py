@@ -1,0 +1,126 @@
+"""The state of an object that has no `state_dict()`: a framework's loop, a callback, a trainer."""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep._worker.state.registry import INLINE_BYTES
+
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+_SEQUENCES = frozenset({list, tuple, set, deque})
+_MAPPINGS = frozenset({dict, OrderedDict, defaultdict})
+_MOST_VALUES_AT_FIRST = 4096  # more is a data set, which set-up makes again
+_MOST_VALUES = 100_000
+
+on_lost: Callable[[str], None] = print
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Attributes:
+    """Those attributes that are made of numbers, strings and tensors. The rest starts anew on a replacement."""
+
+    def __init__(self, owner: object, leave_out: Iterable[str] = (), with_large: bool = False) -> None:
+        self._owner, self._with_large = owner, with_large
+        self._left_out = set(leave_out)
+        for name, value in vars(owner).items():
+            try:
+                self._spend(value, _MOST_VALUES_AT_FIRST)
+            except _TooLarge:
+                self._left_out.add(name)
+            except _NotPlain:
+                pass
+
+    def _spend(self, value: Any, budget: int) -> int:
+        kind = type(value)
+        if kind in _SEQUENCES or kind in _MAPPINGS:
+            if kind is defaultdict and not isinstance(value.default_factory, type | None):
+                raise _NotPlain
+            for item in (*value, *value.values()) if kind in _MAPPINGS else value:
+                budget = self._spend(item, budget)
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            if isinstance(value, torch.nn.Parameter) or getattr(value, "is_meta", False):
+                raise _NotPlain
+            if value.nbytes > INLINE_BYTES and not self._with_large:
+                raise _TooLarge
+        elif kind not in _SCALARS and not isinstance(value, np.generic | Enum | PurePath):
+            raise _NotPlain
+        if not budget:
+            raise _TooLarge
+        return budget - 1
+
+    def _is_plain(self, name: str, value: Any) -> bool:
+        if name in self._left_out:
+            return False
+        try:
+            return type(value) in _SCALARS or self._spend(value, _MOST_VALUES) >= 0
+        except _TooLarge:
+            self._left_out.add(name)
+            on_lost(f"{type(self._owner).__name__}.{name} has grown too large to carry")
+        except _NotPlain:
+            pass
+        return False
+
+    def state_dict(self) -> tuple[dict[str, Any], list[str]]:
+        everything = vars(self._owner)
+        plain = {name: value for name, value in everything.items() if self._is_plain(name, value)}
+        return plain, [name for name in everything if name not in plain and name not in self._left_out]
+
+    def load_state_dict(self, state: tuple[dict[str, Any], list[str]]) -> None:
+        (plain, others), here = state, vars(self._owner)
+        for name in [name for name in here.keys() - plain.keys() - set(others) if self._is_plain(name, here[name])]:
+            del here[name]
+        for name in plain:
+            value: Any = plain[name]
+            current: Any = here.get(name)
+            if not self._is_plain(name, current):
+                continue  # a progress bar, say, where the other had none yet
+            if type(value) is type(current) and isinstance(current, list | dict):
+                current.clear()  # in place, for whoever else holds it
+                current.extend(value) if isinstance(current, list) else current.update(value)
+            else:
+                here[name] = value
+
+
+class CallbackState:
+    """A callback's attributes, with the weights of any model of its own, and what its `state_dict()` has."""
+
+    def __init__(self, callback: Any, model: torch.nn.Module, framework: str) -> None:
+        self._callback, self._model = callback, model
+        is_stock = type(callback).__module__.startswith(framework)
+        # The framework's own keep readings of a clock that another node does not share.
+        clocks = [name for name in vars(callback) if is_stock and "_time" in name]
+        self._attributes = Attributes(callback, clocks, with_large=True)
+        method = getattr(type(callback), "state_dict", None)
+        self._has_own = bool(method and not method.__module__.startswith(framework))
+
+    def _models(self) -> dict[str, torch.nn.Module]:
+        found = vars(self._callback).items()
+        return {name: item for name, item in found if isinstance(item, torch.nn.Module) and item is not self._model}
+
+    def state_dict(self) -> tuple[Any, ...]:
+        weights = {name: model.state_dict() for name, model in self._models().items()}
+        return self._callback.state_dict() if self._has_own else None, self._attributes.state_dict(), weights
+
+    def load_state_dict(self, state: tuple[Any, ...]) -> None:
+        own, attributes, weights = state
+        if self._has_own:
+            self._callback.load_state_dict(own)
+        self._attributes.load_state_dict(attributes)
+        models = self._models()
+        for name, saved in weights.items():
+            if name in models:
+                models[name].load_state_dict(saved)
+            else:
+                on_lost(f"{type(self._callback).__name__}.{name} is a model that was made after training began")

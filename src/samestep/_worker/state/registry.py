@@ -1,0 +1,215 @@
+"""Everything that a script has attached."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from samestep._protocol.errors import SamestepError
+from samestep._snapshots import tensors
+from samestep._snapshots.checkpoints.names import plain_name
+from samestep._snapshots.serialization import deserialize, serialize, serialize_if_plain
+from samestep._snapshots.slots import Shelf
+from samestep._snapshots.tensor_records import Entry, allocate, blank_record, describe, matches
+from samestep._worker.state import bulk, loaders, rng
+from samestep._worker.state.bulk import Unit
+from samestep._worker.state.parts import ModulePart, OptimizerPart, ScalerPart, check_picklable, make_parts
+
+# Own state is taken four times a step. A tensor above this goes with the backup instead, twice a step.
+INLINE_BYTES = 32 << 10
+
+Refill = Callable[[str, torch.Tensor], None]
+
+
+@dataclass(frozen=True)
+class Own:
+    """What differs from rank to rank, or changes outside the update: RNG states, buffers, schedulers, counters."""
+
+    blob: bytes
+    large: list[Entry]  # left out of the blob
+
+
+class Registry:
+    def __init__(self, attached: dict[str, Any]) -> None:
+        if "options" in attached:
+            raise TypeError("samestep.attach(options=...): the keyword `options` is reserved; choose another name")
+        self.attached = attached
+        self.parts: dict[str, Any] = {key: part for pair in attached.items() for key, part in make_parts(*pair)}
+        self.optimizers = [part for part in self.parts.values() if isinstance(part, OptimizerPart)]
+        self.scalers = [part for part in self.parts.values() if isinstance(part, ScalerPart)]
+        self._modules = {key: part for key, part in self.parts.items() if isinstance(part, ModulePart)}
+        for scaler in self.scalers:
+            scaler.optimizers = [part.optimizer for part in self.optimizers]
+        self.units: dict[str, Unit] = {}
+        self._not_plain: set[str] = set()
+        self._bucket_views: dict[int, torch.Tensor] = {}
+        self.scan()
+        for key, part in self.parts.items():
+            check_picklable(key, part)
+
+    def scan(self) -> None:
+        """Looks again at what the attached objects are made of."""
+        for part in self._modules.values():
+            part.scan()
+        self.units, self.wrappers = bulk.find_units(self.parts, self.units)
+        self._params = [unit.param for unit in self.units.values()]
+        self._optimized = self._count_optimized()
+        names = {id(unit.param): unit.name for unit in self.units.values()}
+        every_name = {
+            plain_name(key, part.is_ddp, path): names.get(id(param))
+            for key, part in self._modules.items()
+            for path, param in part.module.named_parameters(remove_duplicate=False)
+        }
+        aliases = {alias: name for alias, name in every_name.items() if name not in (alias, None)}
+        self._names = serialize(({key: part.is_ddp for key, part in self._modules.items()}, aliases))
+
+    def scan_sharded(self) -> None:
+        """An evaluation before `attach` leaves FSDP's root gathered, with temporaries in place of its parameters."""
+        self.wrappers.reshard()
+        self.units = {}
+        self.scan()
+
+    def _count_optimized(self) -> int:
+        return sum(len(group["params"]) for part in self.optimizers for group in part.optimizer.param_groups)
+
+    def scan_if_grown(self) -> None:
+        if self._count_optimized() != self._optimized:
+            self.scan()
+
+    def versions(self) -> int:
+        """Rises when a parameter is changed in place."""
+        return sum([param._version for param in self._params])
+
+    def has_gradients(self) -> bool:
+        return any(param.grad is not None for param in self._params)
+
+    def gradients(self, units: Iterable[Unit]) -> list[Entry]:
+        return [Entry(u.name + bulk.GRADIENT, "", u.param.grad) for u in units if u.param.grad is not None]
+
+    def capture(self) -> Own:
+        large: list[Entry] = []
+        blobs = {}
+        for key, part in self.parts.items():
+            blob = None if key in self._not_plain else serialize_if_plain(part.capture())
+            if blob is None:
+                self._not_plain.add(key)
+            blobs[key] = blob or self._serialize_part(key, part, large)
+        flags = bytes([param.requires_grad + 2 * (param.grad is not None) for param in self._params])
+        whole = rng.capture(), loaders.capture(), blobs, flags, self.wrappers.flags(), self._names
+        return Own(serialize_if_plain(whole) or serialize(whole), large)
+
+    def _serialize_part(self, key: str, part: Any, large: list[Entry]) -> bytes:
+        aliases: dict[tuple[int, int], str] | None = None
+        first = len(large)
+
+        def refer(obj: Any) -> object | None:
+            nonlocal aliases
+            if not isinstance(obj, torch.Tensor) or obj.layout != torch.strided or tensors.is_dtensor(obj):
+                return None
+            if not isinstance(part, ModulePart | OptimizerPart | ScalerPart) and obj.numel():
+                # A user's state_dict() may hold the model's own tensors, which are restored with their unit.
+                if aliases is None:
+                    aliases = {_place(entry.tensor): entry.name for entry in self.entries(self.units.values())}
+                if name := aliases.get(_place(obj)):
+                    return name, None
+            if obj.nbytes <= INLINE_BYTES:
+                return None
+            large.append(Entry(self._name_large(key, part, obj, len(large) - first), "", obj))
+            record = describe(large[-1])
+            return record.name, (record.dtype, record.shape, record.on_device)
+
+        return serialize(part.capture(), refer)
+
+    @staticmethod
+    def _name_large(key: str, part: Any, tensor: torch.Tensor, ordinal: int) -> str:
+        if isinstance(part, ModulePart):
+            for path, buffer in part.buffers():
+                if buffer is tensor:
+                    return plain_name(key, part.is_ddp, path)
+        return f"{key}.tensor{ordinal}"
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            plain_name(key, part.is_ddp, path): buffer
+            for key, part in self._modules.items()
+            for path, buffer in part.buffers()
+        }
+
+    def restore(self, blob: bytes, refill: Refill | None = None) -> None:
+        """Large tensors are left as they are, unless `refill` is given to fill them."""
+        random_states, loader_states, blobs, flags, wrapper_flags, _ = deserialize(blob)
+        if blobs.keys() != self.parts.keys():
+            differing = ", ".join(sorted(blobs.keys() ^ self.parts.keys()))
+            raise SamestepError(f"the saved state is from another script: only one of them attaches {differing}")
+        for key, part in self.parts.items():
+            part.restore(deserialize(blobs[key], self._resolver(key, part, refill)))
+        self.scan_if_grown()
+        if len(flags) != len(self._params):
+            raise SamestepError(
+                f"the saved state is from another model: it has {len(flags)} parameters and this one "
+                f"{len(self._params)}; use the same model"
+            )
+        for param, flag in zip(self._params, flags, strict=True):
+            if param.requires_grad != bool(flag & 1):
+                param.requires_grad_(bool(flag & 1))
+            self._clear_gradient(param, keep=bool(flag & 2))
+        self.wrappers.restore_flags(wrapper_flags)
+        loaders.restore(loader_states)
+        rng.restore(random_states)
+
+    def _clear_gradient(self, param: torch.Tensor, keep: bool) -> None:
+        # DDP rounds a gradient that is a view of its bucket differently from one that isn't, so a view is put back.
+        if param.grad is not None and self.wrappers.has_bucket_view(param):
+            self._bucket_views[id(param)] = param.grad
+        if not keep:
+            param.grad = None
+            return
+        if param.grad is None:
+            view = self._bucket_views.get(id(param))
+            param.grad = torch.empty_like(param) if view is None else view
+        (param.grad if param.grad.is_sparse else tensors.local(param.grad)).zero_()
+
+    def restore_all(self, blob: bytes, shelf: Shelf | None, units: Mapping[str, Unit]) -> None:
+        """Own state, with its large tensors and any gradients from `shelf`, and those of `units` that it has."""
+        if shelf:
+            bulk.fill_units(shelf, units)
+        self.restore(blob, shelf.refill if shelf else None)
+        for entry in self.gradients(self.units.values()) if shelf else []:
+            assert shelf
+            shelf.refill(entry.name, entry.tensor)
+
+    def _resolver(self, key: str, part: Any, refill: Refill | None) -> Callable[[Any], torch.Tensor]:
+        current: dict[str, torch.Tensor] | None = None
+
+        def resolve(reference: tuple[str, Any]) -> torch.Tensor:
+            nonlocal current
+            name, layout = reference
+            if current is None:
+                large: list[Entry] = []
+                self._serialize_part(key, part, large)
+                current = {entry.name: entry.tensor for entry in [*self.entries(self.units.values()), *large]}
+            if layout is None:
+                return tensors.local(current[name]) if name in current else torch.zeros(())
+            record = blank_record(*layout)
+            tensor = current[name] if matches(current.get(name), record) else allocate(record)
+            if refill:
+                refill(name, tensor)
+            return tensor
+
+        return resolve
+
+    @staticmethod
+    def entries(units: Iterable[Unit]) -> list[Entry]:
+        return [entry for unit in units for entry in unit.entries()]
+
+    def final_digest(self) -> str:
+        """Of this rank's weights, buffers and optimizer state."""
+        self.scan()
+        named = {entry.name: entry.tensor for entry in self.entries(self.units.values())} | self.buffers()
+        return f"{tensors.digest(named[name] for name in sorted(named)):016x}"
+
+
+def _place(tensor: torch.Tensor) -> tuple[int, int]:
+    here = tensors.local(tensor)
+    return here.data_ptr(), here.nbytes

@@ -1,0 +1,60 @@
+"""The random number generators that every script shares."""
+
+import ctypes
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep import _accelerator as accelerator
+from samestep._snapshots import tensors
+
+_HEAD_BYTES = object.__basicsize__  # the count of references, which says nothing
+State = tuple[bytes, bytes | None, bytes, bytes]
+
+
+class _Pickled:
+    """Asking Python or NumPy for its state takes longer than all the rest of a mark, and few steps draw from them.
+
+    Their generators keep the state within the object, so it is asked for only when that memory has changed.
+    """
+
+    def __init__(self, get_state: Callable[[], Any]) -> None:
+        self._get_state, self._seen, self._pickled = get_state, [b""], b""
+
+    def take(self, *holders: object, rest: object = None) -> bytes:
+        seen: list[Any] = [ctypes.string_at(id(h) + _HEAD_BYTES, type(h).__basicsize__ - _HEAD_BYTES) for h in holders]
+        seen.append(rest)
+        if seen != self._seen:
+            self._seen, self._pickled = seen, pickle.dumps(self._get_state(), protocol=5)
+        return self._pickled
+
+
+_python: Any = vars(random)["_inst"]
+_numpy: Any = vars(np.random.mtrand)["_rand"]
+_python_state, _numpy_state = _Pickled(_python.getstate), _Pickled(lambda: _numpy.get_state(legacy=False))
+
+
+def capture(with_cuda: bool = True) -> State:
+    cuda = None
+    if with_cuda and torch.cuda.is_initialized():
+        cuda = torch.cuda.get_rng_state(accelerator.device()).numpy().tobytes()
+    return (
+        torch.default_generator.get_state().numpy().tobytes(),
+        cuda,
+        _python_state.take(_python, rest=_python.gauss_next),
+        _numpy_state.take(_numpy, _numpy._bit_generator),
+    )
+
+
+def restore(state: State) -> None:
+    cpu, cuda, python, numpy = state
+    torch.set_rng_state(tensors.from_bytes(cpu, "uint8", (len(cpu),)))
+    if cuda is not None:
+        torch.cuda.init()
+        torch.cuda.set_rng_state(tensors.from_bytes(cuda, "uint8", (len(cuda),)), accelerator.device())
+    random.setstate(pickle.loads(python))
+    np.random.set_state(pickle.loads(numpy))

@@ -1,0 +1,89 @@
+"""Copies units from a live replica: straight from its tensors into ours, in checksummed chunks."""
+
+import socket
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+
+import msgspec
+import torch
+import xxhash
+
+from samestep import _accelerator as accelerator
+from samestep._snapshots import tensors
+from samestep._snapshots.slots import Corrupt
+from samestep._snapshots.store import TensorRecord
+from samestep._snapshots.tensor_records import describe
+from samestep._transport.addresses import bind, port_of
+from samestep._transport.blocking import Connection, serve_in_threads
+from samestep._worker.state.bulk import Unit
+
+_CHECKSUM = struct.Struct("<Q")
+_PIECE_BYTES = 512 << 10  # so that its checksum is taken while it is in the CPU's cache
+
+
+class Want(msgspec.Struct):
+    units: list[tuple[str, bool]]  # with its optimizer state? Under ZeRO only the owner of a parameter has that
+
+
+class Offer(msgspec.Struct):
+    """Precedes the bytes of one unit."""
+
+    records: list[TensorRecord]
+    extras: bytes
+
+
+class DonorServer:
+    """Serves this worker's units. The coordinator gives out its address only while they stand still."""
+
+    def __init__(self, host: str, secret: str, units: Callable[[], Mapping[str, Unit]]) -> None:
+        self._units, listener = units, bind(host)
+        self.port = port_of(listener)
+        serve_in_threads(listener, secret, Want, self._serve)
+
+    def _serve(self, connection: Connection) -> None:
+        accelerator.use_in_this_thread()
+        for name, with_state in connection.receive().units:
+            unit = self._units()[name]
+            entries = list(unit.entries())[: None if with_state else 1]
+            connection.send(Offer([describe(entry) for entry in entries], unit.extras()))
+            for entry in entries:
+                checksum = xxhash.xxh3_64()
+                for chunk in tensors.read_chunks(tensors.local(entry.tensor)):
+                    for piece in _pieces(chunk):
+                        checksum.update(piece)
+                        _send(connection.socket, piece, _CHECKSUM.pack(checksum.intdigest()))
+
+
+def _pieces(chunk: memoryview) -> Iterator[memoryview]:
+    return (chunk[at : at + _PIECE_BYTES] for at in range(0, len(chunk), _PIECE_BYTES))
+
+
+def _send(sock: socket.socket, piece: memoryview, checksum: bytes) -> None:
+    sent = sock.sendmsg([piece, checksum])
+    if sent < len(piece) + len(checksum):
+        sock.sendall(piece[sent:])
+        sock.sendall(checksum[max(0, sent - len(piece)) :])
+
+
+def fetch(address: tuple[str, int], secret: str, units: Sequence[Unit]) -> dict[str, TensorRecord]:
+    """Returns what was copied, with each tensor's checksum."""
+    copied = {}
+    with closing(Connection.open(address, secret, Offer)) as connection:
+        connection.send(Want([(unit.name, bool(unit.optimizers)) for unit in units]))
+        for unit in units:
+            offer: Offer = connection.receive()
+            for record, tensor in zip(offer.records, unit.reshape(offer.records, offer.extras), strict=True):
+                record.checksum, copied[record.name] = _receive(connection, tensor), record
+    return copied
+
+
+def _receive(connection: Connection, tensor: torch.Tensor) -> int:
+    checksum = xxhash.xxh3_64()
+    for chunk in tensors.write_chunks(tensors.local(tensor)):
+        for piece in _pieces(chunk):
+            connection.read_into(piece)
+            checksum.update(piece)
+            if _CHECKSUM.unpack(connection.read(_CHECKSUM.size))[0] != checksum.intdigest():
+                raise Corrupt("a chunk from a replica does not match its checksum")
+    return checksum.intdigest()

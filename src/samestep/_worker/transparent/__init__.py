@@ -1,0 +1,1 @@
+"""The half of `--transparent` that runs inside the training process."""

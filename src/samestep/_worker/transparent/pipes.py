@@ -1,0 +1,47 @@
+"""The pipes between a cell and its worker. They are all that leads out of the process tree, and CRIU rejoins them."""
+
+import os
+import threading
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from samestep._transport import frames
+
+_CHUNK_BYTES = 1 << 16
+
+
+class Duplex:
+    def __init__(self, reader: int, writer: int, incoming: Any) -> None:
+        self._reader, self._writer = reader, writer
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._send_lock = threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._send_lock, suppress(BrokenPipeError):
+            _write_all(self._writer, frames.encode(message))
+
+    def receive(self) -> Any:
+        return self._decoder.decode(self._read(frames.body_length(self._read(frames.LENGTH.size))))
+
+    def _read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (more := os.read(self._reader, count - len(data))):
+                raise EOFError
+            data += more
+        return data
+
+
+def relay(source: int, destination: int) -> None:
+    """Until its end. If the destination fails, the script's next write does."""
+    with suppress(OSError):
+        while data := os.read(source, _CHUNK_BYTES):
+            _write_all(destination, data)
+    os.close(source)
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
