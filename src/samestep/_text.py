@@ -1,0 +1,9 @@
+"""Turns the bytes of a user's file into text."""
+
+import webencodings
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, or UTF-16 where a byte order mark says so. Bytes that fit neither become U+FFFD."""
+    text: str = webencodings.decode(data, "utf-8")[0]
+    return text
