@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.figures import print_table, spread
-from samestep._clock.standalone import TEMPO, Party, Session
+from samestep._clock.standalone import TEMPO, Measurement, MeasurementSettings
 from samestep._clock.wall import Skew, Wall
 from samestep._coordinator.client import ask
 from samestep._protocol.clock import AskClock, Reading
@@ -31,7 +31,8 @@ from tests.hosts import Cluster, Network
 HOSTS = "abcdefgh"
 PORT = 7400
 WARM_UP_S = 15
-PORT_MBIT_S, LOAD = 50, 0.4
+PORT_MBIT_S = 50
+LOAD = 0.4
 HEADS = ["Samples", "Median error, ns", "p99, ns", "Median bound, ns", "Outside the bound"]
 
 
@@ -45,12 +46,14 @@ def describe(found):
 async def be_a_host(own, seconds, addresses):
     """What `samestep clock --listen` runs. The reference prints a reading twice a second."""
     peers = {host: (address, PORT) for host, address in zip(HOSTS, addresses, strict=True)}
-    session = Session(Party(peers, own, peers[own], HOSTS[0], "benchmark"), Wall(Skew.from_environment()))
-    running = asyncio.create_task(session.run(float(seconds)))
+    measurement = Measurement(
+        MeasurementSettings(peers, own, peers[own], HOSTS[0], "benchmark"), Wall(Skew.from_environment())
+    )
+    running = asyncio.create_task(measurement.run(float(seconds)))
     await asyncio.sleep(WARM_UP_S)
     while not running.done():
         if own == HOSTS[0]:
-            print(msgspec.json.encode(session.reading).decode())
+            print(msgspec.json.encode(measurement.reading).decode())
         await asyncio.sleep(TEMPO.report_s)
     running.result()
 
@@ -76,20 +79,24 @@ def chrony_error_ns(folder, host):
 
 
 def measure_accuracy(is_busy, seconds):
-    skews, theirs = truth.draw_skews(HOSTS), []
+    skews = truth.draw_skews(HOSTS)
+    theirs = []
     with Network(HOSTS) as network, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         if is_busy:
             for host in HOSTS:
                 network.throttle(host, PORT_MBIT_S)
             flows = list(itertools.permutations(HOSTS, 2))
             stack.enter_context(truth.cross_traffic(network, flows, LOAD * PORT_MBIT_S / (len(HOSTS) - 1)))
-        if has_chrony := shutil.which("chronyd") and shutil.which("chronyc"):
+        has_chrony = shutil.which("chronyd") and shutil.which("chronyc")
+        if has_chrony:
             stack.enter_context(chrony(network, folder))
-        output, hosts = Path(folder, "readings"), []
+        output = Path(folder, "readings")
+        hosts = []
         for host in HOSTS:
             arguments = ["--host", host, str(WARM_UP_S + seconds), *map(network.address, HOSTS)]
             command = [*network.inside(host), sys.executable, "-m", "benchmarks.clock", *arguments]
-            environment, log = os.environ | truth.variables(skews[host]), stack.enter_context(output.open("a"))
+            environment = os.environ | truth.variables(skews[host])
+            log = stack.enter_context(output.open("a"))
             hosts.append(subprocess.Popen(command, env=environment, stdout=log, cwd=ROOT))
         time.sleep(WARM_UP_S + 2)
         while hosts[0].poll() is None:
@@ -111,7 +118,8 @@ def cpu_s(pid):
 
 def measure_job(mode, hosts, seconds):
     """Each agent's share of a core, and the errors of `samestep clock RUN`. The workers sleep."""
-    skews, flags = truth.draw_skews(hosts), ["--clock-mode", mode, "--no-python"]
+    skews = truth.draw_skews(hosts)
+    flags = ["--clock-mode", mode, "--no-python"]
     with (
         Network(hosts) as network,
         tempfile.TemporaryDirectory() as out,
@@ -120,7 +128,9 @@ def measure_job(mode, hosts, seconds):
         job.agents = {host: job.launch(host, env=truth.variables(skews[host])) for host in hosts}
         wait_until(lambda: job.run.log.exists() and job.status().state == "running", "the job", every_s=1)
         time.sleep(WARM_UP_S)
-        before, began, found = [cpu_s(agent.pid) for agent in job.agents.values()], time.monotonic(), []
+        before = [cpu_s(agent.pid) for agent in job.agents.values()]
+        began = time.monotonic()
+        found = []
         while (took_s := time.monotonic() - began) < seconds:
             reading = ask(job.run, AskClock())
             found += truth.errors(reading, skews) if mode != "off" else []

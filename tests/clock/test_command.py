@@ -58,7 +58,8 @@ def test_eight_hosts_with_cross_traffic_all_show_the_truth_within_their_bounds()
 def test_a_chosen_reference_pairs_alone_a_silent_peer_and_one_with_another_secret():
     with Network("abcde", ipv6=True) as network:
         a, b, c, silent, stranger = peers = [network.endpoint(host, 7400) for host in network.hosts]
-        skews, flags = truth.draw_skews([a, b, c]), ["--reference", b, "--no-mesh"]
+        skews = truth.draw_skews([a, b, c])
+        flags = ["--reference", b, "--no-mesh"]
         runs = [
             start(network, "a", peers, skews[a], *flags, "--json", listen="[::]:7400"),
             start(network, "b", peers, skews[b], *flags, "--json"),

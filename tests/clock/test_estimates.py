@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from samestep._clock import tree
-from samestep._clock.fit import Pair, survivors
-from samestep._clock.gauge import FORGOTTEN_NS, Gauge
+from samestep._clock.estimator import ESTIMATE_LIFETIME_NS, OffsetEstimator
+from samestep._clock.fit import Pair, undistorted_points
 from samestep._clock.survey import rebased, survey
 from samestep._clock.wall import Skew
 from samestep._protocol.clock import ClockLine, Edge, Sightings
@@ -25,17 +25,18 @@ def error_of(line, far=FAR, near=NEAR):
     return abs(line.offset_ns - truth.true_offset(far, near, line.at_ns))
 
 
-def window(gauge, number, trip, far=FAR, pairs=20):
-    exchange(gauge, NEAR, far, trip, pairs, START_NS + number * WINDOW_NS)
-    return gauge.estimate(START_NS + (number + 1) * WINDOW_NS)
+def window(estimator, number, trip, far=FAR, pairs=20):
+    exchange(estimator, NEAR, far, trip, pairs, START_NS + number * WINDOW_NS)
+    return estimator.estimate(START_NS + (number + 1) * WINDOW_NS)
 
 
 @settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck), derandomize=True, database=None)
 @given(skews, skews, st.integers(3, 30), st.lists(st.integers(2, 10**7), min_size=4, max_size=4), st.integers())
 def test_the_truth_lies_within_the_bound_whatever_the_delays(near, far, pairs, sizes_ns, seed):
-    chance, gauge = random.Random(seed), Gauge(10 * WINDOW_NS)
-    exchange(gauge, near, far, lambda is_out: sizes_ns[is_out] + chance.randrange(sizes_ns[2 + is_out]), pairs)
-    line = gauge.estimate(near.apply(START_NS + WINDOW_NS))
+    chance = random.Random(seed)
+    estimator = OffsetEstimator(10 * WINDOW_NS)
+    exchange(estimator, near, far, lambda is_out: sizes_ns[is_out] + chance.randrange(sizes_ns[2 + is_out]), pairs)
+    line = estimator.estimate(near.apply(START_NS + WINDOW_NS))
     assume(line)  # a few probes may leave the drift open
     for known, of, against in ((line, far, near), (line.reversed(), near, far)):
         for later in (known, known.moved_to(known.at_ns + 5 * WINDOW_NS)):
@@ -44,43 +45,45 @@ def test_the_truth_lies_within_the_bound_whatever_the_delays(near, far, pairs, s
 
 
 def test_equal_delays_give_the_truth_and_a_constant_asymmetry_half_its_size():
-    line = window(Gauge(WINDOW_NS), 0, lambda is_out: 5000)
+    line = window(OffsetEstimator(WINDOW_NS), 0, lambda is_out: 5000)
     assert error_of(line) <= 2 and line.drift == pytest.approx(FAR.drift, abs=1e-9)
-    line = window(Gauge(WINDOW_NS), 0, lambda is_out: 9000 if is_out else 1000)
+    line = window(OffsetEstimator(WINDOW_NS), 0, lambda is_out: 9000 if is_out else 1000)
     assert error_of(line) == pytest.approx(4000, abs=2) and line.bound_ns > 4000
 
 
 def test_pairs_whose_spacing_changed_are_left_out():
     kept = [Pair((time, 500), (time + 1, 560)) for time in (0, 10, 20)]
-    assert survivors([*kept, Pair((30, 100), (31, 900))]) == [point for pair in kept for point in pair]
+    assert undistorted_points([*kept, Pair((30, 100), (31, 900))]) == [point for pair in kept for point in pair]
 
 
 def test_too_few_probes_give_no_estimate():
-    assert window(Gauge(WINDOW_NS), 0, lambda is_out: 5000, pairs=2) is None
+    assert window(OffsetEstimator(WINDOW_NS), 0, lambda is_out: 5000, pairs=2) is None
 
 
 @pytest.mark.parametrize(
     "changed", [Skew(FAR.offset_ns + 10**6, FAR.drift, START_NS), Skew(FAR.offset_ns - 10**6, 530e-6, START_NS)]
 )
 def test_a_jump_or_a_new_rate_that_no_one_announced_resets_the_estimate(changed):
-    gauge = Gauge(2 * WINDOW_NS)
-    window(gauge, 0, lambda is_out: 5000)
-    assert error_of(window(gauge, 1, lambda is_out: 5000, changed), changed) <= 2
+    estimator = OffsetEstimator(2 * WINDOW_NS)
+    window(estimator, 0, lambda is_out: 5000)
+    assert error_of(window(estimator, 1, lambda is_out: 5000, changed), changed) <= 2
 
 
 def test_a_silent_peers_bound_widens_until_it_is_forgotten():
-    line = window(gauge := Gauge(WINDOW_NS), 0, lambda is_out: 5000)
-    later_ns = line.at_ns + FORGOTTEN_NS // 2
-    assert gauge.estimate(later_ns).bound_at(later_ns) > 10 * line.bound_ns
-    assert gauge.estimate(line.at_ns + FORGOTTEN_NS) is None
+    estimator = OffsetEstimator(WINDOW_NS)
+    line = window(estimator, 0, lambda is_out: 5000)
+    later_ns = line.at_ns + ESTIMATE_LIFETIME_NS // 2
+    assert estimator.estimate(later_ns).bound_at(later_ns) > 10 * line.bound_ns
+    assert estimator.estimate(line.at_ns + ESTIMATE_LIFETIME_NS) is None
 
 
 def test_a_standing_queue_is_not_taken_for_an_offset():
-    window(gauge := Gauge(WINDOW_NS), 0, lambda is_out: 5000)
+    estimator = OffsetEstimator(WINDOW_NS)
+    window(estimator, 0, lambda is_out: 5000)
     for number in range(1, 20):
-        line = window(gauge, number, lambda is_out: 20_000_000 if is_out else 5000)
+        line = window(estimator, number, lambda is_out: 20_000_000 if is_out else 5000)
     assert error_of(line) <= line.bound_ns < 1_000_000
-    out, back = (gauge.transit(is_out, line.at_ns - WINDOW_NS).median_ns for is_out in (True, False))
+    out, back = (estimator.transit(is_out, line.at_ns - WINDOW_NS).median_ns for is_out in (True, False))
     assert (out, back) == (pytest.approx(20_000_000, abs=1000), pytest.approx(5000, abs=1000))
 
 

@@ -34,9 +34,14 @@ def await_reading(job, reference, hosts="abc"):
 
 
 def test_two_faults_1_ms_apart_are_reported_in_their_true_order(tmp_path):
-    skews, hosts = draw_skews(), "abc"
-    turns = {step: ["raise", *([2, 1] if step % 4 else [1, 2])] for step in range(8, 20, 2)} | {20: ["kill", 2, 1]}
-    script, flags, env = "raise_in_turn.py", ["--clock-reference", "b"], {"TURNS": json.dumps(turns)}
+    skews = draw_skews()
+    hosts = "abc"
+    drift_shifts = {step: ["raise", *([2, 1] if step % 4 else [1, 2])] for step in range(8, 20, 2)} | {
+        20: ["kill", 2, 1]
+    }
+    script = "raise_in_turn.py"
+    flags = ["--clock-reference", "b"]
+    env = {"TURNS": json.dumps(drift_shifts)}
     with Network(hosts) as network, Cluster(tmp_path, network, script, nodes=3, flags=flags, gate=6, env=env) as job:
         for host in hosts:
             job.agents[host] = job.launch(host, "--spares", int(host != "a"), env=truth.variables(skews[host]))
@@ -55,12 +60,13 @@ def test_two_faults_1_ms_apart_are_reported_in_their_true_order(tmp_path):
         assert abs(error_ns) <= shown["bounds_ns"][host]
 
     events = job.run.events()
-    faults, causes = [event for event in events if isinstance(event, Fault)], first_causes(events)
+    faults = [event for event in events if isinstance(event, Fault)]
+    causes = first_causes(events)
     for fault in faults:
         assert abs(fault.time_ns - skews["b"].apply(fault.monotonic_ns + gap_ns)) <= fault.bound_ns + READING_SLACK_NS
     named_first = set()
     for incident in job.report()["incidents"]:
-        action, *ranks = turns[incident["step"]]
+        action, *ranks = drift_shifts[incident["step"]]
         cause = causes[incident["number"]]
         own = sorted((f.monotonic_ns, f.rank) for f in faults if f.incident == incident["number"] and not f.is_symptom)
         if action == "kill" and len(own) == 2:  # a killed process stamps nothing
@@ -92,9 +98,11 @@ def test_two_faults_1_ms_apart_are_reported_in_their_true_order(tmp_path):
 
 
 def test_the_direction_of_a_congested_link_is_named_and_no_rank_is_moved(tmp_path):
-    skews, hosts = draw_skews(), "abc"
+    skews = draw_skews()
+    hosts = "abc"
     (tmp_path / "health.toml").write_text("[limits]\nsustained_s = 1\n")
-    flags, command = ["--no-python", "--health", tmp_path / "health.toml", "--hang-timeout", 600], shutil.which("sleep")
+    flags = ["--no-python", "--health", tmp_path / "health.toml", "--hang-timeout", 600]
+    command = shutil.which("sleep")
 
     def await_verdict(node, subject):
         def find():

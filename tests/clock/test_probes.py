@@ -24,9 +24,12 @@ TEMPO = Tempo(0.005, 0.1, window_s=30)
 
 class Bench:
     def __init__(self, stack, secrets=("one", "one")):
-        self.skews, self.sockets, self.probers = truth.draw_skews("ab"), {}, {}
+        self.skews = truth.draw_skews("ab")
+        self.sockets = {}
+        self.probers = {}
         self.relays = {name: stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)) for name in "ab"}
-        self.meddle, self.seen = lambda target, packet: [(target, packet)], []
+        self.meddle = lambda target, packet: [(target, packet)]
+        self.seen = []
         for relay in self.relays.values():
             relay.bind((HOST, 0))
             relay.setblocking(False)
@@ -56,8 +59,8 @@ class Bench:
         assert all(error_ns <= bound_ns for error_ns, bound_ns in truth.errors(reading, self.skews))
         return reading.lines["b"]
 
-    def settle(self, turns=1):
-        for _ in range(turns):
+    def settle(self, drift_shifts=1):
+        for _ in range(drift_shifts):
             wait_until(lambda: self.turn() or self.read(), "an estimate", every_s=TEMPO.probe_s)
             time.sleep(TEMPO.probe_s)
 
@@ -69,7 +72,9 @@ def stack():
 
 
 def test_lost_repeated_late_and_foreign_packets_never_give_a_wrong_time(stack):
-    bench, chance, late = Bench(stack), random.Random(0), []
+    bench = Bench(stack)
+    chance = random.Random(0)
+    late = []
 
     def meddle(target, packet):
         flipped = bytearray(packet)
@@ -82,37 +87,37 @@ def test_lost_repeated_late_and_foreign_packets_never_give_a_wrong_time(stack):
         return passed + [(target, packet)] * {"repeated": 3, "passed": 1}.get(fate, 0)
 
     bench.meddle = meddle
-    bench.settle(turns=150)
+    bench.settle(drift_shifts=150)
     assert all(prober.foreign_packets > 50 for prober in bench.probers.values())
 
 
 @pytest.mark.parametrize(("name", "step_ns"), [("a", 3600 * 10**9), ("b", -(10**9)), ("a", -20_000), ("b", 20_000)])
 def test_a_stepped_clock_has_no_offset_until_it_is_measured_anew(name, step_ns, stack):
     bench = Bench(stack)
-    bench.settle(turns=10)
+    bench.settle(drift_shifts=10)
     bench.skews[name].offset_ns += step_ns  # with packets on their way, and stamps unread
     assert bench.read() is None
     recorded = list(bench.seen)
     bench.meddle = lambda target, packet: [(target, packet), *([recorded.pop()] if recorded else [])]
-    bench.settle(turns=30)
+    bench.settle(drift_shifts=30)
 
 
 def test_a_peer_that_starts_again_with_another_clock_is_measured_anew(stack):
     bench = Bench(stack)
-    bench.settle(turns=10)
+    bench.settle(drift_shifts=10)
     bench.skews["b"] = truth.draw_skews("ab", seed=1)["b"]
     bench.start("b")
     assert bench.read() is None
-    bench.settle(turns=10)
+    bench.settle(drift_shifts=10)
 
 
 def test_silence_widens_the_bound(stack):
     bench = Bench(stack)
-    bench.settle(turns=10)
+    bench.settle(drift_shifts=10)
     bench.meddle = lambda target, packet: []
-    bench.settle(turns=2)  # for what was on its way
+    bench.settle(drift_shifts=2)  # for what was on its way
     before = bench.read()
-    bench.settle(turns=10)
+    bench.settle(drift_shifts=10)
     assert bench.read().bound_ns > before.bound_ns
 
 
@@ -126,7 +131,7 @@ def test_a_driver_that_stamps_no_departure_only_widens_the_bound(stack):
     bench = Bench(stack)
     for one in bench.sockets.values():
         one._socket.setsockopt(socket.SOL_SOCKET, stamping._SO_TIMESTAMPING, stamping._SOFTWARE & ~2)
-    bench.settle(turns=10)
+    bench.settle(drift_shifts=10)
 
 
 class Adapter:
@@ -135,7 +140,8 @@ class Adapter:
     WIRE_NS = 100  # from the kernel's stamp to the adapter's
 
     def __init__(self, native, seed):
-        self._native, self.clock = native, truth.draw_skews("ab", seed, most_s=37)["a"]
+        self._native = native
+        self.clock = truth.draw_skews("ab", seed, most_s=37)["a"]
 
     def __getattr__(self, name):
         return getattr(self._native, name)
@@ -157,14 +163,15 @@ def test_an_adapters_stamps_are_turned_into_system_time(stack):
         one.use(NicClock(lambda clock=adapter.clock: clock.apply(time.time_ns())))
     bench.meddle = lambda target, packet: time.sleep(0.0001) or [(target, packet)]  # longer than the adapter gains
     wait_until(lambda: bench.settle() or all(one.has_nic_stamps for one in bench.sockets.values()), "its stamps")
-    bench.settle(turns=20)
+    bench.settle(drift_shifts=20)
 
 
 def test_an_adapters_clock_is_only_trusted_between_two_readings_with_no_step():
     clock = truth.draw_skews("ab")["a"]
     adapter = NicClock(lambda: clock.apply(time.time_ns()))
     adapter.compare()
-    stamp_ns = clock.apply(real_ns := time.time_ns())
+    real_ns = time.time_ns()
+    stamp_ns = clock.apply(real_ns)
     assert adapter.span(stamp_ns) is None
     adapter.compare()
     earliest_ns, latest_ns = adapter.span(stamp_ns)

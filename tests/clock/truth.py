@@ -12,7 +12,8 @@ SINK_PORT = 9
 
 
 def draw_skews(names, seed=0, most_s=3):
-    chance, since_ns = random.Random(seed), time.time_ns()
+    chance = random.Random(seed)
+    since_ns = time.time_ns()
     drifts_ppm = [30, -30, *(chance.uniform(-30, 30) for _ in names[2:])]
     return {
         name: Skew(round(chance.uniform(-most_s, most_s) * 1e9), round(ppm, 3) / 1e6, since_ns)
@@ -50,7 +51,9 @@ def errors(reading, skews):
 @contextmanager
 def cross_traffic(network, flows, mbit_s, burst=32):
     """Bursts of full-size datagrams at random times, for each (source, target). `mbit_s` is each flow's mean."""
-    chance, stop, packet = random.Random(1), threading.Event(), bytes(1400)
+    chance = random.Random(1)
+    stop = threading.Event()
+    packet = bytes(1400)
     bursts_per_s = len(flows) * mbit_s * 1e6 / 8 / len(packet) / burst
 
     def pour():
@@ -67,7 +70,8 @@ def cross_traffic(network, flows, mbit_s, burst=32):
         for host, sock in sockets.items():
             sock.bind((network.address(host), SINK_PORT))  # never read: the kernel drops what doesn't fit
             sock.setblocking(False)
-        (thread := threading.Thread(target=pour)).start()
+        thread = threading.Thread(target=pour)
+        thread.start()
         stack.callback(thread.join)
         stack.callback(stop.set)
         yield

@@ -32,7 +32,8 @@ def find_chromium():
 
 class Browser:
     def __init__(self, profile):
-        (its_input, self._input), (self._output, its_output) = os.pipe(), os.pipe()
+        (its_input, self._input) = os.pipe()
+        (self._output, its_output) = os.pipe()
         # By way of two high numbers, since a pipe may have got 3 or 4 itself.
         moves = [(its_input, 200), (its_output, 201), (200, 3), (201, 4)]
         actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
@@ -41,7 +42,10 @@ class Browser:
         self._pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
         os.close(its_input)
         os.close(its_output)
-        self._ids, self._unread, self._session, self.events = itertools.count(1), b"", {}, []
+        self._ids = itertools.count(1)
+        self._unread = b""
+        self._session = {}
+        self.events = []
         target = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Page", "Runtime", "Log", "Network"):

@@ -53,34 +53,48 @@ def by_hand(node="b", text="GPU 3 has fallen off the bus"):
 
 def busy(ranks, incidents, padding=0):
     """Nodes of eight ranks, a step in 2 s, and an incident every 45 minutes on average."""
-    chance, nodes = random.Random(0), [f"gpu-{index:04}" for index in range(-(-ranks // 8))]
+    chance = random.Random(0)
+    nodes = [f"gpu-{index:04}" for index in range(-(-ranks // 8))]
     yield 0, e.RunStarted(1, ("pretrain.py",), ranks)
     yield from ((1, e.RankAssigned(rank, nodes[rank // 8], rank)) for rank in range(ranks))
     yield 240, e.Progress(0)
-    at_s, step, spares = 240.0, 0, iter(range(len(nodes), 10**6))
+    at_s = 240.0
+    step = 0
+    spares = iter(range(len(nodes), 10**6))
     for number in range(1, incidents + 2):
         for _ in range(1 + int(chance.expovariate(1 / 9))):
-            at_s, step = at_s + 300, step + 150
+            at_s = at_s + 300
+            step = step + 150
             yield at_s, e.Progress(step)
         if number > incidents:
             break
-        group, luck = chance.randrange(len(nodes)), chance.random()
-        node, struck = nodes[group], range(8 * group, min(ranks, 8 * group + 8))
+        group = chance.randrange(len(nodes))
+        luck = chance.random()
+        node = nodes[group]
+        struck = range(8 * group, min(ranks, 8 * group + 8))
         phases_s = {"detect": 0.0, "start": chance.uniform(8, 20), "copy": chance.uniform(2, 5), "regroup": 3.0}
-        cause, kind, lost = "killed by SIGKILL", "unplanned", 0
+        cause = "killed by SIGKILL"
+        kind = "unplanned"
+        lost = 0
         if luck < 0.25:
             reason = "GPU 5 has a row that could not be remapped"
             yield at_s, e.VerdictLogged(node, "move", "Xid 64", "GPU 5", reason, ("NVRM: Xid 64" + "<" * padding,))
-            cause, kind, phases_s["start"] = f"moved off node {node} ({reason})", "planned", 0.0
+            cause = f"moved off node {node} ({reason})"
+            kind = "planned"
+            phases_s["start"] = 0.0
         elif luck < 0.6:
-            cause, phases_s["detect"] = f"lost with node {node}", chance.uniform(5, 9)
+            cause = f"lost with node {node}"
+            phases_s["detect"] = chance.uniform(5, 9)
         elif luck < 0.96:
             struck = [chance.choice(struck)]
         else:
-            cause, lost, phases_s["start"] = "lost with its replicas", min(step, chance.randrange(1, 900)), 240.0
+            cause = "lost with its replicas"
+            lost = min(step, chance.randrange(1, 900))
+            phases_s["start"] = 240.0
         if len(struck) > 1:
             nodes[group] = f"gpu-{next(spares):04}"
-        at_s += (pause_s := sum(phases_s.values()))
+        pause_s = sum(phases_s.values())
+        at_s += pause_s
         yield from ((at_s, e.RankAssigned(rank, nodes[group], number)) for rank in struck)
         yield at_s, incident(number, struck, step, pause_s, cause + "<" * padding, kind, lost, **phases_s)
         step -= lost

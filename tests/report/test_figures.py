@@ -13,14 +13,14 @@ from samestep._protocol import events as e
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._rundir.event_log import EventReader
-from samestep._tools.report.cost_estimate import Givens
+from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.page import render_report
-from samestep._tools.report.summary import add_up
+from samestep._tools.report.summary import build_report
 from samestep._tools.report.views import show_status
 from tests.report.logs import BEGAN_AT, by_hand, incident, write_log
 
-GIVENS = ["--tokens-per-step", "4k", "--flops-per-step", "1e14", "--peak-flops", "100T", "--price", 900]
+INPUT_FLAGS = ["--tokens-per-step", "4k", "--flops-per-step", "1e14", "--peak-flops", "100T", "--price", 900]
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_every_second_is_in_one_part(run, command):
 
 
 def test_throughput_and_the_estimate(run, command):
-    report = json.loads(command("report", run, "--json", *GIVENS, "--checkpoint-interval", "3m"))
+    report = json.loads(command("report", run, "--json", *INPUT_FLAGS, "--checkpoint-interval", "3m"))
     clean = {"steps_per_s": 1, "tokens_per_s_per_gpu": 2000, "mfu": 0.5}
     assert report["throughput"]["without_pauses"] == approx(clean)
     assert report["throughput"]["with_pauses"] == approx({name: rate * 400 / 494 for name, rate in clean.items()})
@@ -65,7 +65,7 @@ def test_an_incident_has_its_moves_and_evidence(run, command):
 
 def test_the_terminal_has_it_all_and_obeys_no_text(tmp_path, command):
     run = write_log(tmp_path, by_hand("[bold]b", "\x1b[2J[/red] off the bus"))
-    shown = " ".join(command("report", run, *GIVENS).split())
+    shown = " ".join(command("report", run, *INPUT_FLAGS).split())
     for text in (
         "400 steps, 50 lost, goodput 81.0%",
         "1 of 2 failures lost no progress: 50.0%, below the 90%",
@@ -82,7 +82,7 @@ def test_the_terminal_has_it_all_and_obeys_no_text(tmp_path, command):
 def test_runs_are_summed_by_their_time_and_size(run, tmp_path, command):
     # It goes on from a checkpoint of its own, whose steps are not its work.
     events = [(0, e.RunStarted(1, ("x.py",), 8)), (6, e.Progress(1000)), (106, e.RunEnded("finished", 0, 1100))]
-    report = json.loads(command("report", run, write_log(tmp_path / "second", events), "--json", *GIVENS))
+    report = json.loads(command("report", run, write_log(tmp_path / "second", events), "--json", *INPUT_FLAGS))
     assert [(run["name"], run["goodput"]) for run in report["runs"]] == [("first", 0.8097), ("second", 1)]
     assert (report["wall_s"], report["goodput"]) == (720, round(500 / 594, 4))
     assert report["throughput"]["without_pauses"]["tokens_per_s_per_gpu"] == approx(500 * 4000 / (400 * 2 + 100 * 8))
@@ -112,15 +112,18 @@ def test_a_torn_log_still_gives_a_report(run, command):
 
 
 def test_a_growing_log_is_read_once_and_whole(run):
-    whole, log = (run / "events.jsonl").read_bytes(), run / "growing"
-    reader, events = EventReader(log), []
+    whole = (run / "events.jsonl").read_bytes()
+    log = run / "growing"
+    reader = EventReader(log)
+    events = []
     for size in [*range(0, len(whole), 31), len(whole)]:
         log.write_bytes(whole[:size])
         events += reader.read(is_growing=True)
     assert (events, reader.torn_lines) == (list(EventReader(log).read()), 0)
 
 
-SECONDS, STEPS = st.floats(0, 100), st.integers(0, 50)
+SECONDS = st.floats(0, 100)
+STEPS = st.integers(0, 50)
 EVENTS = st.one_of(
     st.just(e.RunStarted(1, (), 2)),
     st.builds(e.Progress, STEPS),
@@ -134,18 +137,21 @@ EVENTS = st.one_of(
 @settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 def test_the_parts_add_up_whatever_the_log_says(gaps):
     """Clocks are stepped back, pauses overlap, and lines are missing."""
-    at, story = BEGAN_AT, RunHistory()
+    at = BEGAN_AT
+    history = RunHistory()
     for gap_s, event in gaps:
-        story.extend([structs.replace(event, time=(at := at + gap_s))])
-    report = add_up([story], Givens())
+        at += gap_s
+        history.extend([structs.replace(event, time=at)])
+    report = build_report([history], ReportInputs())
     assert min(report["time_s"].values()) >= 0 and 0 <= report["goodput"] <= 1
-    assert sum(report["time_s"].values()) == approx(story.last_at - story.began_at, abs=0.01)
-    assert "Wall time" in render_report(report, [story])
+    assert sum(report["time_s"].values()) == approx(history.last_at - history.began_at, abs=0.01)
+    assert "Wall time" in render_report(report, [history])
 
 
 def test_a_large_jobs_status_has_a_row_for_each_node():
     ranks = tuple(m.RankStatus(rank, f"n{rank // 64}", None if rank == 70 else 1) for rank in range(128))
-    with (console := Console(width=100)).capture() as shown:
+    console = Console(width=100)
+    with console.capture() as shown:
         console.print(show_status(m.Status("waiting", 5, ranks, (m.SpareStatus("n2", 1, False),))))
     rows = [" ".join(line.split()) for line in shown.get().splitlines()[2:]]
     assert rows == ["n0 0-63", "n1 64-127 no worker for rank 70", "n2 0 of 1"]

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from samestep._protocol.errors import SamestepError, UsageError
-from samestep._tools.goodput.replay import Outage, Trace
+from samestep._tools.goodput.replay import NodeOutage, Trace
 from samestep._tools.goodput.traces import read_trace
 from tests.report.logs import by_hand, write_log
 
@@ -124,7 +124,10 @@ def test_faults_at_a_steady_rate_replay_to_the_formula(goodput, tmp_path):
 
 
 HOUR = 3600.0
-CLEAN = Trace([Outage("a", 0, 2 * HOUR), Outage("b", 48 * HOUR, None), Outage("a", 288 * HOUR, 300 * HOUR)], 300 * HOUR)
+CLEAN = Trace(
+    [NodeOutage("a", 0, 2 * HOUR), NodeOutage("b", 48 * HOUR, None), NodeOutage("a", 288 * HOUR, 300 * HOUR)],
+    300 * HOUR,
+)
 ISO = ["2025-03-01 09:30", "2025-03-01 11:30", "2025-03-03 09:30", "2025-03-13 09:30", "2025-03-13 21:30"]
 
 
@@ -162,7 +165,8 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_trace_reads_the_same_however_it_was_saved(form, tmp_path):
-    (path := tmp_path / "trace").write_bytes(SAVED[form] if isinstance(SAVED[form], bytes) else SAVED[form].encode())
+    path = tmp_path / "trace"
+    path.write_bytes(SAVED[form] if isinstance(SAVED[form], bytes) else SAVED[form].encode())
     trace = read_trace(path)
     found = sorted((round(o.start_s), o.node, o.end_s and round(o.end_s)) for o in trace.outages)
     assert (found, round(trace.span_s)) == ([(o.start_s, o.node, o.end_s) for o in CLEAN.outages], CLEAN.span_s)
@@ -200,5 +204,6 @@ def test_a_trace_that_cannot_be_read_names_the_line(text, cause, tmp_path):
 
 
 def test_the_order_of_a_date_can_be_given(goodput, tmp_path):
-    (trace := tmp_path / "trace").write_text("node,start\na,01/02/2025\nb,01/03/2025\n")
+    trace = tmp_path / "trace"
+    trace.write_text("node,start\na,01/02/2025\nb,01/03/2025\n")
     assert [goodput(f"--date-order {order} --trace", trace)["trace"]["days"] for order in ("dmy", "mdy")] == [28, 1]

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from samestep._protocol.clock import ClockLine, Delay, Reading
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.metrics import render_metrics
-from samestep._tools.report.timesheet import draw_up
+from samestep._tools.report.time_breakdown import break_down_time
 from tests.harness import PATIENCE_S, ROOT, SAMESTEP, Job, processes_of, samestep, wait_until
 from tests.hosts import need
 
@@ -61,8 +61,9 @@ def test_the_rules_fire_when_they_should():
 
 def test_clocks_in_the_metrics():
     lines = {NODE: ClockLine(0, -2_000_000, bound_ns=500), "b": None}
-    reading, story = Reading("c", 0, lines, (Delay(NODE, "c", 30_000, 90_000, 500),)), RunHistory()
-    text = render_metrics(story, draw_up(story), None, reading).decode()
+    reading = Reading("c", 0, lines, (Delay(NODE, "c", 30_000, 90_000, 500),))
+    history = RunHistory()
+    text = render_metrics(history, break_down_time(history), None, reading).decode()
     promtool("check", "metrics", text=text)
     assert samples(text)["samestep_one_way_delay_seconds", NODE, "c"] == 30e-6
     assert samples(text)["samestep_clock_offset_seconds", NODE] == -0.002
@@ -87,7 +88,8 @@ def test_a_job_is_watched_through_a_failure(browser, oracle, tmp_path):
                 assert watch.stdout.readline().startswith(b"running at step 3")
                 watch_a_failure(job, status, browser)
                 job.wait()
-            assert b"finished at step 12, goodput" in (shown := watch.communicate(timeout=PATIENCE_S)[0])
+            shown = watch.communicate(timeout=PATIENCE_S)[0]
+            assert b"finished at step 12, goodput" in shown
             assert b"killed by SIGKILL" in shown
         finally:
             if watch:

@@ -29,7 +29,8 @@ def assert_sound(browser, page, looks=(("light", 1200), ("dark", 400))):
 
 
 def test_a_report(browser, command, tmp_path):
-    run, page = write_log(tmp_path / "<b>run", by_hand(MARKUP, MARKUP)), tmp_path / "page.html"
+    run = write_log(tmp_path / "<b>run", by_hand(MARKUP, MARKUP))
+    page = tmp_path / "page.html"
     command("report", run, "--html", page, "--price", 900, "--tokens-per-step", 4000)
     assert_sound(browser, page)
     assert browser.texts(".value") == ["81.0%", "400", "3", "50.0%", "$83.50"]
@@ -51,7 +52,8 @@ def test_a_report(browser, command, tmp_path):
 
 
 def test_a_report_of_16384_ranks_and_1000_incidents(browser, command, tmp_path):
-    page, events = tmp_path / "page.html", list(busy(16384, 1000, padding=2000))
+    page = tmp_path / "page.html"
+    events = list(busy(16384, 1000, padding=2000))
     command("report", write_log(tmp_path, events), "--html", page, "--price", 4)
     assert page.stat().st_size < 5e6
     assert_sound(browser, page, [("light", 1200)])

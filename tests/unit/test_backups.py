@@ -28,7 +28,8 @@ class Stripe:
         self.sites = {rank: listener.getsockname() for rank, listener in enumerate(listeners)}
         for rank, server in enumerate(self.servers):
             server.snapshot_stores[rank] = SnapshotStore.create(rank)
-            slot, data = server.snapshot_stores[rank].slots[0], torch.randint(256, (SIZES[rank],), dtype=torch.uint8)
+            slot = server.snapshot_stores[rank].slots[0]
+            data = torch.randint(256, (SIZES[rank],), dtype=torch.uint8)
             slots.seal(slot, slots.write(slot, [Entry("w", "w", data)], {}, POINT, None))
 
     def without(self, *ranks):
@@ -45,9 +46,8 @@ class Stripe:
         return has_arrived
 
     def rebuilds(self, rank, generation, also_lost=()):
-        fill(
-            snapshot_store := SnapshotStore.create(rank), rank, 1, self.without(rank, *also_lost), "secret", generation
-        )
+        snapshot_store = SnapshotStore.create(rank)
+        fill(snapshot_store, rank, 1, self.without(rank, *also_lost), "secret", generation)
         if snapshot_store.slots[0].label():
             assert snapshot_store.slots[0].body() == self.servers[rank].snapshot_stores[rank].slots[0].body()
         return bool(snapshot_store.slots[0].label())
@@ -82,7 +82,8 @@ def test_a_node_of_an_earlier_generation_can_change_no_backup_or_snapshot_store(
 
 def test_a_deposed_coordinator_can_neither_renew_its_lease_nor_publish_a_checkpoint(tmp_path):
     run = RunDirectory(tmp_path)
-    leases, job_record = DirectoryLeases(run.leases), JobRecord((("id", "a"),), "id", 0)
+    leases = DirectoryLeases(run.leases)
+    job_record = JobRecord((("id", "a"),), "id", 0)
     first, second, rival = (
         Leader("job", term, Endpoint((host,), 1), "") for term, host in [(0, "a"), (1, "b"), (1, "c")]
     )

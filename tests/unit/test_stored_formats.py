@@ -7,7 +7,7 @@ import pytest
 
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.events import Notice
-from samestep._rundir.event_log import EventWriter, read_events
+from samestep._rundir.event_log import EventReader, EventWriter, read_events
 from samestep._rundir.run_directory import RunDirectory
 from samestep._rundir.worker_output import read_lines
 from samestep._tools.report.summary import summarize
@@ -43,7 +43,9 @@ def test_the_format_1_checkpoint_resumes(oracle, tmp_path):
 
 
 def test_a_log_cut_anywhere_stays_readable_and_appendable(tmp_path):
-    data, whole, log = (SAMPLE / "events.jsonl").read_bytes(), read_events(SAMPLE / "events.jsonl"), tmp_path / "log"
+    data = (SAMPLE / "events.jsonl").read_bytes()
+    whole = read_events(SAMPLE / "events.jsonl")
+    log = tmp_path / "log"
     for size in range(len(data)):
         log.write_bytes(data[:size])
         writer = EventWriter(log)
@@ -52,6 +54,32 @@ def test_a_log_cut_anywhere_stays_readable_and_appendable(tmp_path):
         *kept, last = read_events(log)
         assert kept == whole[: data[: size + 1].count(b"\n")]
         assert last.text == "after the crash"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_growing_log_gives_each_event_once(encoding, tmp_path):
+    texts = ["plain", "caf\u00e9 \u2028 \u010a \U0001f600", "last"]
+    lines = [json.dumps({"event": "notice", "text": text}, ensure_ascii=False) + "\r\n" for text in texts]
+    data = ("\ufeff" + "".join(lines)).encode(encoding)
+    log = tmp_path / "log"
+    reader = EventReader(log)
+    events = []
+    for size in range(len(data) + 1):
+        log.write_bytes(data[:size])
+        events += reader.read(is_growing=True)
+    assert [event.text for event in events] == texts
+    assert not reader.torn_lines
+    assert read_events(log) == events
+
+
+def test_an_unfinished_line_is_read_from_the_file_again(tmp_path):
+    line = b'{"event":"notice","text":"late"}\n'
+    log = tmp_path / "log"
+    log.write_bytes(bytes(len(line)))
+    reader = EventReader(log)
+    assert not list(reader.read(is_growing=True))
+    log.write_bytes(line)
+    assert [event.text for event in reader.read(is_growing=True)] == ["late"]
 
 
 def test_a_newer_log_is_refused_by_name(tmp_path):

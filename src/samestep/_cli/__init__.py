@@ -1,1 +1,1 @@
-"""A file for each command."""
+"""The command line. Each command has a file with a `main`, which is imported only when that command is run."""

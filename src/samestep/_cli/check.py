@@ -52,10 +52,10 @@ def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     node, config = configure(options)
     nodes = cluster_settings.count_nodes(options)[0]
-    # First, while no node's CPUs are busy with its other checks.
-    fabric = _sweep(options, node, nodes, config) if nodes > 1 else sweep.Result()
+    # The network is tested first, while no node's CPUs are busy with its other checks.
+    network = _sweep(options, node, nodes, config) if nodes > 1 else sweep.Result()
     trials, verdicts, skipped = asyncio.run(_check_node(node, config))
-    verdicts += fabric.verdicts
+    verdicts += network.verdicts
     is_healthy = all(verdict.action in (Action.IGNORE, Action.RESTART) for verdict in verdicts)
     if options.json:
         checks = [
@@ -63,38 +63,40 @@ def main(arguments: list[str]) -> int:
             for device, found in trials.items()
             for trial in found
         ]
-        links, said = msgspec.to_builtins(fabric.links), list(map(as_json, verdicts))
-        print(
-            json.dumps(
-                {
-                    "node": node,
-                    "healthy": is_healthy,
-                    "verdicts": said,
-                    "checks": checks,
-                    "links": links,
-                    "skipped": skipped,
-                }
-            )
-        )
-        return int(not is_healthy)
-    for device, found in trials.items():
-        for trial in found:
-            print(f"{'ok' if trial.ok else 'FAILED':8}{trial.check} on {device}: {trial.detail}")
-    if rates := [link.gbit_s for link in fabric.links]:
-        print(f"{'FAILED' if fabric.verdicts else 'ok':8}fabric: {min(rates):.3g} to {max(rates):.3g} Gbit/s over TCP")
-    for line in [*(f"skipped {text}" for text in skipped), *map(as_text, verdicts)]:
-        print(line)
-    print("healthy" if is_healthy else "not healthy")
+        answer = {
+            "node": node,
+            "healthy": is_healthy,
+            "verdicts": list(map(as_json, verdicts)),
+            "checks": checks,
+            "links": msgspec.to_builtins(network.links),
+            "skipped": skipped,
+        }
+        print(json.dumps(answer))
+    else:
+        _print_checks(trials, network)
+        for line in [*(f"skipped {text}" for text in skipped), *map(as_text, verdicts)]:
+            print(line)
+        print("healthy" if is_healthy else "not healthy")
     return int(not is_healthy)
 
 
+def _print_checks(trials: dict[str, list[Trial]], network: sweep.Result) -> None:
+    for device, found in trials.items():
+        for trial in found:
+            print(f"{'ok' if trial.ok else 'FAILED':8}{trial.check} on {device}: {trial.detail}")
+    rates = [link.gbit_s for link in network.links]
+    if rates:
+        print(f"{'FAILED' if network.verdicts else 'ok':8}fabric: {min(rates):.3g} to {max(rates):.3g} Gbit/s over TCP")
+
+
 async def _check_node(node: str, config: Config) -> tuple[dict[str, list[Trial]], list[HealthVerdict], list[str]]:
-    children, verdicts = Children(), list[HealthVerdict]()
+    children = Children()
+    verdicts = list[HealthVerdict]()
     monitor = Monitor(node, config, children.start, verdicts.append, is_once=True)
     try:
         await monitor.look()
         trials = await active.try_devices(monitor, [gpu for gpu in monitor.gpus if not gpu.lost], is_quick=False)
-        await monitor.look(with_commands=False)  # for what the work has stirred up, and for rates
+        await monitor.look(with_commands=False)  # for errors that the tests caused, and for rates
     finally:
         await children.end_all()
     return trials, verdicts, sorted(monitor.blind_spots.values())
@@ -103,16 +105,19 @@ async def _check_node(node: str, config: Config) -> tuple[dict[str, list[Trial]]
 def _sweep(options: Namespace, node: str, nodes: int, config: Config) -> sweep.Result:
     if options.rdzv_backend not in ("static", "c10d"):
         raise UsageError("the fabric check meets at one of its nodes; use --rdzv-backend c10d and --rdzv-endpoint HOST")
-    if not (secret := os.environ.get("SAMESTEP_TOKEN", "").strip()):
+    secret = os.environ.get("SAMESTEP_TOKEN", "").strip()
+    if not secret:
         raise UsageError("a check of several nodes needs a secret; set the same SAMESTEP_TOKEN on every node")
     rendezvous = Rendezvous(cluster_settings.endpoint(options))
-    patience_s = cluster_settings.seconds(options, "join_timeout", "timeout", default=300.0)
+    timeout_s = cluster_settings.seconds(options, "join_timeout", "timeout", default=300.0)
     caller = None
-    if listener := rendezvous.bind_endpoint():
-        arguments = listener, nodes, secret, patience_s, config.limits.fabric_gbit_s
-        (caller := threading.Thread(target=sweep.call_rounds, args=arguments, daemon=True)).start()
+    listener = rendezvous.bind_endpoint()
+    if listener:
+        arguments = listener, nodes, secret, timeout_s, config.limits.fabric_gbit_s
+        caller = threading.Thread(target=sweep.call_rounds, args=arguments, daemon=True)
+        caller.start()
     try:
-        return sweep.take_part(node, nodes, rendezvous.endpoint, rendezvous.listen_on, secret, patience_s)
+        return sweep.take_part(node, nodes, rendezvous.endpoint, rendezvous.listen_on, secret, timeout_s)
     finally:
         if caller:
             caller.join(timeout=10)  # the others have yet to hear the result

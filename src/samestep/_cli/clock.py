@@ -14,7 +14,7 @@ import msgspec
 from rich.console import Console
 
 from samestep._cli.parsing import Parser, duration
-from samestep._clock.standalone import Party, Session
+from samestep._clock.standalone import Measurement, MeasurementSettings
 from samestep._clock.survey import rebased
 from samestep._clock.wall import Skew, Wall
 from samestep._coordinator.client import ask
@@ -120,8 +120,9 @@ def _address(flag: str, text: str, default_port: int | None = None) -> Address:
         ) from None
 
 
-def _party(options: Namespace) -> Party:
-    listen, names = _address("--listen", options.listen.strip()), [name.strip() for name in options.peers.split(",")]
+def _settings(options: Namespace) -> MeasurementSettings:
+    listen = _address("--listen", options.listen.strip())
+    names = [name.strip() for name in options.peers.split(",")]
     peers = {name: _address("--peers", name, listen[1]) for name in names}
     if len(set(peers.values())) < len(names):
         raise UsageError("--peers has a node twice; list each once")
@@ -140,10 +141,11 @@ def _party(options: Namespace) -> Party:
     reference = names[0] if options.reference is None else options.reference.strip()
     if reference not in peers:
         raise UsageError(f"--reference is {reference!r}; choose one of {', '.join(names)}")
-    if not (token := os.environ.get("SAMESTEP_TOKEN", "").strip()):
+    token = os.environ.get("SAMESTEP_TOKEN", "").strip()
+    if not token:
         say("warning: with no SAMESTEP_TOKEN, anyone who knows the list of peers can forge probes")
     secret = "\n".join([token, reference, "pairs" if options.no_mesh else "mesh", *names])
-    return Party(
+    return MeasurementSettings(
         peers,
         own[0],
         (addresses.EVERYWHERE, listen[1]) if is_anywhere else listen,
@@ -154,14 +156,16 @@ def _party(options: Namespace) -> Party:
 
 
 def _measure(options: Namespace) -> Reading:
-    party, wall = _party(options), Wall(Skew.from_environment())
-    session = Session(party, wall)
-    asyncio.run(session.run(options.for_s or _DEFAULT_S))
-    reading = session.reading or Reading(party.reference, wall.now_ns(), {}, is_mesh=party.is_mesh)
-    lines = {name: reading.lines.get(name) for name in party.peers}
-    if unknown := [name for name, line in lines.items() if line is None]:
-        who = f"no offset for {', '.join(unknown)}" if session.reading else f"no answer from {party.reference}"
-        foreign = session.prober.foreign_packets
+    settings = _settings(options)
+    wall = Wall(Skew.from_environment())
+    measurement = Measurement(settings, wall)
+    asyncio.run(measurement.run(options.for_s or _DEFAULT_S))
+    reading = measurement.reading or Reading(settings.reference, wall.now_ns(), {}, is_mesh=settings.is_mesh)
+    lines = {name: reading.lines.get(name) for name in settings.peers}
+    unknown = [name for name, line in lines.items() if line is None]
+    if unknown:
+        who = f"no offset for {', '.join(unknown)}" if measurement.reading else f"no answer from {settings.reference}"
+        foreign = measurement.prober.foreign_packets
         ignored = f" ({foreign} packets with other options or another secret were ignored)" if foreign else ""
         say(
             f"{who}{ignored}; run the command on all nodes at once, for a few seconds, with the same options and "

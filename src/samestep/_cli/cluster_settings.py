@@ -40,10 +40,12 @@ def _is_left_to_srun(options: Namespace) -> bool:
 
 
 def count_nodes(options: Namespace) -> tuple[int, int]:
+    """The least and the most nodes that train."""
     found = re.fullmatch(r"(\d+)(?::(\d+))?", options.nnodes)
     if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
         raise UsageError(f"--nnodes is {options.nnodes!r}; give a number from 1, or MIN:MAX")
-    least, most = int(found[1]), int(found[2] or found[1])
+    least = int(found[1])
+    most = int(found[2] or found[1])
     if least == 1 and most > 1 and (options.standalone or not _has_endpoint(options)):
         return 1, 1
     if options.node_rank < 0 or (options.node_rank and most == 1 and _is_static(options)):
@@ -67,6 +69,7 @@ def conf(options: Namespace) -> dict[str, str]:
 
 
 def seconds(options: Namespace, *keys: str, default: float) -> float:
+    """The value of the first of these keys that --rdzv-conf has."""
     given = conf(options)
     for key in [key for key in keys if key in given]:
         if not re.fullmatch(r"\d+(\.\d*)?", given[key]):
@@ -77,13 +80,15 @@ def seconds(options: Namespace, *keys: str, default: float) -> float:
 
 def endpoint(options: Namespace) -> Address:
     default_port = _DEFAULT_PORTS[options.rdzv_backend]
-    text, port = options.rdzv_endpoint.strip(), default_port
+    text = options.rdzv_endpoint.strip()
+    found = re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]+))(?::(\d+))?", text)
     if not text:
         is_static = options.rdzv_backend == "static"
         host = options.master_addr if is_static else "localhost"
         port = options.master_port if is_static and options.master_port is not None else default_port
-    elif found := re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]+))(?::(\d+))?", text):
-        host, port = found[1] or found[2], int(found[3] or default_port)
+    elif found:
+        host = found[1] or found[2]
+        port = int(found[3] or default_port)
     else:
         raise UsageError(f"--rdzv-endpoint is {text!r}; give HOST:PORT, with an IPv6 address in brackets")
     if not 0 <= port <= 65535:
@@ -101,31 +106,34 @@ def rendezvous(options: Namespace) -> Rendezvous:
     if options.rdzv_backend not in _DEFAULT_PORTS:
         backends = ", ".join([*_DEFAULT_PORTS, "kubernetes"])
         raise UsageError(f"--rdzv-backend is {options.rdzv_backend!r}; use one of {backends}")
-    address, given = endpoint(options), conf(options)
+    address = endpoint(options)
+    given = conf(options)
     if not address[1]:
         raise UsageError("the endpoint's port is 0, which other nodes can't find; give a fixed one")
-    is_etcd, is_static = options.rdzv_backend.startswith("etcd"), _is_static(options)
+    is_etcd = options.rdzv_backend.startswith("etcd")
+    is_static = _is_static(options)
     if is_etcd and options.rdzv_id == "none":
         raise UsageError("jobs share an etcd, so each needs its own --rdzv-id")
     may_host = not options.node_rank if is_static else given.get("is_host", "1").lower() not in ("0", "false", "no")
-    patience_s = seconds(options, "read_timeout", "join_timeout", "timeout", default=900.0 if is_static else 60.0)
+    timeout_s = seconds(options, "read_timeout", "join_timeout", "timeout", default=900.0 if is_static else 60.0)
     scheduler = Slurm() if detection.is_in_slurm_job() else None
     if is_etcd:
-        return Rendezvous(address, "etcd", True, options.local_addr, patience_s, given, scheduler)
-    return Rendezvous(address, "endpoint", may_host, options.local_addr, patience_s, given, scheduler)
+        return Rendezvous(address, "etcd", True, options.local_addr, timeout_s, given, scheduler)
+    return Rendezvous(address, "endpoint", may_host, options.local_addr, timeout_s, given, scheduler)
 
 
 def _on_kubernetes(options: Namespace) -> Rendezvous:
     from samestep._agent.schedulers.kubernetes.scheduler import Kubernetes
 
-    name, spares = options.rdzv_id, conf(options).get("spare_nodes")
+    name = options.rdzv_id
+    spares = conf(options).get("spare_nodes")
     if name == "none" or not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
         raise UsageError("--rdzv-id names the job's Lease; give up to 63 small letters, digits and hyphens")
     if spares is not None and not spares.isdecimal():
         raise UsageError(f"spare_nodes in --rdzv-conf is {spares!r}; give a number from 0")
     scheduler = Kubernetes(name, None if spares is None else int(spares))
-    patience_s = seconds(options, "join_timeout", "timeout", default=options.spare_timeout)
-    return Rendezvous(detection.kubernetes_api(), "kubernetes", True, options.local_addr, patience_s, {}, scheduler)
+    timeout_s = seconds(options, "join_timeout", "timeout", default=options.spare_timeout)
+    return Rendezvous(detection.kubernetes_api(), "kubernetes", True, options.local_addr, timeout_s, {}, scheduler)
 
 
 def _under_srun(options: Namespace) -> Rendezvous:
@@ -135,12 +143,12 @@ def _under_srun(options: Namespace) -> Rendezvous:
     # A step that is too small to train only lends spares.
     is_first = os.environ.get("SLURM_PROCID") == "0" and tasks >= count_nodes(options)[0]
     towards = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "localhost")
-    patience_s = seconds(options, "join_timeout", "timeout", default=120.0)
-    return Rendezvous((towards, 0), "directory", is_first, options.local_addr, patience_s, {}, Slurm())
+    timeout_s = seconds(options, "join_timeout", "timeout", default=120.0)
+    return Rendezvous((towards, 0), "directory", is_first, options.local_addr, timeout_s, {}, Slurm())
 
 
 def token(options: Namespace) -> str | None:
-    """None if it is to come from the run directory."""
+    """The job's secret, or None if it is to come from the run directory."""
     found = os.environ.get("SAMESTEP_TOKEN", "").strip()
     if not found and not options.run_dir:
         raise UsageError(

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
@@ -15,13 +16,40 @@ from samestep._import_hooks import mentions_samestep, mentions_trainer
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._protocol.nccl_variables import ARITHMETIC
 from samestep._rundir.run_directory import RunDirectory
-from samestep._tools.drill.plan import KINDS, Fault, plan_faults
-from samestep._tools.drill.runs import Injector, Run
-from samestep._tools.drill.view import View
+from samestep._tools.drill.plan import KINDS, PlannedFault, plan_faults
+from samestep._tools.drill.runs import FaultInjector, ScriptRun
+from samestep._tools.drill.view import DrillView
 from samestep._tools.report.summary import summarize
 from samestep._tools.report.views import plain, show_outline
 
 _OWN_OPTIONS = ("spares", "node_name", "hang_timeout", "spare_timeout", "checkpoint_every")
+
+
+@dataclass(frozen=True)
+class _Result:
+    """How the run with faults compares with the one without."""
+
+    ranks: int
+    differing_ranks: list[str]
+    faults_planned: int
+    faults_injected: int
+
+    @property
+    def has_passed(self) -> bool:
+        return not self.differing_ranks and self.faults_injected >= self.faults_planned
+
+    def describe(self, directory: RunDirectory) -> str:
+        if self.has_passed:
+            return f"SAME BITS: weights and optimizer state equal the undisturbed run's on all {self.ranks} ranks"
+        if self.differing_ranks:
+            return (
+                f"DIFFERENT BITS on rank {', '.join(self.differing_ranks)}. Either the script does not repeat itself "
+                "(seed it; use deterministic kernels), or it has state that is not attached."
+            )
+        return (
+            f"INCOMPLETE: only {self.faults_injected} of {self.faults_planned} faults were injected; "
+            f"see {directory.path}"
+        )
 
 
 def _kinds(text: str) -> list[str]:
@@ -64,12 +92,12 @@ def main(arguments: list[str]) -> int:
     own = [f"--{name.replace('_', '-')}={value}" for name in _OWN_OPTIONS if (value := getattr(options, name))]
     console = Console(soft_wrap=True)
     with Live(console=Console(), auto_refresh=False, transient=True) as live:
-        view = View(live.console, live)
+        view = DrillView(live.console, live)
         view.begin("1/2  plain torchrun, with no failure")
         torchrun = [sys.executable, "-m", "torch.distributed.run", *torchrun_flags.write(options)]
         if run_settings.chooses_a_port(options):
             torchrun.append("--standalone")  # torch 2.11 would take port 29500, which another job may have
-        expected = _run_plain([*torchrun, *_with_witness(command)], directory, view)
+        expected = _run_plain([*torchrun, *_with_digests(command)], directory, view)
         first, last = (min(int(rank[name]) for rank in expected.values()) for name in ("first_step", "steps"))
         if last <= first:
             raise SamestepError("the script made no step; mark its step function with @job.step")
@@ -82,59 +110,51 @@ def main(arguments: list[str]) -> int:
     differing = [
         rank.removeprefix("rank") for rank in expected if found.get(rank, {}).get("digest") != expected[rank]["digest"]
     ]
-    if differing:
-        text = (
-            f"DIFFERENT BITS on rank {', '.join(differing)}. Either the script does not repeat itself (seed it; use "
-            "deterministic kernels), or it has state that is not attached."
-        )
-    elif len(report["incidents"]) < len(faults):
-        text = (
-            f"INCOMPLETE: only {len(report['incidents'])} of {len(faults)} faults were injected; see {directory.path}"
-        )
-    else:
-        text = f"SAME BITS: weights and optimizer state equal the undisturbed run's on all {len(expected)} ranks"
-    is_same = text.startswith("SAME")
-    console.print(plain(text, "bold green" if is_same else "bold red"))
-    return 0 if is_same else 1
+    result = _Result(len(expected), differing, len(faults), len(report["incidents"]))
+    console.print(plain(result.describe(directory), "bold green" if result.has_passed else "bold red"))
+    return 0 if result.has_passed else 1
 
 
-def _with_witness(command: list[str]) -> list[str]:
-    """A Trainer's script attaches nothing, so under torchrun it would leave nothing to compare."""
+def _with_digests(command: list[str]) -> list[str]:
+    """Wraps a Trainer's script, which attaches nothing and so would leave no digests to compare under torchrun."""
     script = Path(command[0])
     needs_one = script.is_file() and mentions_trainer(script) and not mentions_samestep(script)
     return ["-m", "samestep._integrations.plain_run", *command] if needs_one else command
 
 
-def _results(run: Run, name: str) -> dict[str, dict[str, str | int]]:
-    if status := run.wait():
+def _results(run: ScriptRun, name: str) -> dict[str, dict[str, str | int]]:
+    status = run.wait()
+    if status:
         output = "\n".join(run.last_lines(40))
         raise SamestepError(f"the run {name} exited with status {status}. The end of {run.log}:\n{output}")
-    if not (digests := run.digests()):
+    digests = run.digests()
+    if not digests:
         raise SamestepError("the script left nothing to compare; it must call attach() or a Trainer, and exit normally")
     return digests
 
 
-def _run_plain(command: list[str], directory: RunDirectory, view: View) -> dict[str, dict[str, str | int]]:
+def _run_plain(command: list[str], directory: RunDirectory, view: DrillView) -> dict[str, dict[str, str | int]]:
     def draw() -> None:
         if view.is_due():
             view.draw(run.last_lines(3))
 
     variables = {name: os.environ.get(name, value) for name, value in ARITHMETIC.items()}
-    with Run(command, directory.path / "drill" / "plain", variables, draw) as run:
+    with ScriptRun(command, directory.path / "drill" / "plain", variables, draw) as run:
         return _results(run, "under torchrun")
 
 
 def _run_with_faults(
-    command: list[str], directory: RunDirectory, view: View, faults: list[Fault], steps: int, spares: int
+    command: list[str], directory: RunDirectory, view: DrillView, faults: list[PlannedFault], steps: int, spares: int
 ) -> dict[str, dict[str, str | int]]:
     def draw() -> None:
         if view.is_due():
             injector.refresh()
-            state, step = (injector.status.state, injector.status.step) if injector.status else ("starting", 0)
+            state = injector.status.state if injector.status else "starting"
+            step = injector.status.step if injector.status else 0
             output = [line for line in run.last_lines(12) if not line.startswith("samestep:")][-3:]
             view.draw(output, state, step, steps, summarize(directory.events())["incidents"])
 
-    with Run(command, directory.path / "drill" / "faults", {"SAMESTEP_GATE": str(faults[0].step)}, draw) as run:
-        injector = Injector(run, directory, faults, steps, spares)
+    with ScriptRun(command, directory.path / "drill" / "faults", {"SAMESTEP_GATE": str(faults[0].step)}, draw) as run:
+        injector = FaultInjector(run, directory, faults, steps, spares)
         injector.inject_all()
         return _results(run, "with faults")

@@ -20,7 +20,8 @@ from samestep._tools.goodput.traces import read_trace
 from samestep._tools.goodput.views import Sources, render_comparison, show_comparison
 from samestep._tools.report.summary import read_history
 
-_GPUS, _BLAST_RADIUS = 1024, 8
+_GPUS = 1024
+_BLAST_RADIUS = 8
 _MOST_GPUS = 10_000_000
 
 
@@ -28,7 +29,8 @@ def _gpus(least: int) -> Callable[[str], int]:
     example = f"a whole number of GPUs from {least} to {_MOST_GPUS:,}"
 
     def parse(text: str) -> int:
-        if not (value := amount(least, _MOST_GPUS, example)(text)).is_integer() or "." in text:
+        value = amount(least, _MOST_GPUS, example)(text)
+        if not value.is_integer() or "." in text:
             raise ArgumentTypeError(f"can't read {text!r}; give {example}")
         return int(value)
 
@@ -63,7 +65,7 @@ def _make_parser() -> Parser:
 
     def adder(group: Any) -> Callable[..., None]:
         def add(flag: str, kind: Callable[[str], Any], metavar: str, text: str) -> None:
-            name = flag.removeprefix("--").replace("-", "_") + "_s" * (metavar == "T")
+            name = flag.removeprefix("--").replace("-", "_") + ("_s" if metavar == "T" else "")
             group.add_argument(flag, dest=name, type=kind, metavar=metavar, help=text.replace("%", "%%"))
 
         return add
@@ -106,9 +108,13 @@ def _make_parser() -> Parser:
 
 
 def _sizes(options: Namespace, trace: Trace | None) -> dict[str, int]:
-    spares, radius = options.spares or 0, options.blast_radius or _BLAST_RADIUS
+    spares = options.spares or 0
+    radius = options.blast_radius or _BLAST_RADIUS
     least = (options.job_gpus or 0) + spares
-    gpus = options.gpus or (max(least, trace.nodes * radius) if trace else least if options.job_gpus else _GPUS)
+    default_gpus = least if options.job_gpus else _GPUS
+    if trace:
+        default_gpus = max(least, trace.nodes * radius)
+    gpus = options.gpus or default_gpus
     if spares >= gpus:
         raise UsageError(f"--spares {spares} leaves none of --gpus {gpus} for the job; give fewer, or a larger cluster")
     job_gpus = options.job_gpus or gpus - spares
@@ -125,7 +131,8 @@ def _sizes(options: Namespace, trace: Trace | None) -> dict[str, int]:
     return {"gpus": gpus, "job_gpus": job_gpus, "blast_radius": min(radius, gpus)}
 
 
-def _settle(options: Namespace, trace: Trace | None, measured: Measured | None) -> tuple[Cluster, Sources]:
+def _resolve_inputs(options: Namespace, trace: Trace | None, measured: Measured | None) -> tuple[Cluster, Sources]:
+    """The model's inputs, and the source of each that no flag gave. A flag overrides any derived value."""
     sizes = _sizes(options, trace)
     derived: dict[str, tuple[Any, str]] = {name: (value, "default") for name, value in sizes.items()}
     if options.job_mtbf_s:
@@ -149,7 +156,7 @@ def main(arguments: list[str]) -> int:
     options = _make_parser().parse_args(arguments)
     trace = read_trace(options.trace, options.date_order) if options.trace else None
     measured = None if options.from_run is None else measure(read_history(RunDirectory.find(options.from_run)))
-    cluster, sources = _settle(options, trace, measured)
+    cluster, sources = _resolve_inputs(options, trace, measured)
     comparison = compare(cluster, trace, has_own_repairs=options.repair_s is None)
     if measured:
         comparison["from_run"] = asdict(measured)

@@ -59,11 +59,12 @@ async def _watch(node: str, config: Config, is_json: bool) -> None:
             take_out_of_service(verdict.reason)
 
     take_out_of_service = marking.for_monitor()
-    children, stop = Children(), asyncio.Event()
+    children = Children()
+    stop = asyncio.Event()
     monitor = Monitor(node, config, children.start, on_verdict)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    tasks = [asyncio.create_task(work) for work in (monitor.run(), _tell_blind_spots(monitor), stop.wait())]
+    tasks = [asyncio.create_task(work) for work in (monitor.run(), _report_skipped_sources(monitor), stop.wait())]
     try:
         for done in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             done.result()
@@ -73,12 +74,12 @@ async def _watch(node: str, config: Config, is_json: bool) -> None:
         await children.end_all()
 
 
-async def _tell_blind_spots(monitor: Monitor) -> None:
+async def _report_skipped_sources(monitor: Monitor) -> None:
     await monitor.has_looked.wait()
     say(f"watching node {monitor.node}")
-    told: set[str] = set()
+    reported: set[str] = set()
     while True:
-        for source in monitor.blind_spots.keys() - told:
-            told.add(source)
+        for source in monitor.blind_spots.keys() - reported:
+            reported.add(source)
             say(f"health checks go without {monitor.blind_spots[source]}")
         await asyncio.sleep(monitor.config.every_s)

@@ -14,6 +14,8 @@ _NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?:\.\d*)?|\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 
 
 class Parser(argparse.ArgumentParser):
+    """A command's parser. It has an example in its help, and raises UsageError where argparse would exit."""
+
     def __init__(self, command: str, description: str, example: str, **kwargs: Any) -> None:
         super().__init__(
             prog=f"samestep {command}",
@@ -50,7 +52,7 @@ def count(text: str) -> int:
 
 
 def amount(least: float, most: float, example: str, units: dict[str, float] | None = None) -> Callable[[str], float]:
-    """A parser of numbers such as 4, 25,000 or 1.2e15, which refuses what no cluster has."""
+    """A parser of numbers such as 4, 25,000 or 1.2e15, which refuses those outside the limits."""
     factors = units or {"": 1}
 
     def parse(text: str) -> float:
@@ -58,8 +60,10 @@ def amount(least: float, most: float, example: str, units: dict[str, float] | No
         if not found or found[3] not in factors or re.match("0+,", found[2]):
             raise argparse.ArgumentTypeError(f"can't read {text!r}; give {example}")
         value = float(found[2].replace(",", "")) * factors[found[3]]
-        if found[1] or not least <= value <= most:
-            problem = "negative" if found[1] else "too small" if value < least else "too large"
+        if found[1]:
+            raise argparse.ArgumentTypeError(f"{text!r} is negative; give {example}")
+        if not least <= value <= most:
+            problem = "too small" if value < least else "too large"
             raise argparse.ArgumentTypeError(f"{text!r} is {problem}; give {example}")
         return value
 

@@ -9,10 +9,10 @@ from rich.console import Console
 from samestep._cli.parsing import Parser, amount, delay, price, write_page
 from samestep._protocol.errors import UsageError
 from samestep._rundir.run_directory import RunDirectory
-from samestep._tools.report.cost_estimate import Givens
+from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.page import render_report
-from samestep._tools.report.summary import add_up, read_history
+from samestep._tools.report.summary import build_report, read_history
 from samestep._tools.report.views import show_report
 
 _PREFIXES = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18}
@@ -45,31 +45,29 @@ def _make_parser() -> Parser:
     return parser
 
 
-def _read_stories(names: list[str]) -> list[RunHistory]:
+def _read_histories(names: list[str]) -> list[RunHistory]:
     runs = [RunDirectory.find(name) for name in names] or [RunDirectory.find(None)]
     paths = [run.path.resolve() for run in runs]
-    if twice := next((path for path in paths if paths.count(path) > 1), None):
-        raise UsageError(f"{twice} is named twice; name each run once")
-    stories = list(map(read_history, runs))
-    if len({story.name for story in stories}) < len(stories):
-        for story, run in zip(stories, runs, strict=True):
-            story.name = str(run.path)
-    return stories
+    for path in paths:
+        if paths.count(path) > 1:
+            raise UsageError(f"{path} is named twice; name each run once")
+    has_distinct_names = len({path.name for path in paths}) == len(paths)
+    return [read_history(run, None if has_distinct_names else str(run.path)) for run in runs]
 
 
-def _givens(options: Namespace) -> Givens:
-    values = {field.name: getattr(options, field.name) for field in fields(Givens)}
-    return Givens(**{name: value for name, value in values.items() if value is not None})
+def _report_inputs(options: Namespace) -> ReportInputs:
+    values = {field.name: getattr(options, field.name) for field in fields(ReportInputs)}
+    return ReportInputs(**{name: value for name, value in values.items() if value is not None})
 
 
 def main(arguments: list[str]) -> int:
     options = _make_parser().parse_intermixed_args(arguments)
-    stories = _read_stories(options.runs)
-    report = add_up(stories, _givens(options))
+    histories = _read_histories(options.runs)
+    report = build_report(histories, _report_inputs(options))
     if options.json:
         print(json.dumps(report))
     elif options.html is not None:
-        write_page(options.html, render_report(report, stories))
+        write_page(options.html, render_report(report, histories))
     else:
         Console().print(show_report(report))
     return 0

@@ -18,13 +18,16 @@ from samestep._transport.addresses import LOOPBACK
 
 
 def _interval(text: str) -> float | str | None:
-    return {"auto": "auto", "off": None}[text] if text in ("auto", "off") else duration(text)
+    if text == "off":
+        return None
+    return text if text == "auto" else duration(text)
 
 
 def _page_address(text: str) -> Address | None:
     if text == "off":
         return None
-    if (found := re.fullmatch(r"(?:(?:\[(.+)\]|([^:]+)):)?(\d{1,5})", text)) and int(found[3]) <= 65535:
+    found = re.fullmatch(r"(?:(?:\[(.+)\]|([^:]+)):)?(\d{1,5})", text)
+    if found and int(found[3]) <= 65535:
         host = (found[1] or found[2] or LOOPBACK).replace("localhost", LOOPBACK)
         with suppress(ValueError):
             return str(ipaddress.ip_address(host)), int(found[3])

@@ -49,7 +49,8 @@ def job_settings(options: Namespace, agent: AgentSettings) -> JobSettings:
 
 
 def agent_settings(options: Namespace, command: list[str]) -> AgentSettings:
-    is_module, no_python = (False, False) if options.run_path else (options.module, options.no_python)
+    is_module = options.module and not options.run_path
+    no_python = options.no_python and not options.run_path
     _check_script(command, is_module, no_python)
     nodes = cluster_settings.count_nodes(options)
     if nodes[1] == 1 and options.nnodes not in ("1", "1:1"):

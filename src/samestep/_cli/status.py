@@ -12,16 +12,18 @@ from samestep._coordinator.client import ask
 from samestep._protocol import messages as m
 from samestep._rundir.event_log import EventReader
 from samestep._rundir.run_directory import RunDirectory
-from samestep._tools.report.cost_estimate import Givens
+from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.last_known import final_status
-from samestep._tools.report.summary import add_up
+from samestep._tools.report.summary import build_report
 from samestep._tools.report.views import show_status
 
 _REFRESH_S = 1.0
+_PROTECTION_KEYS = ("twin_bytes", "shadow_bytes", "memory_bytes")  # released keys of --json
 
 
 def read_status(run: RunDirectory) -> m.Status:
+    """The coordinator's answer, or what the event log says if there is none."""
     answer = ask(run, m.AskStatus())
     if isinstance(answer, m.Status):
         return answer
@@ -33,8 +35,9 @@ def _as_json(status: m.Status) -> str:
     fields = msgspec.to_builtins(status)
     del fields["type"]
     for rank in fields["ranks"]:
-        protection = rank.pop("protection") or {}
-        rank.update({name: protection[name] for name in ("twin_bytes", "shadow_bytes", "memory_bytes") if protection})
+        protection = rank.pop("protection")
+        if protection:
+            rank.update({key: protection[key] for key in _PROTECTION_KEYS})
     return json.dumps(fields)
 
 
@@ -48,14 +51,16 @@ def main(arguments: list[str]) -> int:
         "--watch", action="store_true", help="keep showing it, with the goodput and the latest incidents"
     )
     options = parser.parse_args(arguments)
-    run, console = RunDirectory.find(options.run), Console()
-    reader, story = EventReader(run.log), RunHistory()
+    run = RunDirectory.find(options.run)
+    console = Console()
+    reader = EventReader(run.log)
+    history = RunHistory()
 
     def show(status: m.Status) -> RenderableType:
         if not options.watch:
             return show_status(status)
-        story.extend(reader.read(is_growing=True))
-        return show_status(status, add_up([story], Givens()))
+        history.read_from(reader, is_growing=True)
+        return show_status(status, build_report([history], ReportInputs()))
 
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         while True:

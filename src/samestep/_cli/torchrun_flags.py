@@ -38,7 +38,7 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, Any, str]] = [
     ("local-ranks-filter", str, "", "show only these ranks' output, as in 0,2"),
     ("duplicate-stdout-filters", _filters, [], "copy teed stdout lines that hold one of these texts to a file"),
     ("duplicate-stderr-filters", _filters, [], "the same for stderr"),
-    ("node-rank", int, 0, "with the static backend: this node's place"),
+    ("node-rank", int, 0, "with the static backend: this node's index"),
     ("master-addr", str, "127.0.0.1", "the first node, if no --rdzv-endpoint is given"),
     ("master-port", int, None, "its port (default: 29500, or with one node a free one)"),
     ("local-addr", str, None, "this node's address, if it is the first"),
@@ -86,8 +86,12 @@ def write(options: argparse.Namespace) -> list[str]:
 
 
 def split_at_script(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Before parsing, or a script's own `--log 3` would be taken for an ambiguous prefix of ours."""
-    actions, index = parser._option_string_actions, 0
+    """Separates our flags from the script and its arguments.
+
+    This comes before parsing, or a script's own `--log 3` would be taken for an ambiguous prefix of one of ours.
+    """
+    actions = parser._option_string_actions
+    index = 0
     while index < len(arguments) and arguments[index].startswith("-"):
         word = arguments[index]
         if word == "--":

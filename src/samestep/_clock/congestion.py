@@ -10,7 +10,10 @@ _MOST_LINES = 4
 
 
 def find_jams(delays: Sequence[Delay], limit_ns: float, name: Callable[[str], str]) -> dict[str, list[Jam]]:
-    """By node. A link is blamed if most paths through it are slow, and a slow path that none explains is its own."""
+    """The congestion of each node. A node's link is blamed if most paths through it are slow.
+
+    A slow path that no link explains is reported by itself.
+    """
     slow = [delay for delay in delays if delay.median_ns - delay.bound_ns > limit_ns]
     medians_ns = {(delay.source, delay.target): delay.median_ns for delay in delays}
 
@@ -20,17 +23,20 @@ def find_jams(delays: Sequence[Delay], limit_ns: float, name: Callable[[str], st
         way = f"{name(delay.source)} to {name(delay.target)}"
         return f"{way} takes {name_time(delay.median_ns)}{back}, each within {name_time(delay.bound_ns)}"
 
-    jams: dict[str, list[Jam]] = defaultdict(list)
+    congested: dict[str, list[Jam]] = defaultdict(list)
     explained: set[Delay] = set()
     for is_out in (True, False):
-        paths, through = Counter(delay.source if is_out else delay.target for delay in delays), defaultdict(list)
+        paths = Counter(delay.source if is_out else delay.target for delay in delays)
+        through = defaultdict(list)
         for delay in slow:
             through[delay.source if is_out else delay.target].append(delay)
         for node, found in through.items():
             if len(found) > max(1, paths[node] / 2):
-                jams[node].append(Jam("outbound" if is_out else "inbound", tuple(map(describe, found[:_MOST_LINES]))))
+                congested[node].append(
+                    Jam("outbound" if is_out else "inbound", tuple(map(describe, found[:_MOST_LINES])))
+                )
                 explained.update(found)
     for delay in slow:
         if delay not in explained:
-            jams[delay.source].append(Jam("outbound", (describe(delay),), name(delay.target)))
-    return jams
+            congested[delay.source].append(Jam("outbound", (describe(delay),), name(delay.target)))
+    return congested

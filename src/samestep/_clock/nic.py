@@ -12,9 +12,13 @@ from contextlib import suppress
 
 from samestep._transport import addresses
 
-_SIOCETHTOOL, _SIOCGHWTSTAMP, _ETHTOOL_GET_TS_INFO = 0x8946, 0x89B1, 0x41
-_TX_ON, _FILTER_ALL = 1, 1
-_TS_INFO, _CONFIG = struct.Struct("IIi32x"), struct.Struct("iii")
+_SIOCETHTOOL = 0x8946
+_SIOCGHWTSTAMP = 0x89B1
+_ETHTOOL_GET_TS_INFO = 0x41
+_TX_ON = 1
+_FILTER_ALL = 1
+_TS_INFO = struct.Struct("IIi32x")
+_CONFIG = struct.Struct("iii")
 _READINGS_KEPT = 8
 
 
@@ -26,7 +30,10 @@ def _ask(interface: str, request: int, layout: struct.Struct, first: int = 0) ->
 
 
 def find(host: str) -> "NicClock | None":
-    """If the adapter with that address stamps all packets already. Turning that on would disturb a PTP daemon."""
+    """The clock of the adapter with that address, if it already stamps all packets.
+
+    Stamping is never turned on here, because that would disturb a PTP daemon.
+    """
     with suppress(OSError):
         for interface in [name for name, own in addresses.interfaces(":" in host).items() if own == host]:
             _, sending, receiving = _ask(interface, _SIOCGHWTSTAMP, _CONFIG)
@@ -38,6 +45,8 @@ def find(host: str) -> "NicClock | None":
 
 
 class NicClock:
+    """Converts the adapter's timestamps to system time, by interpolating between recent readings of both clocks."""
+
     def __init__(self, read_ns: Callable[[], int]) -> None:
         self._read_ns = read_ns
         self._readings: deque[tuple[int, int, int]] = deque(maxlen=_READINGS_KEPT)  # its time, between two of ours
@@ -54,7 +63,8 @@ class NicClock:
         """The earliest and the latest system time that the stamp can stand for. It must lie between two readings."""
         for first, second in zip(self._readings, list(self._readings)[1:], strict=False):
             if first[1] <= stamp_ns < second[1]:
-                part, whole = stamp_ns - first[1], second[1] - first[1]
+                part = stamp_ns - first[1]
+                whole = second[1] - first[1]
                 if abs(second[0] - first[0] - whole) > whole // 1000 + first[2] - first[0] + second[2] - second[0]:
                     return None  # one of the two clocks was stepped
                 earliest, latest = (first[end] + (second[end] - first[end]) * part // whole for end in (0, 2))

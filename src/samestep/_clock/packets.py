@@ -6,11 +6,13 @@ import struct
 from typing import NamedTuple
 
 _BODY = struct.Struct("!8s8sQQQB" + "Qqqq" + "Qqq")
-_SEAL_BYTES = 16
-PACKET_BYTES = _BODY.size + _SEAL_BYTES
+_MAC_BYTES = 16
+PACKET_BYTES = _BODY.size + _MAC_BYTES
 
 
 class Sent(NamedTuple):
+    """When the two probes of a pair left, on the sender's clock."""
+
     pair: int = 0  # counted from 1
     first_ns: int = 0
     second_ns: int = 0
@@ -18,18 +20,22 @@ class Sent(NamedTuple):
 
 
 class Received(NamedTuple):
+    """When the two probes of a pair arrived, on the receiver's clock."""
+
     pair: int = 0
     first_ns: int = 0
     second_ns: int = 0
 
 
 class Probe(NamedTuple):
+    """One packet. `sent` and `received` report the timestamps of earlier pairs."""
+
     source: bytes
     target: bytes
     era: int
     echo: int  # the target's era, as far as the source knows
     pair: int
-    place: int  # in the pair: 0 or 1
+    position: int  # in the pair: 0 or 1
     sent: Sent
     received: Received
 
@@ -39,28 +45,30 @@ def tag_of(name: str) -> bytes:
 
 
 def identify(packet: bytes) -> tuple[bytes, int, int]:
-    """The target, pair and place of one of our own."""
-    _, target, _, _, pair, place, *_ = _BODY.unpack_from(packet)
-    return target, pair, place
+    """The target, pair and position of a packet that this node sent."""
+    _, target, _, _, pair, position, *_ = _BODY.unpack_from(packet)
+    return target, pair, position
 
 
-class Sealer:
+class ProbeCodec:
+    """Encodes probes with a MAC, and drops those whose MAC is wrong."""
+
     def __init__(self, secret: str) -> None:
         key = hmac.digest(secret.encode(errors="replace"), b"samestep probe 1", "sha256")
-        self._keyed = hashlib.blake2s(key=key, digest_size=_SEAL_BYTES)
+        self._keyed = hashlib.blake2s(key=key, digest_size=_MAC_BYTES)
 
-    def _seal(self, body: bytes) -> bytes:
+    def _mac(self, body: bytes) -> bytes:
         digest = self._keyed.copy()
         digest.update(body)
         return digest.digest()
 
     def pack(self, probe: Probe) -> bytes:
         body = _BODY.pack(*probe[:6], *probe.sent, *probe.received)
-        return body + self._seal(body)
+        return body + self._mac(body)
 
     def unpack(self, packet: bytes) -> Probe | None:
         body = packet[: _BODY.size]
-        if len(packet) != PACKET_BYTES or not hmac.compare_digest(packet[_BODY.size :], self._seal(body)):
+        if len(packet) != PACKET_BYTES or not hmac.compare_digest(packet[_BODY.size :], self._mac(body)):
             return None
-        source, target, era, echo, pair, place, *stamps = _BODY.unpack(body)
-        return Probe(source, target, era, echo, pair, place, Sent(*stamps[:4]), Received(*stamps[4:]))
+        source, target, era, echo, pair, position, *stamps = _BODY.unpack(body)
+        return Probe(source, target, era, echo, pair, position, Sent(*stamps[:4]), Received(*stamps[4:]))

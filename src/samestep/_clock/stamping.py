@@ -21,7 +21,7 @@ NIC_LAG_NS = 1_000_000  # an adapter's stamp that is further than this from the 
 
 
 class StampedSocket:
-    """Nothing waits on it: the stamps are right however late they are read."""
+    """A non-blocking socket. Nothing needs to wait on it, because the stamps are right however late they are read."""
 
     def __init__(self, host: str, port: int) -> None:
         is_dual = host == addresses.EVERYWHERE and socket.has_dualstack_ipv6()

@@ -1,4 +1,4 @@
-"""`samestep clock` with no job. Sightings go to the reference over TCP, on the probes' port, and readings come back."""
+"""`samestep clock` with no job. Reports go to the reference over TCP, on the probes' port, and readings come back."""
 
 import asyncio
 import random
@@ -20,16 +20,16 @@ from samestep._transport import addresses, streams
 from samestep._transport.streams import PEER_FAULTS, Stream
 
 TEMPO = Tempo(probe_s=0.02, report_s=0.5, window_s=4.0)
-_PATIENCE_S = 3.0
+_TIMEOUT_S = 3.0
 
 
 class _Report(Struct, tag=True):
     name: str
-    sightings: Sightings
+    estimates: Sightings
 
 
 @dataclass(frozen=True)
-class Party:
+class MeasurementSettings:
     peers: dict[str, Address]  # in the order given, this node among them
     own: str
     listen: Address
@@ -38,38 +38,44 @@ class Party:
     is_mesh: bool = True
 
 
-class Session:
-    def __init__(self, party: Party, wall: Wall) -> None:
-        self._party, self._wall = party, wall
-        self._sightings: dict[str, Sightings] = {}
-        self._heard: tuple[int, Reading] | None = None  # and our own era then
+class Measurement:
+    """One node's part in a measurement. Every node probes, and the reference also combines the reports."""
+
+    def __init__(self, settings: MeasurementSettings, wall: Wall) -> None:
+        self._settings = settings
+        self._wall = wall
+        self._reports: dict[str, Sightings] = {}
+        self._latest: tuple[int, Reading] | None = None  # and our own era then
         self._delays: dict[tuple[str, str], Delay] = {}
 
     @property
     def reading(self) -> Reading | None:
         """None until the reference has been heard since our clock's last step."""
-        return self._heard[1] if self._heard and self._heard[0] == self._wall.check_era() else None
+        return self._latest[1] if self._latest and self._latest[0] == self._wall.check_era() else None
 
     def _take(self, era: int, reading: Reading) -> None:
         """A path's last delays are kept: a peer that was started a little earlier also ends earlier."""
         self._delays |= {(delay.source, delay.target): delay for delay in reading.delays}
-        self._heard = era, structs.replace(reading, delays=tuple(self._delays.values()))
+        self._latest = era, structs.replace(reading, delays=tuple(self._delays.values()))
 
     async def run(self, for_s: float) -> None:
-        party, names = self._party, list(self._party.peers)
-        is_reference = party.own == party.reference
+        settings = self._settings
+        names = list(self._settings.peers)
+        is_reference = settings.own == settings.reference
         with ExitStack() as stack:
             try:
-                socket = stack.enter_context(closing(StampedSocket(*party.listen)))
+                socket = stack.enter_context(closing(StampedSocket(*settings.listen)))
                 if is_reference:
-                    listener = await streams.listen(addresses.bind(*party.listen), party.secret, _Report, self._serve)
+                    listener = await streams.listen(
+                        addresses.bind(*settings.listen), settings.secret, _Report, self._serve
+                    )
                     stack.callback(listener.close)
             except OSError as error:
-                where = addresses.name_address(party.listen)
+                where = addresses.name_address(settings.listen)
                 raise SamestepError(f"can't take probes at {where} ({error.strerror}); check --listen") from None
-            self.prober = Prober(party.own, socket, party.secret, self._wall, TEMPO)
-            chosen = [names[index] for index in tree.neighbours(names.index(party.own), len(names))]
-            self.prober.meet({name: party.peers[name] for name in chosen})
+            self.prober = Prober(settings.own, socket, settings.secret, self._wall, TEMPO)
+            chosen = [names[index] for index in tree.neighbours(names.index(settings.own), len(names))]
+            self.prober.meet({name: settings.peers[name] for name in chosen})
             await _run_for(for_s, self._probe(), self._keep_surveying() if is_reference else self._keep_reporting())
             if is_reference:
                 self._survey()
@@ -80,40 +86,43 @@ class Session:
             await asyncio.sleep(TEMPO.probe_s * random.uniform(0.8, 1.2))  # never in step with other traffic
 
     def _survey(self) -> None:
-        own = self._sightings[self._party.own] = self.prober.sightings()
-        self._take(own.era, survey(self._sightings, self._party.own, own.now_ns, self._party.is_mesh))
+        own = self.prober.sightings()
+        self._reports[self._settings.own] = own
+        self._take(own.era, survey(self._reports, self._settings.own, own.now_ns, self._settings.is_mesh))
 
     async def _keep_surveying(self) -> None:
         while True:
             self._survey()
-            await asyncio.sleep(max(TEMPO.report_s / 2, len(self._sightings) / 256))
+            await asyncio.sleep(max(TEMPO.report_s / 2, len(self._reports) / 256))
 
     async def _serve(self, stream: Stream) -> None:
         async for report in stream.messages():
-            before = self._sightings.get(report.name)
-            if report.name in self._party.peers and report.name != self._party.own:
-                self._sightings[report.name] = report.sightings
-            if self.reading is None or (before and before.era != report.sightings.era):
+            before = self._reports.get(report.name)
+            if report.name in self._settings.peers and report.name != self._settings.own:
+                self._reports[report.name] = report.estimates
+            if self.reading is None or (before and before.era != report.estimates.era):
                 self._survey()  # the last one is of a clock that has been stepped since
             stream.send(self.reading)
 
     async def _keep_reporting(self) -> None:
-        party = self._party
+        settings = self._settings
         while True:
             with suppress(*PEER_FAULTS):
-                async with asyncio.timeout(_PATIENCE_S):
-                    stream = await Stream.open(party.peers[party.reference], party.secret, Reading | None, 1.0)
+                async with asyncio.timeout(_TIMEOUT_S):
+                    stream = await Stream.open(settings.peers[settings.reference], settings.secret, Reading | None, 1.0)
                 with closing(stream):
                     await self._report_on(stream)
             await asyncio.sleep(TEMPO.report_s / 5)
 
     async def _report_on(self, stream: Stream) -> None:
         while True:
-            stream.send(_Report(self._party.own, sightings := self.prober.sightings()))
-            async with asyncio.timeout(_PATIENCE_S):
-                if (reading := await stream.receive()) is None:
-                    return
-            self._take(sightings.era, reading)
+            report = self.prober.sightings()
+            stream.send(_Report(self._settings.own, report))
+            async with asyncio.timeout(_TIMEOUT_S):
+                reading = await stream.receive()
+            if reading is None:
+                return
+            self._take(report.era, reading)
             await asyncio.sleep(TEMPO.report_s)
 
 

@@ -10,14 +10,17 @@ from samestep._protocol.clock import ClockLine
 STRIDES = 5  # a node probes twice as many peers
 
 
-class Link(NamedTuple):
+class ClockLink(NamedTuple):
     near: str
     far: str
     line: ClockLine  # the far clock against the near one
 
 
 def neighbours(index: int, count: int) -> set[int]:
-    """On a ring, at strides that grow by a factor, so that any node is few hops from any other. It is mutual."""
+    """The peers of a node, on a ring at strides that grow geometrically, so any two nodes are few hops apart.
+
+    The relation is symmetric.
+    """
     strides = [1]
     for power in range(1, STRIDES):
         strides.append(max(strides[-1] + 1, round(count ** (power / STRIDES))))
@@ -32,22 +35,24 @@ def follow(near: ClockLine, edge: ClockLine) -> ClockLine:
     return ClockLine(near.at_ns, near.offset_ns + step.offset_ns, drift, *bounds)
 
 
-def chain(links: Sequence[Link], reference: str, now_ns: int) -> dict[str, ClockLine]:
+def chain(links: Sequence[ClockLink], reference: str, now_ns: int) -> dict[str, ClockLine]:
     """Bounds add up along a chain, so the truth lies within the result's if it does within each edge's."""
     edges = defaultdict(list)
     for near, far, line in links:
         edges[near].append((far, line))
         edges[far].append((near, line.reversed()))
     found: dict[str, ClockLine] = {}
-    offers, queue = {reference: ClockLine(now_ns)}, [(0.0, reference)]
+    candidates = {reference: ClockLine(now_ns)}
+    queue = [(0.0, reference)]
     while queue:
-        if (node := heapq.heappop(queue)[1]) in found:
+        _, node = heapq.heappop(queue)
+        if node in found:
             continue
-        found[node] = offers[node]
+        found[node] = candidates[node]
         for other, edge in edges[node]:
             if other not in found:
-                offer = follow(found[node], edge)
-                if other not in offers or offer.bound_ns < offers[other].bound_ns:
-                    offers[other] = offer
-                    heapq.heappush(queue, (offer.bound_ns, other))
+                candidate = follow(found[node], edge)
+                if other not in candidates or candidate.bound_ns < candidates[other].bound_ns:
+                    candidates[other] = candidate
+                    heapq.heappush(queue, (candidate.bound_ns, other))
     return found

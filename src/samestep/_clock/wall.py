@@ -21,7 +21,8 @@ class Skew:
 
     @classmethod
     def from_environment(cls) -> "Skew":
-        if not (text := os.environ.get(SKEW_VARIABLE)):
+        text = os.environ.get(SKEW_VARIABLE)
+        if not text:
             return cls()
         try:
             offset_ns, drift_ppm, since_ns = text.split(",")
@@ -36,9 +37,13 @@ class Skew:
 
 
 class Wall:
+    """Reads the system clock, and begins a new era whenever it finds that the clock was stepped."""
+
     def __init__(self, skew: Skew) -> None:
         self.skew = skew
-        self._least = self._most = 0
+        # Bounds on the system time minus the monotonic time, which narrow within an era.
+        self._least_gap_ns = 0
+        self._most_gap_ns = 0
         self._begin_era()
 
     def now_ns(self) -> int:
@@ -46,24 +51,25 @@ class Wall:
 
     def at(self, monotonic_ns: int) -> int:
         """What the clock showed then, had it never been stepped."""
-        return self.skew.apply(monotonic_ns + (self._least + self._most) // 2 - self.skew.offset_ns)
+        return self.skew.apply(monotonic_ns + (self._least_gap_ns + self._most_gap_ns) // 2 - self.skew.offset_ns)
 
     @property
     def slack_ns(self) -> int:
         """How far off `at` can be."""
-        return (self._most - self._least + 1) // 2
+        return (self._most_gap_ns - self._least_gap_ns + 1) // 2
 
     def check_era(self) -> int:
         """The monotonic clock is slewed along with the system clock, so the gap between them changes only in a step."""
         least, most = self._gap()
-        self._least, self._most = max(self._least, least), min(self._most, most)
-        if self._least > self._most:
+        self._least_gap_ns = max(self._least_gap_ns, least)
+        self._most_gap_ns = min(self._most_gap_ns, most)
+        if self._least_gap_ns > self._most_gap_ns:
             self._begin_era()
         return self.era
 
     def _begin_era(self) -> None:
         self.era = 1 + secrets.randbits(62)
-        self._least, self._most = self._gap()
+        self._least_gap_ns, self._most_gap_ns = self._gap()
 
     def _gap(self) -> tuple[int, int]:
         readings = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]

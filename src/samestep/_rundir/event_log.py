@@ -1,12 +1,12 @@
 """The event log: one JSON object a line, only ever appended to."""
 
-import codecs
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+import webencodings
 
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.events import FORMAT_VERSION, AnyEvent, RunStarted
@@ -14,7 +14,13 @@ from samestep._protocol.events import FORMAT_VERSION, AnyEvent, RunStarted
 _decoder: msgspec.json.Decoder[AnyEvent] = msgspec.json.Decoder(AnyEvent, strict=False)  # other tools write 7.0
 
 
+_BLOCK_BYTES = 1 << 16
+_PADDING = b"\0\x1a \t"  # what a crash or a copy leaves around a line
+
+
 class EventWriter:
+    """Appends each event with one write, so that a reader sees whole lines or one unfinished last line."""
+
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
 
@@ -30,30 +36,49 @@ class EventWriter:
 
 
 class EventReader:
-    """Follows a log. Torn lines and kinds of event that this version doesn't know are passed over."""
+    """Follows a log, in bounded memory however long the log is.
+
+    Torn lines are counted and skipped. Events of a kind that this version doesn't know are skipped.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self._path = path
+        self._offset = 0
+        # `samestep._text.decode`, for a file that is read in pieces.
+        self._text_decoder = webencodings.IncrementalDecoder("utf-8")
+        self._unfinished_line = b""
         self.torn_lines = 0
 
     def read(self, is_growing: bool = False) -> Iterator[AnyEvent]:
         """The events since the last call. In a log that is growing, a line without its end is left for the next."""
         with self._path.open("rb") as file:
-            lines: Iterable[bytes] = file
-            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                lines = self._path.read_text("utf-16", errors="replace").encode().splitlines(keepends=True)
             file.seek(self._offset)
-            for chunk in lines:
-                if is_growing and not chunk.endswith(b"\n"):
+            while lines := file.readlines(_BLOCK_BYTES):
+                # An unfinished line is read from the file again, because NFS may show it as zeros at first.
+                # A single byte is taken, because it can be the second half of a newline in UTF-16.
+                is_unfinished = is_growing and len(lines[-1]) > 1 and not lines[-1].endswith(b"\n")
+                yield from self._parse_block(b"".join(lines[:-1] if is_unfinished else lines))
+                if is_unfinished:
                     return
-                self._offset += len(chunk)
-                yield from filter(None, map(self._decode, chunk.removeprefix(codecs.BOM_UTF8).splitlines()))
+        if not is_growing:
+            yield from self._parse_block(b"", is_last=True)
 
-    def _decode(self, line: bytes) -> AnyEvent | None:
+    def _parse_block(self, block: bytes, is_last: bool = False) -> Iterator[AnyEvent]:
+        self._offset += len(block)
+        text: str = self._text_decoder.decode(block, is_last)
+        text = text.replace("\n\ufeff", "\n").removeprefix("\ufeff")  # logs that were joined each have a BOM
+        data = self._unfinished_line + text.encode()
+        end = len(data) if is_last else data.rfind(b"\n") + 1
+        self._unfinished_line = data[end:]
+        return filter(None, map(self._parse_line, data[:end].splitlines()))
+
+    def _parse_line(self, line: bytes) -> AnyEvent | None:
+        line = line.strip(_PADDING)
         try:
-            event = _decoder.decode(line := line.strip(b"\0\x1a \t"))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            self.torn_lines += bool(line) and not isinstance(error, msgspec.ValidationError)
+            event = _decoder.decode(line)
+        except msgspec.DecodeError as error:
+            if line and not isinstance(error, msgspec.ValidationError):
+                self.torn_lines += 1
             return None
         if isinstance(event, RunStarted) and event.format > FORMAT_VERSION:
             raise SamestepError(f"{self._path} has format {event.format}, from a newer samestep; upgrade to read it")

@@ -1,6 +1,7 @@
 """What a run keeps on disk, and how commands find it."""
 
 import fcntl
+import logging
 import os
 import secrets
 import shutil
@@ -17,6 +18,9 @@ from samestep._protocol.errors import SamestepError
 from samestep._protocol.events import AnyEvent, Incident, Progress, RunEnded
 from samestep._protocol.settings import History
 from samestep._rundir.event_log import read_events
+from samestep._text import decode
+
+_log = logging.getLogger(__name__)
 
 RUNS = Path("samestep-runs")
 RUN_VARIABLE = "SAMESTEP_RUN_DIR"  # stands in for --run-dir and RUN
@@ -24,13 +28,18 @@ _LOCK = struct.Struct("hhqqi")  # struct flock
 
 
 class Contact(msgspec.Struct, frozen=True):
+    """How a command reaches the coordinator of a running job."""
+
     endpoint: Endpoint = msgspec.field(name="door")
     secret: str
-    has_successors: bool = msgspec.field(name="has_heirs")  # another node may take the coordinator's place
+    has_successors: bool = msgspec.field(name="has_heirs")  # another node may become the coordinator
 
 
 def write_whole(path: Path, data: bytes, replace: bool = True) -> None:
-    """For its owner alone. Without `replace` it is an atomic create, also on NFS, and raises FileExistsError."""
+    """Writes a file atomically, readable by its owner alone.
+
+    Without `replace` it is an atomic create, also on NFS, and raises FileExistsError if the file exists.
+    """
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -45,6 +54,11 @@ def write_whole(path: Path, data: bytes, replace: bool = True) -> None:
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """The files of one run: its event log, checkpoints, leases and secret.
+
+    A job holds a lock on the directory while it runs. A stopped run resumes from it, and a finished one is refused.
+    """
+
     path: Path
 
     @property
@@ -67,12 +81,16 @@ class RunDirectory:
         return self.checkpoints / f".term-{term}"
 
     def open_staging(self, term: int) -> None:
-        """Checkpoints are drafted here. With its own gone, an earlier coordinator can neither add nor drop one."""
+        """Creates the folder in which this term's checkpoints are drafted, and removes those of earlier terms.
+
+        An earlier coordinator that has lost its folder can neither add a checkpoint nor delete one.
+        """
         for older in self.checkpoints.glob(".term-*"):
             if int(older.name.removeprefix(".term-")) <= term:
                 with suppress(FileNotFoundError):
                     shutil.rmtree(older.rename(self.checkpoints / f".void-{secrets.token_hex(4)}"), ignore_errors=True)
         self.staging(term).mkdir(parents=True)
+        _log.debug("checkpoints of term %d are staged in %s", term, self.staging(term))
 
     def checkpoint_step(self) -> int | None:
         steps = (path.name.removeprefix("step-").partition(".")[0] for path in self.checkpoints.glob("step-*"))
@@ -88,6 +106,7 @@ class RunDirectory:
 
     @classmethod
     def find(cls, named: str | None) -> "RunDirectory":
+        """The run that is named, or else the one in SAMESTEP_RUN_DIR, or else the newest."""
         named = named or os.environ.get(RUN_VARIABLE) or None
         if named is None:
             runs = [log.parent for log in RUNS.glob("*/events.jsonl")]
@@ -119,6 +138,7 @@ class RunDirectory:
         if any(isinstance(event, RunEnded) and event.state == "finished" for event in self.events()):
             raise SamestepError(f"the run in {self.path} has finished; choose another --run-dir to train again")
         os.utime(lock)
+        _log.debug("claimed %s (shared: %s)", self.path, is_shared)
 
     def token(self) -> str:
         """The secret of a job whose nodes share this directory. The first to ask makes it."""
@@ -129,7 +149,7 @@ class RunDirectory:
         try:
             if path.stat().st_mode & 0o077:
                 raise SamestepError(f"others can read {path}; make it owner-only with chmod 600, or set SAMESTEP_TOKEN")
-            token = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip().decode(errors="replace")
+            token = decode(path.read_bytes()).strip()
         except PermissionError:
             raise SamestepError(f"{path} belongs to another user; run every node as the same one") from None
         if not token:
@@ -145,7 +165,7 @@ class RunDirectory:
         )
 
     def is_claimed(self) -> bool:
-        """Asks without taking the lock, which would make a job that is just starting think it taken."""
+        """Whether a job holds the lock. It is only tested: taking it would turn away a job that is just starting."""
         try:
             with (self.path / "lock").open("rb") as lock:
                 answer = fcntl.fcntl(lock, fcntl.F_GETLK, _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))

@@ -7,9 +7,12 @@ from pathlib import Path
 import msgspec
 
 from samestep._rundir.run_directory import RunDirectory
+from samestep._text import decode
 
 
 class Printed(msgspec.Struct):
+    """One line of a worker's output."""
+
     time_ns: int
     bound_ns: int | None  # None: it is the node's own time
     node: str
@@ -23,13 +26,11 @@ def folder_of(run: RunDirectory) -> Path:
 
 
 def read_lines(run: RunDirectory) -> Iterator[Printed]:
-    """Torn lines are passed over."""
+    """The lines of all agents, file by file. Torn lines are skipped."""
     decoder = msgspec.json.Decoder(Printed, strict=False)
     for path in sorted(folder_of(run).glob("*.jsonl")):
         with suppress(FileNotFoundError):  # a running job has just begun a new one
-            data = path.read_bytes()
-            if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-                data = data.decode("utf-16", errors="replace").encode()
-            for line in data.removeprefix(b"\xef\xbb\xbf").splitlines():
-                with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            # As bytes, because `str.splitlines` also splits at characters that a JSON string may hold.
+            for line in decode(path.read_bytes()).encode().splitlines():
+                with suppress(msgspec.DecodeError):
                     yield decoder.decode(line.strip(b"\0\x1a"))

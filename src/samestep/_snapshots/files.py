@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
+import psutil
 import xxhash
 
 Label = TypeVar("Label")
@@ -19,15 +20,19 @@ BODY_START = 64
 
 
 class Shrunk(OSError):
-    pass
+    """The file ended before a read was complete: its writer has emptied it."""
 
 
 class Seal(NamedTuple):
+    """What a complete file says of itself: the size of its body, and its encoded label."""
+
     body_bytes: int
     label: bytes
 
 
 class File(Protocol):
+    """A memory file on this node or on another."""
+
     def size(self) -> int: ...
     def read_into(self, view: memoryview, offset: int) -> None: ...
     def write(self, data: bytes | memoryview, offset: int) -> None: ...
@@ -35,7 +40,7 @@ class File(Protocol):
 
 
 class MemoryFile:
-    """Closed with its last reference, so that a thread that still copies it never meets a reused descriptor."""
+    """A memfd. It closes with its last reference, so a thread that still copies it never meets a reused descriptor."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -49,13 +54,15 @@ class MemoryFile:
             count = os.preadv(self.fd, [view], offset)
             if not count:
                 raise Shrunk("the memory file is shorter than its label says")
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset += count
 
     def write(self, data: bytes | memoryview, offset: int) -> None:
         view = memoryview(data)
         while len(view):
             written = os.pwrite(self.fd, view, offset)
-            view, offset = view[written:], offset + written
+            view = view[written:]
+            offset += written
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self.fd, size)
@@ -68,8 +75,8 @@ def read(file: File, count: int, offset: int = 0) -> bytes:
 
 
 def available_memory() -> int:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    free = next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:"))
+    """The bytes that this process can still take, within its cgroup's limit."""
+    free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError, StopIteration):
         membership = Path("/proc/self/cgroup").read_text().splitlines()
         group = Path("/sys/fs/cgroup", next(line[4:] for line in membership if line.startswith("0::")))
@@ -94,7 +101,11 @@ def unframe(data: bytes) -> Iterator[bytes]:
 
 
 class SealedFile(Generic[Label]):
-    """A body, then a label that describes it. The seal at the front is broken first and written last."""
+    """A file with a header (the seal), a body, and a label that describes the body.
+
+    The header holds the label's position and checksum. A writer erases it first and writes it last, so the file reads
+    as empty if the writer is killed in between.
+    """
 
     def __init__(self, file: File, label_type: type[Label]) -> None:
         self.file = file

@@ -6,7 +6,7 @@ _PICKLE_MODULE = "samestep._state.freezing"
 
 
 def pickled_name(module: str, name: str) -> tuple[str, str]:
-    """Today's module and name for a global in a pickle."""
+    """The module and name in format 2 of a global in a pickle."""
     if module == _PICKLE_MODULE:
         return stored_names.__name__, name.removeprefix("_")
     return module, name

@@ -1,7 +1,8 @@
-"""A rank's way through the script: just enough for a replacement to walk it again, alone.
+"""A rank's path through the script: just enough for a replacement to replay it without the other ranks.
 
-The replay log holds the current iteration of each open `job.iterate` loop, with the marked calls and the collectives that
-followed it. A loop that has ended is one event. Checkpoints hold these records: add fields with defaults only.
+The replay log holds the current iteration of each open `job.iterate` loop, with the marked calls and the collectives
+that followed it. A loop that has ended is one event. Checkpoints hold these records, so add only fields that have
+defaults.
 """
 
 import msgspec
@@ -32,15 +33,19 @@ class Counters(Struct):
 
 
 class Moment(Struct):
+    """The rank's counters and its own serialized state, at one point."""
+
     counters: Counters
     own: bytes
 
 
-class LogEntry(Struct, tag_field="type"):
+class ReplayRecord(Struct, tag_field="type"):
     """Each subclass spells out its tag, because checkpoints store it."""
 
 
-class RecordedResult(LogEntry, tag="Replied"):
+class RecordedResult(ReplayRecord, tag="Replied"):
+    """What a collective returned, so that a replay need not communicate."""
+
     signature: str
     outputs: bytes | None = None  # None if they were too large to keep
     source_rank: int = -1
@@ -53,8 +58,11 @@ class Fetched(Struct):
     replies: list[RecordedResult]
 
 
-class Advanced(LogEntry, tag="Advanced"):
-    """A loop is about to fetch item `index`. Only the first of a run without a step has the rest."""
+class Advanced(ReplayRecord, tag="Advanced"):
+    """A loop is about to fetch item `index`.
+
+    Of several iterations in a row with no step between them, only the first has the optional fields.
+    """
 
     loop: int
     site: str
@@ -68,35 +76,43 @@ class Advanced(LogEntry, tag="Advanced"):
     fetched: list[Fetched] = []  # the loop's first fetch and its last
 
 
-class Ended(LogEntry, tag="Ended"):
+class Ended(ReplayRecord, tag="Ended"):
+    """A loop has ended."""
+
     site: str
     moment: Moment
     variables: bytes | None
 
 
-class Called(LogEntry):
+class Called(ReplayRecord):
+    """An event of a marked call."""
+
     function: str
     fingerprint: int
     moment: Moment
 
 
 class Entered(Called, tag="Entered"):
-    pass
+    """The call has begun."""
 
 
 class Committing(Called, tag="Committing"):
+    """The call is about to commit."""
+
     variables: bytes | None
 
 
 class Returned(Called, tag="Returned"):
+    """The call has returned or raised."""
+
     is_step: bool
     result: bytes | None
     is_exact: bool = True
     raised: bool = False
 
 
-class RecordedStep(LogEntry, tag="Lesson"):
-    """One of the first steps, for a replacement to rehearse."""
+class RecordedStep(ReplayRecord, tag="Lesson"):
+    """One of the first steps, which a replacement runs to warm up."""
 
     call: int
     function: str
@@ -112,7 +128,7 @@ _setup_log: msgspec.msgpack.Decoder[RecordedResult | RecordedStep] = msgspec.msg
 )
 
 
-def encode(record: LogEntry) -> bytes:
+def encode(record: ReplayRecord) -> bytes:
     return msgspec.msgpack.encode(record)
 
 
@@ -125,12 +141,17 @@ def read_snapshot(body: bytes) -> list[Event]:
 
 
 def last_moment(events: list[Event]) -> Moment:
-    """The own state at a mark's end."""
+    """The rank's own state at the end of a snapshot."""
     assert not isinstance(events[-1], RecordedResult) and events[-1].moment
     return events[-1].moment
 
 
 class ReplayLog:
+    """The events to replay, with a cache of their encodings, so that a snapshot encodes only the new ones.
+
+    After changing the last event, call `amend`. Earlier events must not change.
+    """
+
     def __init__(self) -> None:
         self.events: list[Event] = []
         self._frames: list[bytes] = []  # of a prefix of the events
@@ -140,7 +161,7 @@ class ReplayLog:
         return list(self._frames)
 
     def amend(self, event: Event) -> None:
-        """The last event has changed since it was encoded."""
+        """Drops the cached encoding of `event`, which has changed, if it is the last one."""
         if self.events and self.events[-1] is event:
             del self._frames[len(self.events) - 1 :]
 
@@ -155,6 +176,7 @@ class ReplayLog:
         return True
 
     def forget(self, loop: int) -> bool:
+        """Drops the events from the loop's first on. Returns whether it had any."""
         for index, event in enumerate(self.events):
             if isinstance(event, Advanced) and event.loop == loop:
                 del self.events[index:], self._frames[index:]

@@ -1,4 +1,8 @@
-"""Pickles a rank's own objects for its replacement. They travel only between processes of one job."""
+"""Pickles a rank's own objects for its replacement. They travel only between processes of one job.
+
+The result is two sizes, a pickle, the bytes of the host tensors, and those of the device tensors. Checkpoints hold it,
+so this layout must not change.
+"""
 
 import io
 import pickle
@@ -17,17 +21,19 @@ Refer = Callable[[Any], object | None]
 
 
 class TooLarge(Exception):
-    pass
+    """The value needs more than `limit_bytes`."""
 
 
-class _Unknown(dict[Any, Any]):
+class _Placeholder(dict[Any, Any]):
+    """Stands for any class when only tensors are wanted. It accepts whatever pickle does to it."""
+
     def __init__(self, *_: object) -> None:
         pass
 
     def __setstate__(self, _: object) -> None:
         pass
 
-    def __call__(self, *_: object) -> "_Unknown":
+    def __call__(self, *_: object) -> "_Placeholder":
         return self
 
     append = extend = __call__
@@ -36,12 +42,14 @@ class _Unknown(dict[Any, Any]):
 class _Serializer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, refer: Refer | None, limit_bytes: float) -> None:
         super().__init__(file, protocol=5)
-        self._refer, self._limit_bytes = refer, limit_bytes
+        self._refer = refer
+        self._limit_bytes = limit_bytes
         self.packs: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])  # on the host, and on a device
         self.sizes = [0, 0]
 
     def reducer_override(self, obj: Any) -> Any:
-        if self._refer and (key := self._refer(obj)) is not None:
+        key = self._refer(obj) if self._refer else None
+        if key is not None:
             return stored_names.reference, (key,)
         if not isinstance(obj, torch.Tensor) or obj.layout != torch.strided:
             return NotImplemented
@@ -54,7 +62,8 @@ class _Serializer(pickle.Pickler):
                 obj.shape,
                 obj.stride(),
             )
-        data, pack = tensors.local(obj), int(not obj.is_cpu)
+        data = tensors.local(obj)
+        pack = int(not obj.is_cpu)
         offset = self.sizes[pack]
         self.sizes[pack] += data.nbytes
         if sum(self.sizes) > self._limit_bytes:
@@ -65,11 +74,12 @@ class _Serializer(pickle.Pickler):
 
 class _Deserializer(pickle.Unpickler):
     def __init__(self, blob: bytes, resolve: Callable[[Any], Any] | None, only_tensors: bool) -> None:
-        skeleton_bytes, host_bytes = _SIZES.unpack_from(blob)
+        pickle_bytes, host_bytes = _SIZES.unpack_from(blob)
         body = memoryview(blob)[_SIZES.size :]
-        super().__init__(io.BytesIO(body[:skeleton_bytes]))
-        self._packs = body[skeleton_bytes:], body[skeleton_bytes + host_bytes :]
-        self._resolve, self._only_tensors = resolve, only_tensors
+        super().__init__(io.BytesIO(body[:pickle_bytes]))
+        self._packs = body[pickle_bytes:], body[pickle_bytes + host_bytes :]
+        self._resolve = resolve
+        self._only_tensors = only_tensors
 
     def find_class(self, module: str, name: str) -> Any:
         module, name = format1.pickled_name(module, name)
@@ -77,7 +87,7 @@ class _Deserializer(pickle.Unpickler):
             return _unpacker(self._packs, to_device=not self._only_tensors)
         if module == stored_names.__name__ and name == "reference":
             return self._resolve
-        return _Unknown if self._only_tensors else super().find_class(module, name)
+        return _Placeholder if self._only_tensors else super().find_class(module, name)
 
 
 def _unpacker(packs: tuple[memoryview, memoryview], to_device: bool) -> Callable[..., torch.Tensor]:
@@ -99,13 +109,13 @@ def serialize(value: object, refer: Refer | None = None, limit_bytes: float = fl
     return b"".join([_SIZES.pack(file.tell(), serializer.sizes[0]), file.getbuffer(), *packs])
 
 
-class _NotPlain(Exception):
-    pass
+class _NeedsFullSerializer(Exception):
+    """The value holds more than pickle's basic types."""
 
 
 class _PlainSerializer(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:  # pickle asks about all but its own basic types
-        raise _NotPlain
+        raise _NeedsFullSerializer
 
 
 def serialize_if_plain(value: object) -> bytes | None:
@@ -113,7 +123,7 @@ def serialize_if_plain(value: object) -> bytes | None:
     file = io.BytesIO()
     try:
         _PlainSerializer(file, 5).dump(value)
-    except _NotPlain:
+    except _NeedsFullSerializer:
         return None
     return _SIZES.pack(file.tell(), 0) + file.getvalue()
 

@@ -17,13 +17,13 @@ Slot = SealedFile[SlotLabel]
 
 
 class Corrupt(OSError):
-    pass
+    """Saved state is missing, or does not match its checksum."""
 
 
 def write(
     slot: Slot, entries: Iterable[Entry], extras: dict[str, bytes], point: Point, whole_after: int | None
 ) -> SlotLabel:
-    """Leaves the slot unsealed: `seal` makes it count."""
+    """Leaves the slot unsealed, so it reads as empty until the caller calls `seal`."""
     pairs = [(describe(entry), tensors.local(entry.tensor)) for entry in entries]
     needed = BODY_START + sum(record.nbytes for record, _ in pairs)
     growth = needed - slot.size()
@@ -35,7 +35,8 @@ def write(
     slot.unseal()
     offset = BODY_START
     for record, tensor in pairs:
-        record.offset, checksum = offset, xxhash.xxh3_64()
+        record.offset = offset
+        checksum = xxhash.xxh3_64()
         for chunk in tensors.read_chunks(tensor):
             checksum.update(chunk)
             slot.file.write(chunk, offset)
@@ -49,7 +50,8 @@ def seal(slot: Slot, label: SlotLabel) -> None:
 
 
 def read(slot: Slot, record: TensorRecord, tensor: torch.Tensor) -> None:
-    offset, checksum = record.offset, xxhash.xxh3_64()
+    offset = record.offset
+    checksum = xxhash.xxh3_64()
     for chunk in tensors.write_chunks(tensors.local(tensor)):
         slot.file.read_into(chunk, offset)
         checksum.update(chunk)
@@ -59,7 +61,7 @@ def read(slot: Slot, record: TensorRecord, tensor: torch.Tensor) -> None:
 
 
 class Shelf:
-    """Several slots read as one. The first that has a unit, or a loose tensor, wins."""
+    """Several slots read as one. Each unit, and each tensor of no unit, comes from the first slot that has it."""
 
     def __init__(self, slots: Iterable[tuple[Slot, SlotLabel]]) -> None:
         self.units: dict[str, tuple[Slot, list[TensorRecord], bytes]] = {}

@@ -1,11 +1,11 @@
-"""One rank's snapshot store.
+"""One rank's snapshot store: memory files that the agent keeps open, so that they outlive the worker.
 
-- The **set-up log** grows during set-up and the first steps: what a replacement needs to run them alone.
-- A **mark** is the rank's own state and its way through the script up to one point.
+- The **set-up log** grows during set-up and the first steps. It has what a replacement needs to run them alone.
+- A **snapshot** has the rank's own state and its replay log, up to one point in the script.
 - A **slot** holds large tensors: a backup, an undo copy, gradients.
 
-Marks and slots come in pairs that take turns, so the old one stands until the new one is whole. The labels are also
-stored in checkpoints: add fields with defaults, and never change or drop one.
+Snapshots and slots come in pairs that are written alternately, so the old one stays valid until the new one is
+complete. The labels are also stored in checkpoints: add fields with defaults, and never change or drop one.
 """
 
 import os
@@ -20,11 +20,14 @@ from samestep._snapshots.files import File, MemoryFile, SealedFile, frame, read,
 CHECKPOINT_SNAPSHOT = 6
 SPILL_SLOT = 4
 CHECKPOINT_SLOT = 5
-_SNAPSHOTS, _SLOTS = 7, 6
+_SNAPSHOTS = 7
+_SLOTS = 6
 FILES = 1 + _SNAPSHOTS + _SLOTS
 
 
 class TensorRecord(Struct, array_like=True):
+    """Describes one tensor in a slot."""
+
     name: str
     unit: str  # the parameter that it belongs to, or "" for the rank's other state
     dtype: str
@@ -37,6 +40,8 @@ class TensorRecord(Struct, array_like=True):
 
 
 class SlotLabel(Struct):
+    """What a slot holds."""
+
     point: Point
     whole_after: int | None  # it holds the replicas' tensors too, as they stood after this call
     records: list[TensorRecord]
@@ -44,13 +49,15 @@ class SlotLabel(Struct):
 
 
 class SnapshotLabel(Struct):
+    """Where in the script a snapshot was taken, and which slots go with it."""
+
     points: tuple[Point, ...]  # two when a call commits at its end
     function: str
     committed: int
     steps: int
     policy: int
-    turn: int  # which of each pair is its own
-    slots: tuple[tuple[int, Point], ...]  # the slots that it needs, the one that wins first
+    turn: int  # which file of each pair it uses: 0 or 1
+    slots: tuple[tuple[int, Point], ...]  # the slots that it needs, in order of precedence
     replica_sets: tuple[tuple[int, ...], ...] = field(name="twin_sets")
     # Encoded once: for each set, its units as (name, whether this rank has its optimizer state).
     replica_units: bytes = field(name="twin_units")
@@ -65,6 +72,8 @@ def slot_index(phase: Phase, turn: int) -> int:
 
 
 class SnapshotStore:
+    """The files of one rank, which may be on this node or on another. It keeps no state outside them."""
+
     def __init__(self, files: Sequence[File]) -> None:
         self.files = tuple(files)
         self.setup_log_file = files[0]
@@ -103,6 +112,7 @@ class SnapshotStore:
         return None
 
     def find_whole_slot(self, after_call: int) -> tuple[SealedFile[SlotLabel], SlotLabel] | None:
+        """The slot that also has the replicated tensors, as they stood after that call."""
         for slot in self.slots[:CHECKPOINT_SLOT]:
             label = slot.label()
             if label is not None and label.whole_after == after_call:
@@ -110,6 +120,7 @@ class SnapshotStore:
         return None
 
     def holdings(self) -> Holdings:
+        """What a replacement could resume from. A snapshot counts only if the slots that it needs are complete."""
         slots = [slot.label() for slot in self.slots[:CHECKPOINT_SLOT]]
         filled = {(index, label.point) for index, label in enumerate(slots) if label}
         snapshots = [label for snapshot in self.snapshots[:CHECKPOINT_SNAPSHOT] if (label := snapshot.label())]

@@ -1,14 +1,13 @@
 """Describes a tensor as a TensorRecord, and makes a tensor that fits one."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from samestep import _accelerator as accelerator
+from samestep._compat.tensors import shard_of
 from samestep._snapshots import tensors
 from samestep._snapshots.store import TensorRecord
-
-_shards: dict[Any, Any] = {}  # by DTensor layout: working out a shard's offset is slow
 
 
 class Entry(NamedTuple):
@@ -20,19 +19,17 @@ class Entry(NamedTuple):
 
 
 def describe(entry: Entry) -> TensorRecord:
-    here = tensors.local(entry.tensor)
-    spec = getattr(entry.tensor, "_spec", None)
-    if spec not in _shards:
-        _shards[spec] = tensors.shard_of(entry.tensor)
-    dtype = tensors.dtype_name(here.dtype)
-    return TensorRecord(entry.name, entry.unit, dtype, tuple(here.shape), not here.is_cpu, _shards[spec], here.nbytes)
+    local = tensors.local(entry.tensor)
+    shard = shard_of(entry.tensor)
+    dtype = tensors.dtype_name(local.dtype)
+    return TensorRecord(entry.name, entry.unit, dtype, tuple(local.shape), not local.is_cpu, shard, local.nbytes)
 
 
 def matches(tensor: object, record: TensorRecord) -> bool:
     if not isinstance(tensor, torch.Tensor):
         return False
-    here = tensors.local(tensor)
-    found = tuple(here.shape), tensors.dtype_name(here.dtype), not here.is_cpu
+    local = tensors.local(tensor)
+    found = tuple(local.shape), tensors.dtype_name(local.dtype), not local.is_cpu
     return found == (tuple(record.shape), record.dtype, record.on_device)
 
 

@@ -1,32 +1,21 @@
 """Tensors as plain bytes, in bounded pieces, wherever they live."""
 
 import ctypes
-import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 import xxhash
 
+from samestep._compat.tensors import is_dtensor as is_dtensor
+from samestep._compat.tensors import local as local
+
 CHUNK_BYTES = 8 << 20
 
 
-def is_dtensor(tensor: object) -> bool:
-    # By name: importing the module takes a second, and no DTensor exists before that.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part, as a plain tensor that shares its memory but not its version counter."""
-    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
-        inner: Any = getattr(tensor, "_local_tensor", tensor)
-        tensor = inner.wait() if type(inner).__name__ == "AsyncCollectiveTensor" else inner
-    return tensor.data
-
-
 def like(template: Any, local_tensor: torch.Tensor) -> torch.Tensor:
-    """Spreads `local_tensor` over the ranks as `template` is."""
+    """Wraps `local_tensor` as a DTensor with the layout of `template`, if that is one."""
     if not is_dtensor(template):
         return local_tensor
     return type(template).from_local(  # type: ignore[no-any-return]
@@ -34,12 +23,7 @@ def like(template: Any, local_tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def shard_of(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    if not is_dtensor(tensor):
-        return None
-    return tuple(tensor.shape), tuple(tensor.__create_chunk_list__()[0].offsets)
-
-
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -63,8 +47,8 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
     elif tensor.is_contiguous():
         yield from tensor.view(-1).split(CHUNK_BYTES // tensor.element_size())
-    elif rows := CHUNK_BYTES // tensor[0].nbytes:
-        yield from tensor.split(rows)
+    elif tensor[0].nbytes <= CHUNK_BYTES:
+        yield from tensor.split(CHUNK_BYTES // tensor[0].nbytes)
     else:
         for row in tensor.unbind():
             yield from _pieces(row)
@@ -75,12 +59,13 @@ def _is_plain_memory(piece: torch.Tensor) -> bool:
 
 
 def read_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """The tensor's bytes in row-major order, on the host."""
     for piece in _pieces(tensor):
         yield _memory(piece if _is_plain_memory(piece) else _staging(piece).copy_(piece))
 
 
 def write_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """Views to be filled, one after the other, which fill the tensor in place."""
+    """Buffers for the caller to fill, one after the other. Filling them all fills the tensor in place."""
     for piece in _pieces(tensor):
         staged = piece if _is_plain_memory(piece) else _staging(piece)
         yield _memory(staged)

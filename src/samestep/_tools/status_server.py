@@ -1,8 +1,12 @@
-"""Serves the page and the metrics, and changes nothing. It learns what `status` and `report` would."""
+"""A process that serves a job's status page and metrics, and changes nothing.
+
+Like `status` and `report`, it asks the coordinator and reads the event log. It exits when its standard input closes.
+"""
 
 import dataclasses
 import gzip
 import json
+import logging
 import os
 import re
 import socket
@@ -17,6 +21,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
+from samestep import _logging
 from samestep._coordinator.client import ask
 from samestep._protocol import messages as m
 from samestep._protocol.clock import AskClock, Reading
@@ -24,104 +29,116 @@ from samestep._protocol.errors import SamestepError, UsageError
 from samestep._rundir.event_log import EventReader
 from samestep._rundir.run_directory import RunDirectory
 from samestep._tools.report import metrics
-from samestep._tools.report.cost_estimate import Givens
+from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.page import render_report
-from samestep._tools.report.summary import add_up
-from samestep._tools.report.timesheet import draw_up
+from samestep._tools.report.summary import build_report
+from samestep._tools.report.time_breakdown import break_down_time
 from samestep._transport.addresses import is_loopback
 
-_FRESH_S = 1.0  # however many look, the coordinator is asked no more often
-_MOST_VISITORS = 64
+_log = logging.getLogger(__name__)
+
+_FRESH_S = 1.0  # however many requests come, the coordinator is asked no more often
+_MOST_CONNECTIONS = 64
 
 
-class Lookout:
+class RunViews:
+    """Renders the body for each route. The request threads share it, and a body is reused until the next refresh."""
+
     def __init__(self, run: RunDirectory) -> None:
-        self._run, self._reader, self._story = run, EventReader(run.log), RunHistory(run.path.name)
+        self._run = run
+        self._reader = EventReader(run.log)
+        self._history = RunHistory(run.path.name)
         self._status: m.Status | None = None
         self._clocks: Reading | None = None
         self._stalled_until: float | None = None
         self._lock = threading.Lock()
-        self._looked_at = float("-inf")
-        self._made: dict[tuple[str, Givens], bytes] = {}
-        self.views: dict[str, tuple[str, Callable[[Givens], bytes]]] = {
+        self._refreshed_at = float("-inf")
+        self._cache: dict[tuple[str, ReportInputs], bytes] = {}
+        self.views: dict[str, tuple[str, Callable[[ReportInputs], bytes]]] = {
             "/": ("text/html; charset=utf-8", self._page),
             "/metrics": (metrics.CONTENT_TYPE, self._metrics),
-            "/report.json": ("application/json", lambda givens: json.dumps(self._report(givens)).encode()),
+            "/report.json": ("application/json", lambda inputs: json.dumps(self._report(inputs)).encode()),
         }
 
-    def view(self, path: str, givens: Givens) -> bytes:
+    def view(self, path: str, inputs: ReportInputs) -> bytes:
         with self._lock:
-            if time.monotonic() - self._looked_at > _FRESH_S:
-                self._look()
-            if (path, givens) not in self._made:
-                self._made[path, givens] = self.views[path][1](givens)
-            return self._made[path, givens]
+            if time.monotonic() - self._refreshed_at > _FRESH_S:
+                self._refresh()
+            if (path, inputs) not in self._cache:
+                self._cache[path, inputs] = self.views[path][1](inputs)
+            return self._cache[path, inputs]
 
-    def _look(self) -> None:
-        self._status = self._clocks = None
+    def _refresh(self) -> None:
+        self._status = None
+        self._clocks = None
         with suppress(SamestepError):
-            status, clocks = ask(self._run, m.AskStatus()), ask(self._run, AskClock())
+            status = ask(self._run, m.AskStatus())
+            clocks = ask(self._run, AskClock())
             self._status = status if isinstance(status, m.Status) else None
             self._clocks = clocks if isinstance(clocks, Reading) else None
         now = self._clocks.time_ns / 1e9 if self._clocks else time.time()  # on the log's time base
         is_paused = self._status and self._status.state in ("starting", "recovering", "waiting")
         self._stalled_until = now if is_paused else None
-        self._story.extend(self._reader.read(is_growing=True))
-        self._story.torn_lines = self._reader.torn_lines
-        self._looked_at, self._made = time.monotonic(), {}
+        self._history.read_from(self._reader, is_growing=True)
+        self._refreshed_at = time.monotonic()
+        self._cache = {}
 
-    def _report(self, givens: Givens) -> dict[str, Any]:
-        return add_up([self._story], givens, self._stalled_until)
+    def _report(self, inputs: ReportInputs) -> dict[str, Any]:
+        return build_report([self._history], inputs, self._stalled_until)
 
-    def _page(self, givens: Givens) -> bytes:
-        return render_report(self._report(givens), [self._story], self._status, is_live=True).encode()
+    def _page(self, inputs: ReportInputs) -> bytes:
+        return render_report(self._report(inputs), [self._history], self._status, is_live=True).encode()
 
-    def _metrics(self, _: Givens) -> bytes:
-        sheet = draw_up(self._story, self._stalled_until)
-        return metrics.render_metrics(self._story, sheet, self._status, self._clocks)
+    def _metrics(self, _: ReportInputs) -> bytes:
+        breakdown = break_down_time(self._history, self._stalled_until)
+        return metrics.render_metrics(self._history, breakdown, self._status, self._clocks)
 
 
-def _read_givens(query: str) -> Givens:
+def _read_inputs(query: str) -> ReportInputs:
     """The flags of `samestep report`, as plain numbers."""
-    fields = {field.name.removesuffix("_s").replace("_", "-"): field.name for field in dataclasses.fields(Givens)}
+    fields = {field.name.removesuffix("_s").replace("_", "-"): field.name for field in dataclasses.fields(ReportInputs)}
     values = {}
     for name, text in parse_qsl(query):
         if name in fields:
-            values[fields[name]] = value = float(text) if re.fullmatch(r"\d+(\.\d+)?(e\d+)?", text) else -1.0
+            value = float(text) if re.fullmatch(r"\d+(\.\d+)?(e\d+)?", text) else -1.0
             if not 0 <= value < 1e27 or (name == "peak-flops" and value < 1):
                 raise UsageError(f"{name} must be a plain number, such as 2.5 or 4e6")
-    return Givens(**values)
+            values[fields[name]] = value
+    return ReportInputs(**values)
 
 
-class Handler(BaseHTTPRequestHandler):
-    server: "Server"
+class _RequestHandler(BaseHTTPRequestHandler):
+    server: "StatusServer"
     timeout = 10
 
     def do_GET(self) -> None:
-        (path, _, query), lookout = self.path.partition("?"), self.server.lookout
+        path, _, query = self.path.partition("?")
+        run_views = self.server.run_views
         host = re.sub(r":\d*$", "", self.headers.get("Host", "localhost")).strip("[]").lower()
         if self.server.is_private and not is_loopback(host):
-            # Or any web site could read it, by pointing a name of its own at 127.0.0.1.
+            # Otherwise any web site could read it, by pointing a name of its own at 127.0.0.1.
             self.send_error(HTTPStatus.FORBIDDEN, explain="Ask for localhost, or give --status-page another address")
-        elif path not in lookout.views:
-            self.send_error(HTTPStatus.NOT_FOUND, explain=f"There are {', '.join(lookout.views)}")
+        elif path not in run_views.views:
+            self.send_error(HTTPStatus.NOT_FOUND, explain=f"There are {', '.join(run_views.views)}")
         else:
             try:
-                body = lookout.view(path, _read_givens(query))
+                body = run_views.view(path, _read_inputs(query))
             except UsageError as error:
                 self.send_error(HTTPStatus.BAD_REQUEST, explain=str(error))
             except (OSError, SamestepError) as error:
+                _log.info("can't serve %s: %s", path, error)
                 self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, explain=f"The event log can't be read: {error}")
             else:
-                self._send(lookout.views[path][0], body)
+                self._send(run_views.views[path][0], body)
 
     do_HEAD = do_GET
 
     def _send(self, content_type: str, body: bytes) -> None:
         headers = {"Content-Type": content_type, "Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
         if "gzip" in self.headers.get("Accept-Encoding", ""):
-            body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"
+            body = gzip.compress(body, 1)
+            headers["Content-Encoding"] = "gzip"
         self.send_response(HTTPStatus.OK)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
@@ -133,19 +150,22 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Server(ThreadingHTTPServer):
-    def __init__(self, listener: socket.socket, lookout: Lookout) -> None:
-        super().__init__(("", 0), Handler, bind_and_activate=False)
+class StatusServer(ThreadingHTTPServer):
+    def __init__(self, listener: socket.socket, run_views: RunViews) -> None:
+        super().__init__(("", 0), _RequestHandler, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.lookout, self.is_private = listener, lookout, is_loopback(listener.getsockname()[0])
+        self.socket = listener
+        self.run_views = run_views
+        self.is_private = is_loopback(listener.getsockname()[0])
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return threading.active_count() < _MOST_VISITORS
+        return threading.active_count() < _MOST_CONNECTIONS
 
 
 def main() -> None:
+    _logging.configure()
     os.nice(10)
-    server = Server(socket.socket(fileno=int(sys.argv[1])), Lookout(RunDirectory(Path(sys.argv[2]))))
+    server = StatusServer(socket.socket(fileno=int(sys.argv[1])), RunViews(RunDirectory(Path(sys.argv[2]))))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     sys.stdin.read()
     os._exit(0)

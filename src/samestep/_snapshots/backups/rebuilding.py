@@ -1,5 +1,6 @@
 """Fills a rank's snapshot store on a new node: from its old node if that lives, else from its backups."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -15,6 +16,8 @@ from samestep._snapshots.backups.wire import CHUNK_BYTES, Block, Share
 from samestep._snapshots.files import BODY_START, File, Label, SealedFile, Shrunk, read
 from samestep._snapshots.store import CHECKPOINT_SLOT, CHECKPOINT_SNAPSHOT, SlotLabel, SnapshotLabel, SnapshotStore
 
+_log = logging.getLogger(__name__)
+
 
 def fill(
     snapshot_store: SnapshotStore,
@@ -24,18 +27,23 @@ def fill(
     secret: str,
     generation: int,
 ) -> int:
-    """Returns the bytes copied. What no copy is left of stays empty."""
+    """Returns the bytes copied. A file of which no backup is left stays empty. `addresses` is by node group."""
     with ExitStack() as stack:
-        sites = {g: stack.enter_context(closing(Site(address, secret, generation))) for g, address in addresses.items()}
+        sites = {
+            group: stack.enter_context(closing(Site(address, secret, generation)))
+            for group, address in addresses.items()
+        }
         if rank // workers in sites:
+            _log.info("copying the snapshot store of rank %d from its old node", rank)
             _copy(sites[rank // workers].snapshot_store(rank), snapshot_store)
         else:
+            _log.info("rebuilding the snapshot store of rank %d from node groups %s", rank, sorted(sites))
             _Rebuild(snapshot_store, rank, workers, sites).run()
     return sum(file.size() for file in snapshot_store.files)
 
 
 def _copy(source: SnapshotStore, target: SnapshotStore) -> None:
-    """While the job still trains, only what is sealed throughout its copy counts."""
+    """The job may still be training, so a file counts only if its seal is the same before and after the copy."""
     _copy_bytes(source.setup_log_file, target.setup_log_file, 0, source.setup_log_file.size())
     for old_snapshot, new_snapshot in zip(source.snapshots[:CHECKPOINT_SNAPSHOT], target.snapshots, strict=False):
         _copy_sealed(old_snapshot, new_snapshot)
@@ -46,9 +54,11 @@ def _copy(source: SnapshotStore, target: SnapshotStore) -> None:
 def _copy_sealed(old: SealedFile[Label], new: SealedFile[Label]) -> None:
     new.unseal()
     with suppress(Shrunk):
-        if seal := old.sealed():
+        seal = old.sealed()
+        if seal:
             _copy_bytes(old.file, new.file, BODY_START, seal.body_bytes)
-            if (label := old.label()) and old.sealed() == seal:
+            label = old.label()
+            if label and old.sealed() == seal:
                 new.seal(label, seal.body_bytes)
 
 
@@ -61,34 +71,45 @@ def _copy_bytes(old: File, new: File, start: int, count: int) -> None:
 
 
 class _Rebuild:
+    """Restores the newest version of each file that the other nodes' backups can give, and checks its checksums."""
+
     def __init__(self, snapshot_store: SnapshotStore, rank: int, workers: int, sites: Mapping[int, Site]) -> None:
-        self._snapshot_store, self._rank, self._workers, self._sites = snapshot_store, rank, workers, sites
+        self._snapshot_store = snapshot_store
+        self._rank = rank
+        self._workers = workers
+        self._sites = sites
 
     def run(self) -> None:
-        surveys = [(site, site.ask(wire.Survey(self._rank))) for site in self._sites.values()]
-        copies = [(site, copy) for site, survey in surveys for copy in survey.copies]
+        listings = [(site, site.ask(wire.ListBackups(self._rank))) for site in self._sites.values()]
+        self._restore_copies(listings)
+        self._restore_slots(listings)
+
+    def _restore_copies(self, listings: list[tuple[Site, wire.Answer]]) -> None:
+        copies = [(site, copy) for site, listing in listings for copy in listing.copies]
         done: set[int] = set()
         for site, copy in sorted(copies, key=lambda pair: (pair[1].point, pair[1].count), reverse=True):
-            if copy.index not in done and self._take_copy(site, copy):
+            if copy.index not in done and self._restore_copy(site, copy):
                 done.add(copy.index)
 
+    def _restore_slots(self, listings: list[tuple[Site, wire.Answer]]) -> None:
         versions: dict[tuple[int, bytes], list[tuple[Site, Block, Share]]] = defaultdict(list)
-        found = [(site, block, self._share_in(block)) for site, survey in surveys for block in survey.blocks]
+        found = [(site, block, self._share_in(block)) for site, listing in listings for block in listing.blocks]
         for site, block, share in sorted(found, key=lambda item: (item[2].point, item[1].generation), reverse=True):
             versions[share.index, share.label].append((site, block, share))
         for (index, label), segments in versions.items():
             if not self._snapshot_store.slots[index].sealed():
-                self._take_slot(
+                self._restore_slot(
                     self._snapshot_store.slots[index], msgspec.msgpack.decode(label, type=SlotLabel), segments
                 )
 
     def _share_in(self, block: Block) -> Share:
         return next(share for share in block.shares if share.rank == self._rank)
 
-    def _take_copy(self, site: Site, copy: wire.Copy) -> bool:
+    def _restore_copy(self, site: Site, copy: wire.Copy) -> bool:
         data = bytearray(copy.count)
         site.ask(wire.ReadCopy(self._rank, copy.index), into=memoryview(data))
         if xxhash.xxh3_64_intdigest(copy.label + data) != copy.checksum:
+            _log.info("copy %d of rank %d does not match its checksum", copy.index, self._rank)
             return False
         if copy.index == wire.SETUP_LOG:
             self._snapshot_store.setup_log_file.write(memoryview(data), 0)
@@ -98,26 +119,28 @@ class _Rebuild:
             snapshot.seal(msgspec.msgpack.decode(copy.label, type=SnapshotLabel), len(data))
         return True
 
-    def _take_slot(
+    def _restore_slot(
         self, slot: SealedFile[SlotLabel], label: SlotLabel, segments: list[tuple[Site, Block, Share]]
     ) -> None:
         filled: dict[int, int] = {}
         for site, block, share in segments:
-            if share.offset not in filled and self._take_segment(slot.file, site, block, share):
+            if share.offset not in filled and self._restore_segment(slot.file, site, block, share):
                 filled[share.offset] = share.count
         body_bytes = sum(record.nbytes for record in label.records)
         if sum(filled.values()) == body_bytes and _matches_checksums(slot.file, label):
             slot.seal(label, body_bytes)
         else:
+            _log.info("the slot of rank %d at %s can't be rebuilt", self._rank, label.point)
             slot.clear()
 
-    def _take_segment(self, file: File, site: Site, block: Block, lost: Share) -> bool:
+    def _restore_segment(self, file: File, site: Site, block: Block, lost: Share) -> bool:
         others = []
         for share in block.shares:
             if share is not lost and share.applied:
                 owner = self._sites.get(share.rank // self._workers)
                 slot = owner.snapshot_store(share.rank).slots[share.index] if owner else None
-                if not (slot and (seal := slot.sealed()) and seal.label == share.label):
+                seal = slot.sealed() if slot else None
+                if not (slot and seal and seal.label == share.label):
                     return False  # two losses in one stripe
                 others.append((slot.file, share))
         for offset in range(0, lost.count, CHUNK_BYTES):
@@ -133,7 +156,8 @@ class _Rebuild:
 
 def _matches_checksums(file: File, label: SlotLabel) -> bool:
     for record in label.records:
-        checksum, end = xxhash.xxh3_64(), record.offset + record.nbytes
+        checksum = xxhash.xxh3_64()
+        end = record.offset + record.nbytes
         for offset in range(record.offset, end, CHUNK_BYTES):
             checksum.update(read(file, min(CHUNK_BYTES, end - offset), offset))
         if checksum.intdigest() != record.checksum:

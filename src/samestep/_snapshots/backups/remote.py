@@ -12,11 +12,11 @@ from samestep._transport.addresses import name_address
 from samestep._transport.blocking import Connection
 from samestep._transport.frames import HandshakeRefused
 
-PATIENCE_S = 30.0
+_TIMEOUT_S = 30.0
 
 
 class NodeUnreachable(ConnectionError):
-    pass
+    """The connection to a node's snapshot server failed."""
 
 
 class Site:
@@ -24,19 +24,20 @@ class Site:
 
     def __init__(self, address: Address, secret: str, generation: int) -> None:
         self._address = address
-        with self._naming_failures():
-            self._connection = Connection.open(address, secret, Answer, PATIENCE_S)
+        with self._reporting_unreachable():
+            self._connection = Connection.open(address, secret, Answer, _TIMEOUT_S)
             self._connection.send(wire.Open(generation))
 
     @contextmanager
-    def _naming_failures(self) -> Iterator[None]:
+    def _reporting_unreachable(self) -> Iterator[None]:
         try:
             yield
         except (OSError, HandshakeRefused) as error:
             raise NodeUnreachable(f"the connection to {name_address(self._address)} failed: {error}") from None
 
     def ask(self, request: wire.AnyRequest, data: bytes | memoryview = b"", into: memoryview | None = None) -> Answer:
-        with self._naming_failures():
+        """Sends `data` after the request, and reads the bytes that follow the answer `into` a buffer."""
+        with self._reporting_unreachable():
             self._connection.send(request)
             self._connection.socket.sendall(data)
             answer: Answer = self._connection.receive()
@@ -55,7 +56,8 @@ class Site:
 
 class _RemoteFile:
     def __init__(self, site: Site, rank: int, index: int) -> None:
-        self._site, self._name = site, (rank, index)
+        self._site = site
+        self._name = (rank, index)
 
     def size(self) -> int:
         return self._site.ask(wire.Read(*self._name, 0, 0)).size
@@ -65,7 +67,8 @@ class _RemoteFile:
             count = self._site.ask(wire.Read(*self._name, offset, len(view)), into=view).count
             if not count:
                 raise Shrunk("the memory file is shorter than its label says")
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset += count
 
     def write(self, data: bytes | memoryview, offset: int) -> None:
         view = memoryview(data)

@@ -1,5 +1,6 @@
-"""One generation's copies of a rank's snapshot store, on their way to the other nodes of its stripe."""
+"""Sends backups of a rank's snapshot store to the other nodes of its stripe."""
 
+import logging
 import os
 import queue
 import threading
@@ -18,15 +19,23 @@ from samestep._transport.addresses import name_address
 from samestep._transport.blocking import Connection
 from samestep._transport.frames import HandshakeRefused
 
+_log = logging.getLogger(__name__)
+
 _Item = tuple[wire.Copy | wire.Share | wire.Sync, bytes] | None
 
 
 class Sender:
+    """Sends one generation's backups, with a thread and a queue for each holder.
+
+    Every holder gets the whole of each snapshot, and one segment of each slot. The `offer` methods only queue: a slot
+    is read while it is sent, so it must not change until `flush` returns.
+    """
+
     def __init__(
         self,
         snapshot_store: SnapshotStore,
         rank: int,
-        lane: int,
+        local_rank: int,
         holders: Sequence[Address],
         secret: str,
         generation: int,
@@ -34,23 +43,30 @@ class Sender:
         self.generation = generation
         self.error = ""
         self.gap = ""  # why a holder did not keep the last backup
-        self._snapshot_store, self._rank, self._lane, self._secret = snapshot_store, rank, lane, secret
+        self._snapshot_store = snapshot_store
+        self._rank = rank
+        self._local_rank = local_rank
+        self._secret = secret
         self._changed = threading.Condition()
         self._sent: dict[int, Point] = {}  # by slot
-        self._setup_log_bytes = self._unanswered = 0
-        self._is_cut = False
+        self._setup_log_bytes = 0
+        self._unanswered = 0
+        self._is_aborted = False
         self._connections: list[Connection] = []
         self._queues: list[queue.SimpleQueue[_Item]] = [queue.SimpleQueue() for _ in holders]
         for address, items in zip(holders, self._queues, strict=True):
-            threading.Thread(target=self._run, args=(address, items), name="samestep-mirror", daemon=True).start()
+            threading.Thread(target=self._run, args=(address, items), name="samestep-backup", daemon=True).start()
 
     def offer_snapshot(self, index: int) -> None:
-        """The mark, the set-up log if that has grown, and the slots that the mark needs if they are whole."""
-        snapshot, setup_log = self._snapshot_store.snapshots[index], self._snapshot_store.setup_log_file
-        if (size := setup_log.size()) != self._setup_log_bytes:
+        """Queues the snapshot, the set-up log if it has grown, and the snapshot's slots if they are complete."""
+        snapshot = self._snapshot_store.snapshots[index]
+        setup_log = self._snapshot_store.setup_log_file
+        size = setup_log.size()
+        if size != self._setup_log_bytes:
             self._setup_log_bytes = size
             self._offer_copy(wire.SETUP_LOG, START, b"", read(setup_log, size))
-        if seal := snapshot.sealed():
+        seal = snapshot.sealed()
+        if seal:
             label = msgspec.msgpack.decode(seal.label, type=SnapshotLabel)
             self._offer_copy(index, label.points[0], seal.label, snapshot.body())
             for slot, point in label.slots:
@@ -63,31 +79,36 @@ class Sender:
 
     def offer_slot(self, index: int, point: Point) -> None:
         with self._changed:
-            # Twice would take it out of the parity again.
+            # A segment that was sent twice would cancel itself out of the XOR.
             if index >= SPILL_SLOT or self._sent.get(index) == point:
                 return
             slot = self._snapshot_store.slots[index]
-            seal, label = slot.sealed(), slot.label()
+            seal = slot.sealed()
+            label = slot.label()
             if not (seal and label and label.point == point):
                 return
             self._sent[index] = point
             segment = -(-seal.body_bytes // len(self._queues))
             for number, items in enumerate(self._queues):
                 count = max(0, min(segment, seal.body_bytes - number * segment))
-                items.put((wire.Share(self._rank, self._lane, index, point, seal.label, number * segment, count), b""))
+                items.put(
+                    (wire.Share(self._rank, self._local_rank, index, point, seal.label, number * segment, count), b"")
+                )
 
     def flush(self) -> bool:
         """Returns whether every holder has all that was offered. If not, the generation is over."""
         with self._changed:
-            self.gap, self._unanswered = "", len(self._queues)
+            self.gap = ""
+            self._unanswered = len(self._queues)
             for items in self._queues:
                 items.put((wire.Sync(), b""))
-            self._changed.wait_for(lambda: self._is_cut or self.error or not self._unanswered)
-            return not (self._is_cut or self.error)
+            self._changed.wait_for(lambda: self._is_aborted or self.error or not self._unanswered)
+            return not (self._is_aborted or self.error)
 
     def cut(self) -> None:
+        """Aborts the sending, and wakes a `flush` that waits."""
         with self._changed:
-            self._is_cut = True
+            self._is_aborted = True
             for connection in self._connections:
                 connection.interrupt()
             for items in self._queues:
@@ -100,9 +121,10 @@ class Sender:
                 with self._changed:
                     self._connections.append(connection)
                 connection.send(wire.Open(self.generation))
-                while (item := items.get()) and not self._is_cut:
+                while (item := items.get()) and not self._is_aborted:
                     self._send(connection, *item)
         except (OSError, HandshakeRefused) as error:
+            _log.debug("backups of generation %d to %s ended: %s", self.generation, name_address(address), error)
             with self._changed:
                 self.error = f"the connection to {name_address(address)} failed: {error}"
                 self._changed.notify_all()
@@ -112,11 +134,13 @@ class Sender:
         if isinstance(request, wire.Copy):
             connection.socket.sendall(data)
         elif isinstance(request, wire.Share):
-            file, done = self._snapshot_store.slots[request.index].file, 0
+            file = self._snapshot_store.slots[request.index].file
+            done = 0
             assert isinstance(file, MemoryFile)
             while done < request.count:
                 offset = BODY_START + request.offset + done
-                if not (sent := os.sendfile(connection.socket.fileno(), file.fd, offset, request.count - done)):
+                sent = os.sendfile(connection.socket.fileno(), file.fd, offset, request.count - done)
+                if not sent:
                     raise OSError("a slot was emptied on its way")
                 done += sent
         else:

@@ -1,4 +1,4 @@
-"""Serves a node's snapshot stores, and the backups that it holds. In threads: bulk must not hold up the agent's heartbeat."""
+"""Serves a node's snapshot stores, and the backups that it holds for other nodes."""
 
 import socket
 
@@ -13,15 +13,19 @@ from samestep._transport.blocking import Connection, serve_in_threads
 
 
 class SnapshotServer:
+    """Has a thread for each connection, so that large transfers don't delay the agent's heartbeat."""
+
     def __init__(self, listener: socket.socket, secret: str) -> None:
         self.snapshot_stores: dict[int, SnapshotStore] = {}  # by rank
         self.holding = Holding()
         serve_in_threads(listener, secret, wire.AnyRequest, self._serve)
 
     def _serve(self, connection: Connection) -> None:
-        generation, trouble = -1, ""
+        generation = -1
+        problem = ""
         while True:
-            match request := connection.receive():
+            request = connection.receive()
+            match request:
                 case wire.Open():
                     generation = request.generation
                     self.holding.fence(generation)
@@ -33,15 +37,15 @@ class SnapshotServer:
                 case wire.Write() | wire.Truncate():
                     connection.send(Answer(error=self._change(connection, generation, request)))
                 case wire.Copy():
-                    self.holding.keep(generation, request, connection.read(request.count))
+                    self.holding.keep_copy(generation, request, connection.read(request.count))
                 case wire.Share():
-                    trouble = self._take_share(connection, generation, request) or trouble
+                    problem = self._take_share(connection, generation, request) or problem
                 case wire.Sync():
-                    self.holding.check(generation)
-                    connection.send(Answer(error=trouble))
-                    trouble = ""
-                case wire.Survey():
-                    connection.send(self.holding.survey(request.rank))
+                    self.holding.check_generation(generation)
+                    connection.send(Answer(error=problem))
+                    problem = ""
+                case wire.ListBackups():
+                    connection.send(self.holding.list_backups(request.rank))
                 case wire.ReadCopy():
                     _answer(connection, self.holding.copy(request.rank, request.index))
                 case wire.ReadParity():
@@ -49,7 +53,7 @@ class SnapshotServer:
 
     def _change(self, connection: Connection, generation: int, request: wire.Write | wire.Truncate) -> str:
         data = connection.read(min(request.count, CHUNK_BYTES)) if isinstance(request, wire.Write) else b""
-        self.holding.check(generation)
+        self.holding.check_generation(generation)
         file = self.snapshot_stores[request.rank].files[request.file]
         try:
             if isinstance(request, wire.Write):
@@ -61,17 +65,19 @@ class SnapshotServer:
         return ""
 
     def _take_share(self, connection: Connection, generation: int, share: wire.Share) -> str:
-        parity, trouble = None, ""
+        """Returns why the share was not kept, if it was not. Its bytes are read either way."""
+        parity = None
+        problem = ""
         try:
-            parity = self.holding.begin(generation, share)
+            parity = self.holding.begin_share(generation, share)
         except MemoryError as error:
-            trouble = str(error)
+            problem = str(error)
         for offset in range(0, share.count, CHUNK_BYTES):
             data = np.empty(min(CHUNK_BYTES, share.count - offset), np.uint8)
             connection.read_into(data.data)
             if parity:
-                self.holding.add(parity, share, data)
-        return trouble
+                self.holding.add_chunk(parity, share, data)
+        return problem
 
 
 def _answer(connection: Connection, data: bytes | memoryview, size: int = 0) -> None:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from samestep._protocol.points import Point
 
 CHUNK_BYTES = 4 << 20
-SETUP_LOG = -1  # in place of a mark's index
+SETUP_LOG = -1  # in place of a snapshot's index
 
 
 class Request(Struct, tag=True):
@@ -13,7 +13,7 @@ class Request(Struct, tag=True):
 
 
 class Open(Request):
-    """Comes first. From then on the server takes no write of an earlier generation."""
+    """The first request. From then on the server refuses writes of earlier generations."""
 
     generation: int
 
@@ -39,7 +39,7 @@ class Truncate(Request):
 
 
 class Copy(Request):
-    """A whole mark or set-up log."""
+    """A whole snapshot or set-up log."""
 
     rank: int
     index: int
@@ -53,20 +53,22 @@ class Share(Request):
     """One rank's part in one parity block: a segment of a slot."""
 
     rank: int
-    lane: int  # its local rank: parity never mixes ranks of one node
+    local_rank: int  # parity never mixes ranks of one node
     index: int
     point: Point
     label: bytes
     offset: int
     count: int
-    applied: int = 0
+    applied: int = 0  # how many of its bytes the holder has put into the parity
 
 
 class Sync(Request):
-    pass
+    """Answered when the server has handled everything before it."""
 
 
-class Survey(Request):
+class ListBackups(Request):
+    """Asks which copies and parity blocks the server holds for a rank."""
+
     rank: int
 
 
@@ -81,10 +83,12 @@ class ReadParity(Request):
     count: int
 
 
-AnyRequest = Open | Read | Write | Truncate | Copy | Share | Sync | Survey | ReadCopy | ReadParity
+AnyRequest = Open | Read | Write | Truncate | Copy | Share | Sync | ListBackups | ReadCopy | ReadParity
 
 
 class Block(Struct):
+    """Describes a parity block: the XOR of its shares."""
+
     number: int
     generation: int
     shares: list[Share]
@@ -92,7 +96,7 @@ class Block(Struct):
 
 class Answer(Struct):
     count: int = 0  # of the bytes that follow
-    size: int = 0
+    size: int = 0  # of the file that was read
     error: str = ""
     copies: list[Copy] = []
     blocks: list[Block] = []

@@ -1,4 +1,7 @@
-"""Run by an agent, which never imports torch, to write or read one checkpoint for all nodes."""
+"""Writes or reads one checkpoint for all nodes. It is a process of its own, because an agent never imports torch.
+
+The argument names a file that holds the task, which is replaced by the answer.
+"""
 
 import os
 import sys
@@ -10,11 +13,12 @@ from pathlib import Path
 import msgspec
 from torch.distributed.checkpoint import CheckpointException
 
+from samestep import _logging
 from samestep._protocol.messages import CheckpointTask, Loaded, Save, Saved
 from samestep._snapshots.backups.remote import NodeUnreachable, Site
 from samestep._snapshots.checkpoints.load import load_newest
 from samestep._snapshots.checkpoints.save import save
-from samestep._snapshots.store import CHECKPOINT_SLOT
+from samestep._snapshots.store import CHECKPOINT_SLOT, SnapshotStore
 
 
 def _cause(error: BaseException) -> BaseException:
@@ -26,11 +30,20 @@ def _cause(error: BaseException) -> BaseException:
     return error
 
 
+def _free_checkpoint_slots(snapshot_stores: list[SnapshotStore]) -> None:
+    for snapshot_store in snapshot_stores:
+        with suppress(OSError):
+            snapshot_store.slots[CHECKPOINT_SLOT].clear()
+
+
 def main() -> None:
+    _logging.configure()
     warnings.simplefilter("ignore")  # torch warns that one process is doing the work of all
     with open(sys.argv[1], "r+b") as exchange:
         task = msgspec.msgpack.decode(exchange.read(), type=CheckpointTask)
-        request, root, started = task.request, Path(task.root), time.monotonic()
+        request = task.request
+        root = Path(task.root)
+        started = time.monotonic()
         answer: Saved | Loaded
         try:
             sites = [Site(address, task.secret, request.generation) for address in request.sites]
@@ -40,9 +53,8 @@ def main() -> None:
             if isinstance(request, Save):
                 path = save(request, snapshot_stores, root, Path(task.staging))
                 answer = Saved(request.ticket, str(path), took_s=time.monotonic() - started)
-                for snapshot_store in snapshot_stores if request.is_background else []:
-                    with suppress(OSError):
-                        snapshot_store.slots[CHECKPOINT_SLOT].clear()
+                if request.is_background:
+                    _free_checkpoint_slots(snapshot_stores)
             else:
                 answer = load_newest(request.generation, snapshot_stores, root)
         except (OSError, CheckpointException) as error:

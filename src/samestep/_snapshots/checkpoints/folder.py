@@ -1,5 +1,6 @@
-"""A checkpoint's folder: `torch.distributed.checkpoint`'s files, and a manifest that vouches for them."""
+"""A checkpoint's folder: `torch.distributed.checkpoint`'s files, and a manifest with their checksums."""
 
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,9 @@ import msgspec
 import xxhash
 
 from samestep._snapshots.store import SnapshotLabel, TensorRecord
+from samestep._text import decode
+
+_log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 MANIFEST = "samestep.json"
@@ -15,17 +19,21 @@ KEPT = 2
 
 
 class UnusableCheckpoint(Exception):
-    pass
+    """Says why a checkpoint can't be loaded."""
 
 
 class Manifest(msgspec.Struct):
+    """Lists a checkpoint's files. It is written last."""
+
     format: int
     step: int
     world_size: int
     files: dict[str, tuple[int, str]]  # size and xxh3 checksum
 
 
-class Stored(msgspec.Struct, array_like=True):
+class StoredTensor(msgspec.Struct, array_like=True):
+    """A tensor of a rank, and its key and offsets in the checkpoint."""
+
     record: TensorRecord
     key: str
     offsets: tuple[int, ...]
@@ -37,7 +45,7 @@ class RankImage(msgspec.Struct):
     setup_log: list[bytes] = msgspec.field(name="prologue")
     snapshot: bytes = msgspec.field(name="mark")
     label: SnapshotLabel
-    tensors: list[Stored]
+    tensors: list[StoredTensor]
     extras: dict[str, bytes]
 
 
@@ -66,7 +74,7 @@ def _sync(path: Path) -> None:
 
 
 def new_draft(staging: Path) -> Path:
-    """A new coordinator removes its predecessor's staging folder, so that one can publish nothing."""
+    """An empty folder to write a checkpoint in. It fails once a later coordinator has removed `staging`."""
     draft = staging / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
@@ -80,19 +88,20 @@ def publish(draft: Path, root: Path, step: int, world_size: int) -> Path:
     _sync(draft / MANIFEST)
     _sync(draft)
     name = f"step-{step:09d}"
-    # A second save of one step gets a name of its own, so that the first stands until this one does.
-    again = [int(path.name.partition(".")[2] or 0) for path in root.glob(f"{name}*")]
-    final = draft.rename(root / (f"{name}.{max(again) + 1:03d}" if again else name))
+    # A second save of one step gets a name of its own, so that the first is kept until this one is complete.
+    suffixes = [int(path.name.partition(".")[2] or 0) for path in root.glob(f"{name}*")]
+    final = draft.rename(root / (f"{name}.{max(suffixes) + 1:03d}" if suffixes else name))
     _sync(root)
+    _log.info("published the checkpoint %s", final)
     for stale in [path for path in newest_first(root) if path <= final][KEPT:]:
         shutil.rmtree(stale.rename(draft), ignore_errors=True)
     return final
 
 
 def verify(folder: Path, world_size: int) -> Manifest:
-    """Before anything in it is unpickled."""
+    """Checks every file against the manifest. Call it before anything in the folder is unpickled."""
     try:
-        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes().removeprefix(b"\xef\xbb\xbf"), type=Manifest)
+        manifest = msgspec.json.decode(decode((folder / MANIFEST).read_bytes()), type=Manifest)
     except (OSError, msgspec.DecodeError):
         raise UnusableCheckpoint(f"its {MANIFEST} is missing or corrupt") from None
     if manifest.format > FORMAT_VERSION:

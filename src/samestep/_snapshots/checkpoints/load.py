@@ -1,5 +1,6 @@
 """Fills every rank's snapshot store from the newest checkpoint that is whole."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,30 +14,35 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from samestep._protocol.messages import Loaded
 from samestep._snapshots import slots, tensors
 from samestep._snapshots.checkpoints import folder
-from samestep._snapshots.checkpoints.folder import RankImage, Stored
-from samestep._snapshots.checkpoints.save import blank
+from samestep._snapshots.checkpoints.folder import RankImage, StoredTensor
+from samestep._snapshots.checkpoints.save import empty_tensor
 from samestep._snapshots.files import BODY_START
 from samestep._snapshots.store import SlotLabel, SnapshotStore, TensorRecord, slot_index, snapshot_index
 from samestep._snapshots.tensor_records import blank_record
 
+_log = logging.getLogger(__name__)
+
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    """Reads chunks exactly as they were written, and hands each on."""
+    """Reads chunks exactly as they were written, and passes each to `take`."""
 
-    def __init__(self, wanted: list[Stored], take: Callable[[TensorRecord, torch.Tensor], None]) -> None:
+    def __init__(self, wanted: list[StoredTensor], take: Callable[[TensorRecord, torch.Tensor], None]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._wanted, self._take = wanted, take
+        self._wanted = wanted
+        self._take = take
 
     def create_local_plan(self) -> LoadPlan:
         items = []
         for index, stored in enumerate(self._wanted):
-            origin, shape = torch.Size([0] * len(stored.record.shape)), torch.Size(stored.record.shape)
-            target, source = MetadataIndex(str(index)), MetadataIndex(stored.key, tuple(stored.offsets))
+            origin = torch.Size([0] * len(stored.record.shape))
+            shape = torch.Size(stored.record.shape)
+            target = MetadataIndex(str(index))
+            source = MetadataIndex(stored.key, tuple(stored.offsets))
             items.append(ReadItem(LoadItemType.TENSOR, target, origin, source, origin, shape))
         return LoadPlan(items)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        return blank(self._wanted[int(read_item.dest_index.fqn)].record, "cpu")
+        return empty_tensor(self._wanted[int(read_item.dest_index.fqn)].record, "cpu")
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         self._take(self._wanted[int(read_item.dest_index.fqn)].record, tensor)
@@ -48,8 +54,10 @@ def load_newest(generation: int, snapshot_stores: list[SnapshotStore], root: Pat
         try:
             folder.verify(path, len(snapshot_stores))
         except folder.UnusableCheckpoint as reason:
+            _log.info("the checkpoint %s is refused: %s", path, reason)
             refusals.append(f"the checkpoint {path} is refused: {reason}")
             continue
+        _log.info("loading the checkpoint %s for %d ranks", path, len(snapshot_stores))
         for rank, snapshot_store in enumerate(snapshot_stores):
             _fill(snapshot_store, _read_image(path, rank), path)
         return Loaded(
@@ -61,24 +69,28 @@ def load_newest(generation: int, snapshot_stores: list[SnapshotStore], root: Pat
     return Loaded(generation, None, tuple(refusals))
 
 
-def _read(path: Path, wanted: list[Stored], take: Callable[[TensorRecord, torch.Tensor], None]) -> None:
+def _read(path: Path, wanted: list[StoredTensor], take: Callable[[TensorRecord, torch.Tensor], None]) -> None:
     dcp.load({}, storage_reader=dcp.FileSystemReader(path), planner=_LoadPlanner(wanted, take), no_dist=True)
 
 
 def _read_image(path: Path, rank: int) -> RankImage:
     metadata: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata[folder.rank_key(rank)]
-    wanted, found = Stored(blank_record("uint8", tuple(metadata.size), False), folder.rank_key(rank), (0,)), []
+    wanted = StoredTensor(blank_record("uint8", tuple(metadata.size), False), folder.rank_key(rank), (0,))
+    found = []
     _read(path, [wanted], lambda _, tensor: found.append(tensor))
     return msgspec.msgpack.decode(found[0].numpy().data, type=RankImage)
 
 
 def _fill(snapshot_store: SnapshotStore, image: RankImage, path: Path) -> None:
-    label, point = image.label, image.label.points[0]
+    label = image.label
+    point = image.label.points[0]
     index = slot_index(point.phase, label.turn)
-    slot, offset = snapshot_store.slots[index], BODY_START
+    slot = snapshot_store.slots[index]
+    offset = BODY_START
     snapshot_store.clear()
     for stored in image.tensors:
-        stored.record.offset, offset = offset, offset + stored.record.nbytes
+        stored.record.offset = offset
+        offset += stored.record.nbytes
 
     def store(record: TensorRecord, tensor: torch.Tensor) -> None:
         at = record.offset

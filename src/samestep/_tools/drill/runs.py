@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -16,18 +17,23 @@ from samestep._coordinator.client import ask
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._rundir.run_directory import RunDirectory
-from samestep._tools.drill.plan import Fault
+from samestep._tools.drill.plan import PlannedFault
+
+_log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _PR_SET_PDEATHSIG = 1
 _READ_BYTES = 8192
 
 
-class Run:
+class ScriptRun:
+    """A launcher process whose output goes to a file. It gets SIGTERM when the drill ends, even if that is killed."""
+
     def __init__(
         self, command: list[str], folder: Path, variables: dict[str, str], on_poll: Callable[[], None]
     ) -> None:
-        self._folder, self._on_poll = folder, on_poll
+        self._folder = folder
+        self._on_poll = on_poll
         self.log = folder / "output.log"
         folder.mkdir(parents=True)
         with self.log.open("w") as log:
@@ -50,15 +56,15 @@ class Run:
         self._process.terminate()
         self._process.wait()
 
-    def pause(self) -> bool:
-        """Returns whether it still runs."""
+    def poll(self) -> bool:
+        """Waits a moment, and returns whether the process still runs."""
         self._on_poll()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_POLL_S)
         return self._process.returncode is None
 
     def wait(self) -> int:
-        while self.pause():
+        while self.poll():
             pass
         return self._process.returncode
 
@@ -71,12 +77,18 @@ class Run:
         return {path.stem: json.loads(path.read_text()) for path in sorted(self._folder.glob("rank*.json"))}
 
 
-class Injector:
-    """Places each fault with a gate, so that even a script that would be over in a second meets them all."""
+class FaultInjector:
+    """Holds the job at each fault's step, so that even a script that would end in a second meets them all."""
 
-    def __init__(self, run: Run, directory: RunDirectory, faults: list[Fault], last_step: int, spares: int) -> None:
-        self._run, self._directory, self._faults, self._spares = run, directory, faults, spares
-        self._last_step, self._step_s = last_step, 0.0
+    def __init__(
+        self, run: ScriptRun, directory: RunDirectory, faults: list[PlannedFault], last_step: int, spares: int
+    ) -> None:
+        self._run = run
+        self._directory = directory
+        self._faults = faults
+        self._spares = spares
+        self._last_step = last_step
+        self._step_s = 0.0
         self.status: m.Status | None = None
 
     def refresh(self) -> None:
@@ -91,14 +103,15 @@ class Injector:
         ask(self._directory, m.HoldAtStep(None))
 
     def _await(self, condition: Callable[[m.Status], bool]) -> m.Status | None:
-        while self._run.pause():
+        while self._run.poll():
             self.refresh()
             if self.status and self.status.state == "running" and condition(self.status):
                 return self.status
         return None
 
-    def _inject(self, fault: Fault, next_gate: int | None) -> bool:
-        began, first_step = time.monotonic(), self.status.step if self.status else None
+    def _inject(self, fault: PlannedFault, next_gate: int | None) -> bool:
+        began = time.monotonic()
+        first_step = self.status.step if self.status else None
         status = self._await(lambda now: now.step >= fault.step)
         if status and first_step is not None and status.step > first_step:
             self._step_s = (time.monotonic() - began) / (status.step - first_step)
@@ -107,7 +120,8 @@ class Injector:
             return False
         pid = status.ranks[fault.rank].pid
         if pid is None:
-            raise SamestepError(f"rank {fault.rank} has no worker to strike")
+            raise SamestepError(f"rank {fault.rank} has no worker to inject a fault into")
+        _log.info("injecting %s into pid %d", fault, pid)
         if fault.kind == "move":
             outcome = ask(self._directory, m.AskMove(fault.rank))
             if isinstance(outcome, m.Outcome) and not outcome.ok:

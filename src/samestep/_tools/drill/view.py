@@ -14,13 +14,14 @@ from samestep._tools.report.views import plain, show_incidents
 _REDRAW_S = 0.2
 
 
-class View:
+class DrillView:
     """Redraws in place on a terminal. Anywhere else it prints a line for each thing that happens."""
 
     def __init__(self, console: Console, live: Live) -> None:
-        self._console, self._live = console, live
+        self._console = console
+        self._live = live
         self._drawn_at = 0.0
-        self._incidents_told = 0
+        self._incidents_printed = 0
 
     def begin(self, title: str) -> None:
         self._console.print(plain(title, "bold"))
@@ -31,10 +32,10 @@ class View:
     def draw(self, output: list[str], state: str = "", step: int = 0, steps: int = 0, incidents: Any = ()) -> None:
         self._drawn_at = time.monotonic()
         if not self._console.is_terminal:
-            for incident in incidents[self._incidents_told :]:
+            for incident in incidents[self._incidents_printed :]:
                 what = f"{name_ranks(incident['ranks'])} {incident['cause']}"
                 self._console.print(plain(f"  step {incident['step']}: {what}; paused {incident['pause_s']:.2f} s"))
-            self._incidents_told = len(incidents)
+            self._incidents_printed = len(incidents)
             return
         bar = Table.grid(padding=(0, 1))
         bar.add_row(

@@ -10,7 +10,7 @@ from samestep._tools.goodput import model
 from samestep._tools.goodput.model import STRATEGIES, Cluster
 from samestep._tools.goodput.replay import Replay, Trace
 from samestep._tools.report.history import RunHistory
-from samestep._tools.report.timesheet import draw_up, split_pause
+from samestep._tools.report.time_breakdown import break_down_time, split_pause
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,16 @@ class Measured:
     failover_s: float  # the rest of the pause, and steps done again
 
 
-def measure(story: RunHistory) -> Measured:
-    cases = [case for case in story.cases if case.is_failure] or [case for case in story.cases if not case.is_stop]
-    if not cases:
-        raise SamestepError(f"the run {story.name} had no pause to measure; `samestep drill` makes some")
-    step_s = draw_up(story).step_s
-    detect_s = mean(split_pause(case).get("detect", 0.0) for case in cases)
-    setback_s = mean(case.pause_s + case.incident.steps_lost * step_s for case in cases)
-    return Measured(story.name, len(cases), cases[0].is_failure, round(detect_s, 4), round(setback_s - detect_s, 4))
+def measure(history: RunHistory) -> Measured:
+    records = [record for record in history.records if record.is_failure] or [
+        record for record in history.records if not record.is_stop
+    ]
+    if not records:
+        raise SamestepError(f"the run {history.name} had no pause to measure; `samestep drill` makes some")
+    step_s = break_down_time(history).step_s
+    detect_s = mean(split_pause(record).get("detect", 0.0) for record in records)
+    delay_s = mean(record.pause_s + record.incident.steps_lost * step_s for record in records)
+    return Measured(history.name, len(records), records[0].is_failure, round(detect_s, 4), round(delay_s - detect_s, 4))
 
 
 def _rounded(share: float) -> float:

@@ -11,7 +11,7 @@ COVER = 0.99
 
 @dataclass(frozen=True)
 class Cluster:
-    """Times are in seconds."""
+    """The inputs of the model."""
 
     gpus: int
     job_gpus: int
@@ -37,7 +37,7 @@ class Cluster:
     def job_mtbf_s(self) -> float:
         return self.gpu_mtbf_s / self.job_gpus
 
-    def setback_s(self, strategy: str) -> float:
+    def delay_s(self, strategy: str) -> float:
         """How much later the job ends for one failure, if it need not wait for the repair."""
         if strategy in ("cold_restart", "hot_restart"):
             return self.detect_s + self.checkpoint_interval_s / 2 + self.init_s
@@ -49,9 +49,9 @@ class Cluster:
 
 
 def share_lost(cluster: Cluster, strategy: str) -> float:
-    """Of the GPU bill. From 1 on, failures come faster than the job gets over them."""
+    """The share of the GPU bill that is lost. From 1 on, failures come faster than the job recovers from them."""
     waiting = cluster.job_gpus if strategy == "cold_restart" else cluster.blast_radius
-    lost_gpu_s = cluster.setback_s(strategy) * cluster.job_gpus + cluster.repair_s * waiting
+    lost_gpu_s = cluster.delay_s(strategy) * cluster.job_gpus + cluster.repair_s * waiting
     return lost_gpu_s / cluster.gpu_mtbf_s + cluster.steady_share(strategy)
 
 
@@ -60,7 +60,7 @@ def failure_chance(cluster: Cluster) -> float:
 
 
 def best_interval_s(cluster: Cluster) -> float:
-    """Young's."""
+    """Young's formula for the checkpoint interval."""
     return math.sqrt(2 * cluster.checkpoint_save_s * cluster.job_mtbf_s)
 
 
@@ -69,7 +69,8 @@ def spares_to_cover(cluster: Cluster) -> int:
     mean = cluster.gpus * cluster.repair_s / cluster.gpu_mtbf_s
     if mean * cluster.blast_radius >= cluster.gpus:
         return cluster.gpus
-    repairs, covered = max(0, int(mean - 10 * math.sqrt(mean))) - 1, 0.0
+    repairs = max(0, int(mean - 10 * math.sqrt(mean))) - 1
+    covered = 0.0
     while mean and covered < COVER:
         repairs += 1
         covered += math.exp(repairs * math.log(mean) - mean - math.lgamma(repairs + 1))

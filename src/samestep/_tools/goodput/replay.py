@@ -10,7 +10,7 @@ Span = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Outage:
+class NodeOutage:
     node: str
     start_s: float  # from the start of the trace
     end_s: float | None
@@ -18,7 +18,9 @@ class Outage:
 
 @dataclass(frozen=True)
 class Trace:
-    outages: list[Outage]
+    """A cluster's history of failures."""
+
+    outages: list[NodeOutage]
     span_s: float
 
     @property
@@ -32,8 +34,11 @@ class Trace:
 
 
 class Replay:
+    """Runs a trace against a cluster. Without `has_own_repairs`, every repair takes the cluster's `repair_s`."""
+
     def __init__(self, trace: Trace, cluster: Cluster, has_own_repairs: bool) -> None:
-        self._trace, self._cluster = trace, cluster
+        self._trace = trace
+        self._cluster = cluster
         self._down: dict[str, list[Span]] = defaultdict(list)
         for outage in sorted(trace.outages, key=lambda outage: outage.start_s):
             end_s = outage.end_s if has_own_repairs else None
@@ -47,11 +52,13 @@ class Replay:
         span_s = self._trace.span_s
         changes = sorted(edge for start_s, end_s in spans for edge in ((start_s, 1), (min(end_s, span_s), -1)))
         shares: dict[int, float] = defaultdict(float)
-        count, last_s = 0, 0.0
+        count = 0
+        last_s = 0.0
         for at_s, change in [*changes, (span_s, 0)]:
             if at_s > last_s:
                 shares[count] += (at_s - last_s) / span_s
-            count, last_s = count + change, at_s
+            count += change
+            last_s = at_s
         return shares
 
     def _gpus(self, nodes: int) -> int:
@@ -59,14 +66,16 @@ class Replay:
 
     def share_lost(self, strategy: str) -> float:
         """The mean over all placements of the job, of which each holds a failed node with the same chance."""
-        cluster, waits = self._cluster, strategy == "cold_restart"
-        setback_s, missed = cluster.setback_s(strategy), 1 - cluster.job_gpus / cluster.gpus
-        setbacks = (
+        cluster = self._cluster
+        waits = strategy == "cold_restart"
+        delay_s = cluster.delay_s(strategy)
+        missed = 1 - cluster.job_gpus / cluster.gpus
+        delays = (
             span
             for spans in self._down.values()
-            for span in _merge([(start_s, (end_s if waits else start_s) + setback_s) for start_s, end_s in spans])
+            for span in _merge([(start_s, (end_s if waits else start_s) + delay_s) for start_s, end_s in spans])
         )
-        held_up = sum(share * (1 - missed**count) for count, share in self._overlaps(setbacks).items())
+        held_up = sum(share * (1 - missed**count) for count, share in self._overlaps(delays).items())
         idle = sum(share * self._gpus(count) / cluster.gpus for count, share in self._nodes_down.items())
         return held_up + (0.0 if waits else idle) + cluster.steady_share(strategy)
 
@@ -84,7 +93,7 @@ class Replay:
 
 
 def _merge(spans: list[Span]) -> list[Span]:
-    """A node that has two faults is still one node."""
+    """Joins the spans that overlap, so that a node with two faults at once counts as one node."""
     merged: list[Span] = []
     for start_s, end_s in spans:
         if merged and start_s <= merged[-1][1]:

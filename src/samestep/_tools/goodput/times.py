@@ -2,13 +2,13 @@
 
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from dateutil import parser
 
 DAY_S = 86400.0
-_UNITS_S = {
+UNITS_S = {
     **dict.fromkeys(("ms", "millis", "milliseconds"), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
@@ -16,46 +16,38 @@ _UNITS_S = {
     **dict.fromkeys(("d", "day", "days"), DAY_S),
 }
 # Not CST, IST or BST, each of which names several zones.
-_ZONES_H = {
-    "UTC": 0,
-    "GMT": 0,
-    "Z": 0,
-    "WET": 0,
-    "WEST": 1,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
-    "JST": 9,
-    "KST": 9,
-}
-_ZONES_H |= {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+_ZONES_H = {"UTC": 0, "GMT": 0, "Z": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3}
+_ZONES_H |= {"JST": 9, "KST": 9, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})([/.-]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?!\d)")
+_DECIMAL_COMMA = re.compile(r"\d*,(\d\d?|\d{4,})|(0|\d{4,}),\d+")  # a comma that can't be one for thousands
+_EITHER_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}")
+_GROUPED_DIGITS = re.compile(r"\d{1,3}([,. '])\d{3}(\1\d{3})*(?!\1)[.,]\d+|\d{1,3}([, '])\d{3}(\3\d{3})+")
+_CLOCK_DURATION = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?")  # as in 2-03:30:00
+_COMPACT_DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d{4}|\d{6})?")  # as in 20250314
 _FIRST_UNIX_S = 1e8  # 1973
 _MOST_DAYS = 1e5  # spreadsheets count from 1900
 
 
-class Unreadable(ValueError):
-    """Says what is wrong with a value, and the cure. The caller adds where it stands."""
-
-
-def unit_in(words: Iterable[str]) -> float | None:
-    return next((_UNITS_S[word] for word in words if word in _UNITS_S), None)
+class BadValue(ValueError):
+    """Says what is wrong with a value, and the cure. The caller adds its line."""
 
 
 def _zone(name: str | None, offset_s: int | None) -> int:
     if offset_s is None and name and name not in _ZONES_H:
-        raise Unreadable(f"has the zone {name}, which may mean several; write its offset, as in +08:00")
+        raise BadValue(f"has the zone {name}, which may mean several; write its offset, as in +08:00")
     return offset_s if offset_s is not None else _ZONES_H.get(name or "UTC", 0) * 3600
 
 
-class Calendar:
-    """Reads all times of one file in one way."""
+class TimeReader:
+    """Reads all times of one file in one way.
+
+    The file as a whole shows whether a comma is decimal, and whether the day or the month comes first.
+    """
 
     def __init__(self, texts: Sequence[str], date_order: str | None) -> None:
-        self._has_decimal_comma = any(re.fullmatch(r"\d*,(\d\d?|\d{4,})|(0|\d{4,}),\d+", text) for text in texts)
-        dates = [found for text in texts if (found := _DAY_AND_MONTH.search(text))]
+        self._has_decimal_comma = any(map(_DECIMAL_COMMA.fullmatch, texts))
+        dates = list(filter(None, map(_DAY_AND_MONTH.search, texts)))
         orders = {"dmy" for found in dates if int(found[1]) > 12} | {"mdy" for found in dates if int(found[3]) > 12}
         if not orders and all(found[2] == "." for found in dates):
             orders = {"dmy"}
@@ -63,61 +55,64 @@ class Calendar:
         self.is_relative: bool | None = None  # its times count from a start of the file's own
 
     def _quantity(self, text: str, unit_s: float | None) -> tuple[float | None, float | None]:
-        """Its number, if it is one, and its own unit or else the column's."""
-        digits = text.rstrip(string.ascii_letters)
-        if digits != text and (unit_s := unit_in([text[len(digits) :].lower()])) is None:
+        """The text's number, if it is one, and its own unit or else the column's."""
+        number = text.rstrip(string.ascii_letters)
+        suffix = text.removeprefix(number).lower()
+        digits = number.strip()
+        if suffix and suffix not in UNITS_S:
             return None, None
-        digits = digits.strip()
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits) and not self._has_decimal_comma:
-            raise Unreadable("may have a decimal comma, or one for thousands; write it with a point, or with neither")
-        if grouped := re.fullmatch(
-            r"\d{1,3}([,. '])\d{3}(\1\d{3})*(?!\1)[.,]\d+|\d{1,3}([, '])\d{3}(\3\d{3})+", digits
-        ):
+        if _EITHER_COMMA.fullmatch(digits) and not self._has_decimal_comma:
+            raise BadValue("may have a decimal comma, or one for thousands; write it with a point, or with neither")
+        grouped = _GROUPED_DIGITS.fullmatch(digits)
+        if grouped:
             digits = digits.replace(grouped[1] or grouped[3], "")
-        return float(digits.replace(",", ".")) if _NUMBER.fullmatch(digits) else None, unit_s
+        value = float(digits.replace(",", ".")) if _NUMBER.fullmatch(digits) else None
+        return value, UNITS_S.get(suffix, unit_s)
 
     def read_duration(self, text: str, unit_s: float | None) -> float:
-        if found := re.fullmatch(r"(?:(\d+)(?:-| days?,? ))?(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?", text):
+        found = _CLOCK_DURATION.fullmatch(text)
+        if found:
             return sum(float(part or 0) * size for part, size in zip(found.groups(), (DAY_S, 3600, 60, 1), strict=True))
         value, unit_s = self._quantity(text, unit_s)
         if value is None or value < 0 or unit_s is None:
-            raise Unreadable("is not a duration with a unit; write 90m or 1.5h, or name the column as in duration_h")
+            raise BadValue("is not a duration with a unit; write 90m or 1.5h, or name the column as in duration_h")
         return value * unit_s
 
     def read(self, text: str, unit_s: float | None) -> float:
-        is_date = re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d(\d{4}|\d{6})?", text)
-        value, unit_s = (None, None) if is_date else self._quantity(text, unit_s)
+        """A date as Unix time, or a number as seconds."""
+        value, unit_s = (None, None) if _COMPACT_DATE.fullmatch(text) else self._quantity(text, unit_s)
         is_relative = value is not None and value * min(1, unit_s or 1) < _FIRST_UNIX_S
         if self.is_relative not in (None, is_relative):
-            raise Unreadable("is not written like the times before it; use dates throughout, or numbers")
+            raise BadValue("is not written like the times before it; use dates throughout, or numbers")
         self.is_relative = is_relative
         if value is None:
             return self._read_date(text)
         if value < 0:
-            raise Unreadable("is negative; count from the start of the trace")
+            raise BadValue("is negative; count from the start of the trace")
         if unit_s is None and is_relative and value > _MOST_DAYS:
-            raise Unreadable("is too large for days; give the unit in the column's name, as in start_s")
+            raise BadValue("is too large for days; give the unit in the column's name, as in start_s")
         if unit_s is None and not is_relative:  # Unix time, in seconds down to nanoseconds
             unit_s = next((unit for unit in (1, 1e-3, 1e-6) if value * unit < 1000 * _FIRST_UNIX_S), 1e-9)
         return value * (unit_s or DAY_S)
 
     def _read_date(self, text: str) -> float:
-        if found := _DAY_AND_MONTH.search(text):
+        found = _DAY_AND_MONTH.search(text)
+        if found:  # dateutil would guess the order, date by date
             if self._order is None and found[1] != found[3]:
-                raise Unreadable("may have the day or the month first; give --date-order dmy or mdy")
+                raise BadValue("may have the day or the month first; give --date-order dmy or mdy")
             day, month = (found[1], found[3]) if self._order == "dmy" else (found[3], found[1])
             if int(month) > 12:
-                raise Unreadable(f"has no month {month}; check --date-order, or write it as in 2025-03-14")
+                raise BadValue(f"has no month {month}; check --date-order, or write it as in 2025-03-14")
             text = text.replace(found[0], f"{found[4] if found[4][2:] else '20' + found[4]}-{month:0>2}-{day:0>2}")
         text = re.sub(r"(\d+)[年년] ?(\d+)[月월] ?(\d+)[日일]", r"\1-\2-\3 ", text)
         text = re.sub(r"(?:UTC|GMT)(?=[+-]\d)", "", text)  # dateutil would turn the sign round, as POSIX does
         try:
             # What the text leaves out is taken from the default, so two defaults show whether the date is whole.
             one, other = (parser.parse(text, default=datetime(n, n, n), tzinfos=_zone) for n in (4, 8))
-        except Unreadable:
+        except BadValue:
             raise
         except (ValueError, OverflowError):
-            raise Unreadable("is not a time; write it as in 2025-03-14 09:30") from None
+            raise BadValue("is not a time; write it as in 2025-03-14 09:30") from None
         if one != other or one.year < 1970:
-            raise Unreadable("is not a whole date; write it as in 2025-03-14 09:30")
+            raise BadValue("is not a whole date; write it as in 2025-03-14 09:30")
         return (one if one.tzinfo else one.replace(tzinfo=UTC)).timestamp()

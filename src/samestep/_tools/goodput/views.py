@@ -26,11 +26,20 @@ _POINTS_PER_DOUBLING = 12
 
 
 def _share(cost: dict[str, Any]) -> str:
-    return _NEVER if cost["never_finishes"] else "<0.01%" if 0 < cost["share"] < 0.0001 else f"{cost['share']:.2%}"
+    if cost["never_finishes"]:
+        return _NEVER
+    return "<0.01%" if 0 < cost["share"] < 0.0001 else f"{cost['share']:.2%}"
+
+
+def _chance(chance: float) -> str:
+    if chance > 0.99:
+        return "over 99%"
+    return f"{chance:.0%}" if chance >= 0.1 else words.share(chance)
 
 
 def _cost_table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    heads, trace = ["", "share of the bill", "a month"], comparison.get("trace")
+    heads = ["", "share of the bill", "a month"]
+    trace = comparison.get("trace")
     rows = [
         [LABELS[name], _share(cost), f"${cost['monthly_cost']:,}"] for name, cost in comparison["strategies"].items()
     ]
@@ -47,13 +56,15 @@ def _heading(comparison: Comparison) -> str:
 
 
 def _findings(comparison: Comparison) -> list[tuple[str, str, str]]:
-    inputs, chance, trace = comparison["inputs"], comparison["failure_chance"], comparison.get("trace")
+    inputs = comparison["inputs"]
+    chance = comparison["failure_chance"]
+    trace = comparison.get("trace")
     steady = trace and f"{trace['at_a_steady_rate']['spares_for_99_percent']:,} at a steady rate"
     return [
         ("A job fails every", words.seconds(comparison["job_mtbf_s"]), "on average"),
         (
             "Chance of a failure",
-            "over 99%" if chance > 0.99 else f"{chance:.0%}" if chance >= 0.1 else words.share(chance),
+            _chance(chance),
             f"within a run of {words.seconds(inputs['run_length_s'])}",
         ),
         (
@@ -71,14 +82,16 @@ def _findings(comparison: Comparison) -> list[tuple[str, str, str]]:
 
 def _notes(comparison: Comparison) -> list[str]:
     notes = []
-    if trace := comparison.get("trace"):
+    trace = comparison.get("trace")
+    if trace:
         notes.append(
             f"Replayed: {words.counted(trace['faults'], 'fault')} on {words.counted(trace['nodes'], 'node')} over "
             f"{words.seconds(trace['days'] * 86400)}. Up to {trace['largest_burst']:,} came at once, and up to "
             f"{trace['most_nodes_down']:,} nodes were down. The spares were enough for "
             f"{words.share(trace['covered_by_spares'])} of the time."
         )
-    if measured := comparison.get("from_run"):
+    measured = comparison.get("from_run")
+    if measured:
         what = words.counted(measured["incidents"], "failure" if measured["are_failures"] else "planned move")
         pause = words.seconds(measured["detect_s"] + measured["failover_s"])
         notes.append(f"Measured in {measured['run']}: a mean pause of {pause}, over {what}.")
@@ -97,7 +110,9 @@ def _input_rows(comparison: Comparison, sources: Sources) -> list[list[str]]:
             return f"{words.number(value / 3600)} h"
         if field.endswith("_s"):
             return words.seconds(value)
-        return words.money(value) if field == "price" else f"{value:.1%}" if "overhead" in field else f"{value:,}"
+        if field == "price":
+            return words.money(value)
+        return f"{value:.1%}" if "overhead" in field else f"{value:,}"
 
     return [
         [flag_of(field), spell(field, value), sources.get(field, "")] for field, value in comparison["inputs"].items()
@@ -105,7 +120,8 @@ def _input_rows(comparison: Comparison, sources: Sources) -> list[list[str]]:
 
 
 def show_comparison(comparison: Comparison, sources: Sources) -> RenderableType:
-    findings, inputs = table("", "", ""), table("", "", "")
+    findings = table("", "", "")
+    inputs = table("", "", "")
     for shown, rows in ((findings, _findings(comparison)), (inputs, _input_rows(comparison, sources))):
         shown.show_header = False
         for name, value, note in rows:
@@ -133,7 +149,8 @@ class _Chart:
 def _shares_at(cluster: Cluster, gpus: int) -> dict[str, float]:
     """The jobs and the spares keep their share of the cluster."""
     scale = gpus / cluster.gpus
-    job_gpus, radius = max(1, round(cluster.job_gpus * scale)), min(gpus, cluster.blast_radius)
+    job_gpus = max(1, round(cluster.job_gpus * scale))
+    radius = min(gpus, cluster.blast_radius)
     scaled = replace(cluster, gpus=gpus, job_gpus=job_gpus, blast_radius=radius, spares=0)
     return {name: min(1.0, share_lost(scaled, name) + cluster.spares / cluster.gpus) for name in STRATEGIES}
 

@@ -11,7 +11,7 @@ _MOST_FAULTS = 16
 
 
 def is_before(first: Fault, second: Fault) -> bool:
-    """Only if it is certain."""
+    """Whether `first` certainly happened before `second`, given the bounds of their clocks."""
     if first.node == second.node and first.monotonic_ns is not None and second.monotonic_ns is not None:
         return first.monotonic_ns < second.monotonic_ns - second.lag_ns
     if first.bound_ns is None or second.bound_ns is None or first.base != second.base:
@@ -42,20 +42,21 @@ def _explain(faults: list[Fault]) -> dict[str, Any]:
     candidates = early + causes
     first = next((one for one in candidates if not any(is_before(other, one) for other in candidates)), candidates[0])
     others = [fault for fault in candidates if fault is not first]
-    rivals = [fault for fault in others if not is_before(first, fault)]
-    if rivals:
-        more = f" (and {len(rivals) - 1} more)" if rivals[1:] else ""
-        text = f"the bounds can't order these: {_name(first)}; {_name(rivals[0])}{more}; {_doubt(first, rivals[0])}"
+    unordered = [fault for fault in others if not is_before(first, fault)]
+    if unordered:
+        more = f" (and {len(unordered) - 1} more)" if unordered[1:] else ""
+        why = _why_unordered(first, unordered[0])
+        text = f"the bounds can't order these: {_name(first)}; {_name(unordered[0])}{more}; {why}"
     elif others:
         text = f"first cause: {_name(first)}; {name_time(others[0].time_ns - first.time_ns)} later, {_name(others[0])}"
     else:
         text = f"first cause: {_name(first)}"
-    shown = {id(fault) for fault in [first, *rivals, *others, *faults][:_MOST_FAULTS]}
+    shown = {id(fault) for fault in [first, *unordered, *others, *faults][:_MOST_FAULTS]}
     return {
         "text": text,
         "node": first.node,
         "rank": first.rank,
-        "is_certain": not rivals,
+        "is_certain": not unordered,
         "faults": [_describe(fault, first) for fault in faults if id(fault) in shown],
     }
 
@@ -66,11 +67,12 @@ def _name(fault: Fault) -> str:
     )
 
 
-def _doubt(first: Fault, rival: Fault) -> str:
+def _why_unordered(first: Fault, rival: Fault) -> str:
     if first.bound_ns is None or rival.bound_ns is None or first.base != rival.base:
         return "their clocks had not been compared"
-    apart_ns, doubt_ns = abs(rival.time_ns - first.time_ns), rival.lag_ns + first.bound_ns + rival.bound_ns
-    return f"they were seen {name_time(apart_ns)} apart, which is within their doubt of {name_time(doubt_ns)}"
+    apart_ns = abs(rival.time_ns - first.time_ns)
+    uncertainty_ns = rival.lag_ns + first.bound_ns + rival.bound_ns
+    return f"they were seen {name_time(apart_ns)} apart, which is within their doubt of {name_time(uncertainty_ns)}"
 
 
 def _describe(fault: Fault, first: Fault) -> dict[str, Any]:

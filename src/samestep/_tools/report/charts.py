@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from samestep._protocol.phrases import name_ranks
 from samestep._tools.report import words
-from samestep._tools.report.history import Case, RunHistory
+from samestep._tools.report.history import IncidentRecord, RunHistory
 
 MOST_LANES = 32  # a larger job has this many bands of ranks, each of which opens into lanes
 _TIME_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
-_NAMED_STAY = 7.0  # a narrower one has no room for its node's name
+_LEAST_NAMED_WIDTH = 7.0  # a narrower span has no room for its node's name
 
 Ticks = list[tuple[float, str]]
 
@@ -21,12 +21,15 @@ def round_step(least: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
 
 
-def tone(case: Case) -> str:
-    return "lossy" if case.incident.steps_lost else "failure" if case.is_failure else "planned"
+def tone(record: IncidentRecord) -> str:
+    """The CSS class that colours an incident."""
+    if record.incident.steps_lost:
+        return "lossy"
+    return "failure" if record.is_failure else "planned"
 
 
 @dataclass(frozen=True)
-class Mark:
+class IncidentMark:
     x: float
     width: float
     tone: str
@@ -34,7 +37,9 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Stay:
+class NodeSpan:
+    """The time that a rank spent in one worker, and that worker's node."""
+
     x: float
     width: float
     node: str
@@ -42,9 +47,11 @@ class Stay:
 
 @dataclass
 class Lane:
+    """A row of the timeline: a rank, or a band of ranks that opens into `inner` rows."""
+
     label: str
-    marks: list[Mark]
-    stays: list[Stay] = field(default_factory=list)
+    marks: list[IncidentMark]
+    spans: list[NodeSpan] = field(default_factory=list)
     inner: list["Lane"] = field(default_factory=list)
     note: str = ""
 
@@ -52,38 +59,45 @@ class Lane:
 class Timeline:
     """One run's progress and lanes, on one time axis."""
 
-    def __init__(self, story: RunHistory, wall_s: float, first_index: int, budget: int) -> None:
-        """`budget` bounds the marks and stays in the lanes."""
-        self.story, self._wall_s, self._budget = story, max(wall_s, 0.001), budget
+    def __init__(self, history: RunHistory, wall_s: float, first_index: int, budget: int) -> None:
+        """`budget` bounds the marks and spans in the lanes."""
+        self.history = history
+        self._wall_s = max(wall_s, 0.001)
+        self._budget = budget
         self.marks = [
-            Mark(self._x(case.began_at), round(100 * case.pause_s / self._wall_s, 2), tone(case), first_index + index)
-            for index, case in enumerate(story.cases)
+            IncidentMark(
+                self._x(record.began_at),
+                round(100 * record.pause_s / self._wall_s, 2),
+                tone(record),
+                first_index + index,
+            )
+            for index, record in enumerate(history.records)
         ]
-        self.checkpoints = sorted({round(self._x(at), 1) for at, _ in story.checkpoints if self._x(at) <= 100})
-        steps = [step for _, step in story.points] or [0]
+        self.checkpoints = sorted({round(self._x(at), 1) for at, _ in history.checkpoints if self._x(at) <= 100})
+        steps = [step for _, step in history.points] or [0]
         self._tick = int(round_step(max(1, (max(steps) - min(steps)) / 5)))
         self._low = min(steps) // self._tick * self._tick
         self._high = max(self._low + self._tick, -(-max(steps) // self._tick) * self._tick)
-        self._hit: dict[int, list[int]] = defaultdict(list)  # by rank: its incidents
-        self._hit_all = []
-        for index, case in enumerate(story.cases):
-            if 0 < len(case.incident.ranks) < story.world_size:
-                for rank in case.incident.ranks:
-                    self._hit[rank].append(index)
+        self._incidents_of: dict[int, list[int]] = defaultdict(list)  # by rank: its incidents
+        self._job_incidents = []
+        for index, record in enumerate(history.records):
+            if 0 < len(record.incident.ranks) < history.world_size:
+                for rank in record.incident.ranks:
+                    self._incidents_of[rank].append(index)
             else:
-                self._hit_all.append(index)
-        self.is_banded = story.world_size > 2 * MOST_LANES
+                self._job_incidents.append(index)
+        self.is_banded = history.world_size > 2 * MOST_LANES
         self.lanes = self._bands() if self.is_banded else self._rank_lanes()
 
     def _x(self, at: float) -> float:
-        return round(100 * (at - self.story.began_at) / self._wall_s, 2)
+        return round(100 * (at - self.history.began_at) / self._wall_s, 2)
 
     def _y(self, step: int) -> float:
         return round(100 * (self._high - step) / (self._high - self._low), 2)
 
     @property
     def line(self) -> str:
-        return " ".join(dict.fromkeys(f"{self._x(at):g},{self._y(step):g}" for at, step in self.story.points))
+        return " ".join(dict.fromkeys(f"{self._x(at):g},{self._y(step):g}" for at, step in self.history.points))
 
     @property
     def step_ticks(self) -> Ticks:
@@ -97,17 +111,17 @@ class Timeline:
         ticks_s = [index * step_s for index in range(int(self._wall_s / step_s) + 1)]
         return [(round(100 * at / self._wall_s, 2), f"{at / size:g} {unit}" if at else "0") for at in ticks_s]
 
-    def _stays(self, rank: int) -> list[Stay]:
-        rank_slots = self.story.rank_slots.get(rank, [])
+    def _spans(self, rank: int) -> list[NodeSpan]:
+        placements = self.history.placements.get(rank, [])
         # A thousand workers in a row would each be thinner than a pixel.
-        digits = 2 if len(rank_slots) <= 100 else 0
-        starts = {round(self._x(at), digits) if index else 0.0: node for index, (at, node) in enumerate(rank_slots)}
+        digits = 2 if len(placements) <= 100 else 0
+        starts = {round(self._x(at), digits) if index else 0.0: node for index, (at, node) in enumerate(placements)}
         ends = [*list(starts)[1:], 100.0]
-        stays = [Stay(x, round(end - x, 2), node) for (x, node), end in zip(starts.items(), ends, strict=False)]
-        return [stay if stay.width >= _NAMED_STAY else Stay(stay.x, stay.width, "") for stay in stays]
+        spans = [NodeSpan(x, round(end - x, 2), node) for (x, node), end in zip(starts.items(), ends, strict=False)]
+        return [span if span.width >= _LEAST_NAMED_WIDTH else NodeSpan(span.x, span.width, "") for span in spans]
 
-    def _marks(self, indices: Sequence[int], most: int) -> list[Mark]:
-        """Of those that fall on one spot, the gravest."""
+    def _marks(self, indices: Sequence[int], most: int) -> list[IncidentMark]:
+        """The marks of these incidents. If there are too many, only the most severe at each position is kept."""
         marks = [self.marks[index] for index in indices]
         if len(marks) <= most:
             return marks
@@ -115,32 +129,39 @@ class Timeline:
         return list({int(mark.x * most / 100): mark for mark in marks}.values())
 
     def _rank_lanes(self) -> list[Lane]:
-        ranks = range(self.story.world_size)
+        ranks = range(self.history.world_size)
         most = max(20, self._budget // max(1, len(ranks)))
-        return [Lane(f"rank {r}", self._marks(self._hit[r] + self._hit_all, most), self._stays(r)) for r in ranks]
+        return [
+            Lane(f"rank {r}", self._marks(self._incidents_of[r] + self._job_incidents, most), self._spans(r))
+            for r in ranks
+        ]
 
     def _bands(self) -> list[Lane]:
-        size = 2 ** math.ceil(math.log2(self.story.world_size / MOST_LANES))
+        size = 2 ** math.ceil(math.log2(self.history.world_size / MOST_LANES))
         alike: dict[int, dict[tuple[object, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
-        for rank in sorted(self._hit):  # ranks that moved together share a lane
-            nodes = tuple(node for _, node in self.story.rank_slots.get(rank, ()))
-            alike[rank // size][tuple(self._hit[rank]), nodes].append(rank)
-        bands, most = [], max(20, self._budget // MOST_LANES)
-        for first in range(0, self.story.world_size, size):
-            ranks, groups = range(first, min(first + size, self.story.world_size)), alike[first // size].values()
-            indices = sorted({index for group in groups for index in self._hit[group[0]]})
-            band = Lane(_label(ranks), self._marks(indices + self._hit_all, most // 3))
-            left, shown = most, 0
+        for rank in sorted(self._incidents_of):  # ranks that moved together share a lane
+            nodes = tuple(node for _, node in self.history.placements.get(rank, ()))
+            alike[rank // size][tuple(self._incidents_of[rank]), nodes].append(rank)
+        bands = []
+        most = max(20, self._budget // MOST_LANES)
+        for first in range(0, self.history.world_size, size):
+            ranks = range(first, min(first + size, self.history.world_size))
+            groups = alike[first // size].values()
+            indices = sorted({index for group in groups for index in self._incidents_of[group[0]]})
+            band = Lane(_label(ranks), self._marks(indices + self._job_incidents, most // 3))
+            left = most
+            shown = 0
             for group in groups:
-                lane = Lane(_label(group), self._marks(self._hit[group[0]], most // 3), self._stays(group[0]))
-                if (left := left - 2 - len(lane.marks) - len(lane.stays)) < 0:
+                lane = Lane(_label(group), self._marks(self._incidents_of[group[0]], most // 3), self._spans(group[0]))
+                left -= 2 + len(lane.marks) + len(lane.spans)
+                if left < 0:
                     break
                 band.inner.append(lane)
                 shown += len(group)
-            struck = sum(map(len, groups))
-            band.note = f"{words.counted(len(ranks) - struck, 'rank')} had no incident of their own."
-            if shown < struck:
-                band.note += f" For the other {struck - shown:,}, search the incidents below."
+            affected = sum(map(len, groups))
+            band.note = f"{words.counted(len(ranks) - affected, 'rank')} had no incident of their own."
+            if shown < affected:
+                band.note += f" For the other {affected - shown:,}, search the incidents below."
             bands.append(band)
         return bands
 

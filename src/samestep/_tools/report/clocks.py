@@ -14,7 +14,8 @@ def show_clocks(reading: Reading) -> RenderableType:
     for column in table.columns:
         column.overflow = "fold"
     delays = sorted(reading.delays, key=lambda delay: delay.median_ns)
-    outward, inward = {delay.source: delay for delay in delays}, {delay.target: delay for delay in delays}
+    outward = {delay.source: delay for delay in delays}
+    inward = {delay.target: delay for delay in delays}
     for name, line in reading.lines.items():
         known = (f"{line.offset_ns:+,} ns", name_time(line.bound_ns), f"{line.drift * 1e6:+.3f} ppm") if line else ()
         slowest = [name_time(way[name].median_ns) if name in way else "-" for way in (outward, inward)]

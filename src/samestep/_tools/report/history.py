@@ -7,23 +7,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samestep._protocol import events as e
+from samestep._rundir.event_log import EventReader
 from samestep._tools.report.causes import first_causes
 
 EVIDENCE_S = 600.0  # how long before an incident a verdict on its node still bears on it
 _MOST_POINTS = 4000
 # These don't show that the job ran: they also come while its nodes gather, and after its end.
-_REMARKS = (e.Notice, e.VerdictLogged, e.Fault, e.Inexact, e.Checkpointed)
+_ANNOTATIONS = (e.Notice, e.VerdictLogged, e.Fault, e.Inexact, e.Checkpointed)
 
 
 @dataclass(frozen=True)
-class Move:
+class RankMove:
+    """Ranks that went from one node to another, or to new workers on the same node."""
+
     ranks: tuple[int, ...]
     old_node: str
     new_node: str
 
 
-class Faults:
-    """The signs of one incident. Some come after its own line."""
+class IncidentFaults:
+    """The faults that were logged for one incident. Some are logged after the incident itself."""
 
     def __init__(self) -> None:
         self._events: list[e.Fault] = []
@@ -40,18 +43,18 @@ class Faults:
 
 
 @dataclass
-class Case:
+class IncidentRecord:
     """An incident, with what the lines around it add."""
 
     incident: e.Incident
     began_at: float  # never before the end of the one before it, so that no second counts twice
     ended_at: float
     trained_s: float  # since the job last had to recover
-    moves: list[Move]
+    moves: list[RankMove]
     nodes: list[str]  # where its ranks were
     verdicts: list[e.VerdictLogged]
     notices: list[str]
-    faults: Faults
+    faults: IncidentFaults
     inexact: list[str] = field(default_factory=list)
 
     @property
@@ -69,7 +72,7 @@ class Case:
 
 
 @dataclass
-class Launch:
+class RunAttempt:
     """One start of the job. A resumed run has several."""
 
     began_at: float
@@ -80,85 +83,106 @@ class Launch:
 
 
 class RunHistory:
+    """All that the reports know of one run.
+
+    Time never goes back in it, and no two pauses overlap, whatever the log says. The progress curve is thinned to a
+    bounded number of points.
+    """
+
     def __init__(self, name: str = "", events: Iterable[e.AnyEvent] = ()) -> None:
-        self.name, self.script = name, ""
-        self.world_size = self.step = self.events = self.torn_lines = 0
+        self.name = name
+        self.script = ""
+        self.world_size = 0
+        self.step = 0
+        self.events = 0
+        self.torn_lines = 0
         self.first_step: int | None = None
         self.steps_dropped = 0  # by a resumed run that began behind, with no incident to say so
-        self.launches: list[Launch] = []
-        self.cases: list[Case] = []
+        self.attempts: list[RunAttempt] = []
+        self.records: list[IncidentRecord] = []
         self.points: list[tuple[float, int]] = []  # when, and the step
-        self.rank_slots: dict[int, list[tuple[float, str]]] = defaultdict(list)  # by rank: since when, on which node
+        self.placements: dict[int, list[tuple[float, str]]] = defaultdict(list)  # by rank: since when, on which node
         self.verdicts: list[tuple[int, e.VerdictLogged]] = []  # each with its step
         self.verdict_counts: Counter[str] = Counter()
         self.checkpoints: list[tuple[float, int]] = []
-        self._faults: dict[int, Faults] = defaultdict(Faults)  # by incident, in this launch
-        self._assigned: set[int] = set()  # in this launch
-        self._left: dict[int, str] = {}  # since the last incident: by rank, the node that it was on
+        self._faults: dict[int, IncidentFaults] = defaultdict(IncidentFaults)  # by incident, in this attempt
+        self._assigned: set[int] = set()  # in this attempt
+        self._old_nodes: dict[int, str] = {}  # since the last incident: by rank, the node that it was on
         self._notices: deque[tuple[float, str]] = deque(maxlen=20)
-        self._verdicts_used = 0
-        self._apart_s = self._trained_s = 0.0
+        self._first_recent_verdict = 0
+        self._point_spacing_s = 0.0
+        self._trained_s = 0.0
         self.extend(events)
 
     @property
     def began_at(self) -> float:
-        return self.launches[0].began_at if self.launches else 0.0
+        return self.attempts[0].began_at if self.attempts else 0.0
 
     @property
     def last_at(self) -> float:
-        return self.launches[-1].last_at if self.launches else 0.0
+        return self.attempts[-1].last_at if self.attempts else 0.0
 
     @property
     def ending(self) -> e.RunEnded | None:
-        return self.launches[-1].ending if self.launches else None
+        return self.attempts[-1].ending if self.attempts else None
 
     @property
-    def open_faults(self) -> Faults:
-        """Those of no incident: the job has not recovered from them."""
-        return self._faults[self.cases[-1].incident.number + 1 if self.cases else 1]
+    def open_faults(self) -> IncidentFaults:
+        """The faults that belong to no incident yet: the job has not recovered from them."""
+        return self._faults[self.records[-1].incident.number + 1 if self.records else 1]
+
+    def read_from(self, reader: EventReader, is_growing: bool = False) -> None:
+        """Adds the events that the reader has not given yet."""
+        self.extend(reader.read(is_growing))
+        self.torn_lines = reader.torn_lines
 
     def extend(self, events: Iterable[e.AnyEvent]) -> None:
         for event in events:
-            # A clock may be stepped, and the next coordinator has another: time here only goes on.
+            # A clock may be stepped, and the next coordinator has another: time here never goes back.
             at = max(self.last_at, event.time if math.isfinite(event.time) else 0.0)
             self.events += 1
-            if isinstance(event, _REMARKS):
-                self._add_remark(event, at)
+            if isinstance(event, _ANNOTATIONS):
+                self._add_annotation(event, at)
                 continue
-            if isinstance(event, e.RunStarted) or not self.launches or self.ending:
-                self.launches.append(Launch(at, at))
-                self._assigned, self._left, self._faults = set(), {}, defaultdict(Faults)
-            self.launches[-1].last_at = at
+            if isinstance(event, e.RunStarted) or not self.attempts or self.ending:
+                self.attempts.append(RunAttempt(at, at))
+                self._assigned = set()
+                self._old_nodes = {}
+                self._faults = defaultdict(IncidentFaults)
+            self.attempts[-1].last_at = at
             self._add(event, at)
 
     def _add(self, event: e.AnyEvent, at: float) -> None:
-        launch = self.launches[-1]
+        attempt = self.attempts[-1]
         match event:
             case e.Progress(step):
-                if launch.training_at is None:
+                if attempt.training_at is None:
                     self.steps_dropped += max(0, self.step - step)
                 self._advance(at, at, step, step)
                 self._plot(at, step)
             case e.RankAssigned(rank, node):
                 if rank in self._assigned:
-                    self._left.setdefault(rank, self.rank_slots[rank][-1][1])
+                    self._old_nodes.setdefault(rank, self.placements[rank][-1][1])
                 self._assigned.add(rank)
-                self.rank_slots[rank].append((at, node))
+                self.placements[rank].append((at, node))
                 self.world_size = max(self.world_size, rank + 1)
             case e.Incident():
                 self._add_incident(event, at)
             case e.RunStarted(_, command, world_size):
-                self.script, self.world_size = "".join(command[:1]), world_size  # its arguments may hold a secret
+                self.script = "".join(command[:1])  # its arguments may hold a secret
+                self.world_size = world_size
             case e.RunEnded():
-                launch.ending = event
-                self.step = max(self.step, event.step) if launch.training_at is None else event.step
+                attempt.ending = event
+                self.step = max(self.step, event.step) if attempt.training_at is None else event.step
                 self.points.append((at, self.step))
 
-    def _add_remark(self, event: e.AnyEvent, at: float) -> None:
+    def _add_annotation(self, event: e.AnyEvent, at: float) -> None:
         match event:
             case e.Inexact(number, text):
-                if case := next((case for case in reversed(self.cases) if case.incident.number == number), None):
-                    case.inexact.append(text)
+                for record in reversed(self.records):
+                    if record.incident.number == number:
+                        record.inexact.append(text)
+                        break
             case e.Fault():
                 self._faults[event.incident].add(event)
             case e.VerdictLogged():
@@ -170,25 +194,28 @@ class RunHistory:
                 self.checkpoints.append((at, step))
 
     def _advance(self, began_at: float, at: float, step_before: int, step: int) -> None:
-        launch = self.launches[-1]
-        if launch.training_at is not None:
-            self._trained_s += began_at - launch.advanced_at
-        launch.began_at = min(launch.began_at, began_at)
-        launch.training_at = began_at if launch.training_at is None else min(launch.training_at, began_at)
-        launch.advanced_at, self.step = at, step
+        attempt = self.attempts[-1]
+        if attempt.training_at is not None:
+            self._trained_s += began_at - attempt.advanced_at
+        attempt.began_at = min(attempt.began_at, began_at)
+        attempt.training_at = began_at if attempt.training_at is None else min(attempt.training_at, began_at)
+        attempt.advanced_at = at
+        self.step = step
         if self.first_step is None:
             self.first_step = step_before
 
     def _plot(self, at: float, step: int) -> None:
-        if self.points and at - self.points[-1][0] < self._apart_s:
+        if self.points and at - self.points[-1][0] < self._point_spacing_s:
             return
         self.points.append((at, step))
         if len(self.points) > _MOST_POINTS:
             self.points = self.points[:-1:2] + self.points[-1:]
-            self._apart_s = (at - self.began_at) / _MOST_POINTS
+            self._point_spacing_s = (at - self.began_at) / _MOST_POINTS
 
     def _add_incident(self, incident: e.Incident, at: float) -> None:
-        earlier = [case.ended_at for case in self.cases[-1:]] + [launch.last_at for launch in self.launches[-2:-1]]
+        earlier = [record.ended_at for record in self.records[-1:]] + [
+            attempt.last_at for attempt in self.attempts[-2:-1]
+        ]
         began_at = max([at - max(0.0, incident.pause_s), *earlier])
         step = incident.step - incident.steps_lost if incident.steps_lost else max(self.step, incident.step)
         self._advance(began_at, at, incident.step, step)
@@ -196,36 +223,55 @@ class RunHistory:
             self.points.pop()
         self.points += [(began_at, max(step, incident.step)), (at, max(step, incident.step)), (at, step)]
         nodes = {
-            self._left.get(rank, self.rank_slots[rank][-1][1]) for rank in incident.ranks if rank in self.rank_slots
+            self._old_nodes.get(rank, self.placements[rank][-1][1])
+            for rank in incident.ranks
+            if rank in self.placements
         }
         verdicts = self._verdicts_on(incident, nodes, began_at)
         notices = [text for said_at, text in self._notices if said_at >= began_at]
         trained_s = max(0.0, self._trained_s)
-        moves, faults = self._take_moves(at), self._faults[incident.number]
-        self.cases.append(Case(incident, began_at, at, trained_s, moves, sorted(nodes), verdicts, notices, faults))
+        moves = self._take_moves(at)
+        faults = self._faults[incident.number]
+        self.records.append(
+            IncidentRecord(incident, began_at, at, trained_s, moves, sorted(nodes), verdicts, notices, faults)
+        )
         self._notices.clear()
         self._trained_s = 0.0
 
-    def _take_moves(self, at: float) -> list[Move]:
+    def _take_moves(self, at: float) -> list[RankMove]:
         ranks_by_way = defaultdict(list)
-        for rank, old_node in sorted(self._left.items()):
-            _, new_node = self.rank_slots[rank][-1]
-            self.rank_slots[rank][-1] = (at, new_node)  # it trains there only from the end of the pause
+        for rank, old_node in sorted(self._old_nodes.items()):
+            _, new_node = self.placements[rank][-1]
+            self.placements[rank][-1] = (at, new_node)  # it trains there only from the end of the pause
             ranks_by_way[old_node, new_node].append(rank)
-        self._left = {}
-        return [Move(tuple(ranks), *way) for way, ranks in ranks_by_way.items()]
+        self._old_nodes = {}
+        return [RankMove(tuple(ranks), *way) for way, ranks in ranks_by_way.items()]
 
     def _verdicts_on(self, incident: e.Incident, nodes: set[str], began_at: float) -> list[e.VerdictLogged]:
-        """The recent ones on a node that lost a rank, and the one that its cause quotes."""
+        """The recent verdicts on a node that lost a rank, and the one that the incident names as its cause."""
         verdicts = self.verdicts
-        while self._verdicts_used < len(verdicts) and verdicts[self._verdicts_used][1].time < began_at - EVIDENCE_S:
-            self._verdicts_used += 1
-        recent = [verdict for _, verdict in verdicts[self._verdicts_used :]]
+        while (
+            self._first_recent_verdict < len(verdicts)
+            and verdicts[self._first_recent_verdict][1].time < began_at - EVIDENCE_S
+        ):
+            self._first_recent_verdict += 1
+        recent = [verdict for _, verdict in verdicts[self._first_recent_verdict :]]
         if not nodes:
-            return [v for v in recent if v.time >= began_at or v.reason in incident.cause]
+            return [verdict for verdict in recent if verdict.time >= began_at or _cites(incident, verdict)]
         found = [verdict for verdict in recent if verdict.node in nodes]
-        if incident.kind == "planned" and not any(verdict.reason in incident.cause for verdict in found):
+        if incident.kind == "planned" and not any(_cites(incident, verdict) for verdict in found):
             # A move may have waited long for its spare.
-            quoted = (v for _, v in reversed(verdicts) if v.node in nodes and f"({v.reason})" in incident.cause)
-            found = [*filter(None, [next(quoted, None)]), *found]
+            for _, verdict in reversed(verdicts):
+                if verdict.node in nodes and _cites(incident, verdict, in_full=True):
+                    return [verdict, *found]
         return found
+
+
+def _cites(incident: e.Incident, verdict: e.VerdictLogged, in_full: bool = False) -> bool:
+    """Whether the incident names the verdict as its cause.
+
+    This is the reader of logs that lack typed causes, and the only place where a report matches text. Such a log
+    quotes the verdict's reason in the cause. With `in_full`, the reason must be all that stands in a pair of brackets.
+    """
+    quotation = f"({verdict.reason})" if in_full else verdict.reason
+    return quotation in incident.cause

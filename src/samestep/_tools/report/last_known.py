@@ -13,7 +13,9 @@ def final_status(events: Sequence[AnyEvent], is_claimed: bool) -> m.Status:
     start = max((index for index, event in enumerate(events) if isinstance(event, RunStarted)), default=0)
     ranks = {e.rank: m.RankStatus(e.rank, e.node, e.pid) for e in events[start:] if isinstance(e, RankAssigned)}
     ended = [event.state for event in events[start:] if isinstance(event, RunEnded)]
-    state: m.JobState = "starting" if is_claimed and not (ended and ranks) else ended[-1] if ended else "failed"
+    state: m.JobState = ended[-1] if ended else "failed"
+    if is_claimed and not (ended and ranks):
+        state = "starting"
     progress_at = [event.time for event in events[start:] if isinstance(event, Progress)]
     if state == "starting" and progress_at:  # between two coordinators, or out of this host's reach
         state = "running" if time.time() - progress_at[-1] < _FRESH_S else "recovering"

@@ -14,7 +14,7 @@ from samestep._protocol.clock import Reading
 from samestep._protocol.events import RecoveryLevel
 from samestep._protocol.health import Action
 from samestep._tools.report.history import RunHistory
-from samestep._tools.report.timesheet import PAUSES, Timesheet
+from samestep._tools.report.time_breakdown import PAUSES, TimeBreakdown
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _KINDS = ("planned", "unplanned")
@@ -32,20 +32,20 @@ def _family(name: str, text: str, samples: float | Samples, *labels: str) -> Met
 
 
 @dataclass(eq=False)
-class _Job(Collector):
-    story: RunHistory
-    sheet: Timesheet
+class _JobCollector(Collector):
+    history: RunHistory
+    breakdown: TimeBreakdown
     status: m.Status | None
     clocks: Reading | None
 
     def collect(self) -> Iterator[Metric]:
-        names = tuple(name.encode(errors="replace").decode() for name in (self.story.name, self.story.script))
+        names = tuple(name.encode(errors="replace").decode() for name in (self.history.name, self.history.script))
         yield _family("run_info", "The run's directory and script.", {names: 1}, "run", "script")
         yield _family("coordinator_up", "Whether the coordinator answered.", self.status is not None)
         if self.status:
             yield from _of_status(self.status)
-        yield from _of_incidents(self.story)
-        yield from _of_time(self.story, self.sheet)
+        yield from _of_incidents(self.history)
+        yield from _of_time(self.history, self.breakdown)
         if self.clocks:
             yield from _of_clocks(self.clocks)
 
@@ -61,18 +61,18 @@ def _of_status(status: m.Status) -> Iterator[Metric]:
     yield _family("spares", "Spare workers.", {("true",): ready, ("false",): len(status.spares) - ready}, "ready")
 
 
-def _of_incidents(story: RunHistory) -> Iterator[Metric]:
+def _of_incidents(history: RunHistory) -> Iterator[Metric]:
     """Every series is there from the start, or `increase` would miss its first count."""
-    incidents = [case.incident for case in story.cases]
+    incidents = [record.incident for record in history.records]
     counts: Counter[tuple[str, ...]] = Counter(
         {(kind, recovery_level): 0 for kind in _KINDS for recovery_level in get_args(RecoveryLevel)}
     )
     counts.update((incident.kind, incident.recovery) for incident in incidents)
     yield _family("incidents_total", "Planned moves and recoveries.", counts, "kind", "recovery")
     yield _family("steps_lost_total", "Steps done again from a checkpoint.", sum(i.steps_lost for i in incidents))
-    inexact = sum(len(case.inexact) for case in story.cases)
+    inexact = sum(len(record.inexact) for record in history.records)
     yield _family("inexact_total", "Values that a recovery may not have restored exactly.", inexact)
-    verdicts: Samples = {(str(action),): story.verdict_counts[action] for action in Action}
+    verdicts: Samples = {(str(action),): history.verdict_counts[action] for action in Action}
     yield _family("health_verdicts_total", "What the health checks found.", verdicts, "action")
     pauses = HistogramMetricFamily("samestep_pause_seconds", "The pause of each incident.", labels=["kind"])
     for kind in _KINDS:
@@ -82,17 +82,17 @@ def _of_incidents(story: RunHistory) -> Iterator[Metric]:
     yield pauses
 
 
-def _of_time(story: RunHistory, sheet: Timesheet) -> Iterator[Metric]:
-    phases: Samples = {(phase,): sheet.parts_s[phase] for phase in PAUSES}
+def _of_time(history: RunHistory, breakdown: TimeBreakdown) -> Iterator[Metric]:
+    phases: Samples = {(phase,): breakdown.parts_s[phase] for phase in PAUSES}
     yield _family("paused_seconds_total", "Time in pauses that are over.", phases, "phase")
-    if sheet.training_s:
-        goodput = sheet.parts_s["useful"] / sheet.training_s
+    if breakdown.training_s:
+        goodput = breakdown.parts_s["useful"] / breakdown.training_s
         yield _family("goodput_ratio", "The share of the time since set-up that went into progress.", goodput)
-    if story.launches and story.launches[-1].advanced_at:
-        at = story.launches[-1].advanced_at
+    if history.attempts and history.attempts[-1].advanced_at:
+        at = history.attempts[-1].advanced_at
         yield _family("last_progress_timestamp_seconds", "When the job was last seen to train.", at)
-    if story.checkpoints:
-        yield _family("last_checkpoint_timestamp_seconds", "When the last one was written.", story.checkpoints[-1][0])
+    if history.checkpoints:
+        yield _family("last_checkpoint_timestamp_seconds", "When the last one was written.", history.checkpoints[-1][0])
 
 
 def _of_clocks(reading: Reading) -> Iterator[Metric]:
@@ -106,5 +106,7 @@ def _of_clocks(reading: Reading) -> Iterator[Metric]:
     yield _family("one_way_delay_seconds", "The median of the latest probes.", delays, "source", "target")
 
 
-def render_metrics(story: RunHistory, sheet: Timesheet, status: m.Status | None, clocks: Reading | None) -> bytes:
-    return generate_latest(_Job(story, sheet, status, clocks))
+def render_metrics(
+    history: RunHistory, breakdown: TimeBreakdown, status: m.Status | None, clocks: Reading | None
+) -> bytes:
+    return generate_latest(_JobCollector(history, breakdown, status, clocks))

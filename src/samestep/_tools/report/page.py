@@ -15,8 +15,8 @@ from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_ranks
 from samestep._tools.report import words
 from samestep._tools.report.charts import Timeline, tone
-from samestep._tools.report.history import Case, RunHistory
-from samestep._tools.report.timesheet import split_pause
+from samestep._tools.report.history import IncidentRecord, RunHistory
+from samestep._tools.report.time_breakdown import split_pause
 
 # What keeps the page small, however much happened: these are shared out among the incidents and the runs.
 _DETAIL_BYTES = 1_200_000
@@ -50,56 +50,60 @@ def _size(text: str) -> int:
     return len(html.escape(text).encode(errors="replace"))
 
 
-def _fit(text: str, room: int) -> str:
-    """In bytes of the page, where one character may take six."""
-    while (size := _size(text)) > room:
-        text = words.clip(text, max(1, len(text) * room // size))
+def _fit(text: str, budget_bytes: int) -> str:
+    """Clips the text to a size in bytes of the page, where one escaped character may take six."""
+    while (size := _size(text)) > budget_bytes:
+        text = words.clip(text, max(1, len(text) * budget_bytes // size))
     return text
 
 
-def _row(incident: dict[str, Any], story: RunHistory, case: Case, room: int) -> dict[str, Any]:
+def _row(incident: dict[str, Any], history: RunHistory, record: IncidentRecord, budget_bytes: int) -> dict[str, Any]:
     ranks = name_ranks(incident["ranks"]).partition(" ")[2]
     lines = [
         *(f"Not exact: {text}" for text in incident["inexact"]),
-        *words.few([words.move(move) for move in incident["moves"]], max(2, room // 400)),
+        *words.few([words.move(move) for move in incident["moves"]], max(2, budget_bytes // 400)),
         *incident["evidence"],
         *([f"In full: {incident['cause']}"] if len(incident["cause"]) > _MOST_CAUSE_CHARS else []),
     ]
-    details, left = [], room
+    details = []
+    left = budget_bytes
     for line in lines:
         details.append(_fit(line, max(left, 40)))
-        if (left := left - _size(details[-1]) - 10) <= 0:
+        left -= _size(details[-1]) + 10
+        if left <= 0:
             break
-    details += [f"and {len(lines) - len(details):,} more in --json"] * (len(details) < len(lines))
+    if len(details) < len(lines):
+        details.append(f"and {len(lines) - len(details):,} more in --json")
     return incident | {
         "ranks": words.clip(ranks, 200) or "all",
-        "cause": _fit(words.clip(incident["cause"], _MOST_CAUSE_CHARS), max(80, room // 3)),
-        "tone": tone(case),
-        "after_s": case.began_at - story.began_at,
-        "began_at": case.began_at,
-        "phases": {phase: seconds for phase, seconds in split_pause(case).items() if seconds},
+        "cause": _fit(words.clip(incident["cause"], _MOST_CAUSE_CHARS), max(80, budget_bytes // 3)),
+        "tone": tone(record),
+        "after_s": record.began_at - history.began_at,
+        "began_at": record.began_at,
+        "phases": {phase: seconds for phase, seconds in split_pause(record).items() if seconds},
         "details": details,
     }
 
 
 def render_report(
-    report: dict[str, Any], stories: Sequence[RunHistory], status: m.Status | None = None, is_live: bool = False
+    report: dict[str, Any], histories: Sequence[RunHistory], status: m.Status | None = None, is_live: bool = False
 ) -> str:
-    cases = [(story, case) for story in stories for case in story.cases]
-    room = min(6000, _DETAIL_BYTES // max(1, len(cases)))
-    timelines, first_index = [], 1
-    for story, run in zip(stories, report["runs"], strict=True):
-        timelines.append(Timeline(story, run["wall_s"], first_index, _LANE_SHAPES // len(stories)))
-        first_index += len(story.cases)
-    nodes = Counter(node for _, case in cases if case.is_failure for node in case.nodes)
+    records = [(history, record) for history in histories for record in history.records]
+    budget_bytes = min(6000, _DETAIL_BYTES // max(1, len(records)))
+    timelines = []
+    first_index = 1
+    for history, run in zip(histories, report["runs"], strict=True):
+        timelines.append(Timeline(history, run["wall_s"], first_index, _LANE_SHAPES // len(histories)))
+        first_index += len(history.records)
+    nodes = Counter(node for _, record in records if record.is_failure for node in record.nodes)
     return render(
         "report.html",
         report=report,
         status=status,
         is_live=is_live,
         timelines=timelines,
-        rows=[_row(incident, *pair, room) for incident, pair in zip(report["incidents"], cases, strict=True)],
-        pauses_s=sorted(case.incident.pause_s for _, case in cases),
+        rows=[_row(incident, *pair, budget_bytes) for incident, pair in zip(report["incidents"], records, strict=True)],
+        pauses_s=sorted(record.incident.pause_s for _, record in records),
         verdicts=report["verdicts"][-_MOST_VERDICTS:],
-        repeaters=[(node, count) for node, count in nodes.most_common(5) if count > 1],
+        failing_nodes=[(node, count) for node, count in nodes.most_common(5) if count > 1],
     )

@@ -15,7 +15,7 @@ from samestep._tools.report.causes import first_causes
 _LONGEST_NAME = 120
 
 
-class _Mark(NamedTuple):
+class _TraceEvent(NamedTuple):
     time_ns: int
     node: str | None  # None for the job as a whole
     track: str
@@ -36,21 +36,21 @@ def export(run: RunDirectory, path: Path) -> None:
 
 def trace(events: Sequence[e.AnyEvent], lines: Sequence[Printed]) -> dict[str, Any]:
     causes = first_causes(events)
-    marks = [mark for event in events for mark in _marks(event, causes)]
+    items = [item for event in events for item in _trace_events(event, causes)]
     for line in lines:
-        marks.append(_Mark(line.time_ns, line.node, f"rank {line.rank}", line.text, msgspec.structs.asdict(line)))
-    marks.sort(key=lambda mark: (mark.time_ns, -mark.length_ns))
+        items.append(_TraceEvent(line.time_ns, line.node, f"rank {line.rank}", line.text, msgspec.structs.asdict(line)))
+    items.sort(key=lambda item: (item.time_ns, -item.length_ns))
     # Times are microseconds in a float, which can't hold a Unix time to the nanosecond.
-    zero_ns = marks[0].time_ns if marks else 0
+    zero_ns = items[0].time_ns if items else 0
     processes: dict[str | None, int] = {None: 1}
     threads: dict[tuple[int, str], int] = {}
     found = []
-    for mark in marks:
-        pid = processes.setdefault(mark.node, len(processes) + 1)
-        tid = threads.setdefault((pid, mark.track), 1_000_000 + len(threads))
-        extra = {"dur": mark.length_ns / 1e3} if mark.phase == "X" else {}
-        place = {"ph": mark.phase, "ts": (mark.time_ns - zero_ns) / 1e3, "pid": pid, "tid": tid}
-        found.append({"name": mark.name[:_LONGEST_NAME], **place, **extra, "args": mark.details})
+    for item in items:
+        pid = processes.setdefault(item.node, len(processes) + 1)
+        tid = threads.setdefault((pid, item.track), 1_000_000 + len(threads))
+        extra = {"dur": item.length_ns / 1e3} if item.phase == "X" else {}
+        position = {"ph": item.phase, "ts": (item.time_ns - zero_ns) / 1e3, "pid": pid, "tid": tid}
+        found.append({"name": item.name[:_LONGEST_NAME], **position, **extra, "args": item.details})
     names = [_label("process_name", "job" if node is None else f"node {node}", pid) for node, pid in processes.items()]
     names += [_label("thread_name", track, pid, tid) for (pid, track), tid in threads.items()]
     return {"traceEvents": names + found, "displayTimeUnit": "ns", "otherData": {"zero_unix_ns": str(zero_ns)}}
@@ -60,24 +60,25 @@ def _label(kind: str, name: str, pid: int, tid: int = 0) -> dict[str, Any]:
     return {"name": kind, "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def _marks(event: e.AnyEvent, causes: dict[int, dict[str, Any]]) -> Iterator[_Mark]:
-    time_ns, details = round(event.time * 1e9), msgspec.to_builtins(event)
+def _trace_events(event: e.AnyEvent, causes: dict[int, dict[str, Any]]) -> Iterator[_TraceEvent]:
+    time_ns = round(event.time * 1e9)
+    details = msgspec.to_builtins(event)
     match event:
         case e.Progress():
-            yield _Mark(time_ns, None, "events", "progress", {"step": event.step}, "C")
+            yield _TraceEvent(time_ns, None, "events", "progress", {"step": event.step}, "C")
         case e.Incident():
             pause_ns = round(event.pause_s * 1e9)
             details["first_cause"] = causes.get(event.number, {}).get("text", "")
             # Each has its own track where they overlap, which a pause that began before the last one ended can.
-            yield _Mark(
+            yield _TraceEvent(
                 time_ns - pause_ns, None, f"incidents {event.number % 2 + 1}", event.cause, details, "X", pause_ns
             )
         case e.Fault():
             track = "faults" if event.rank is None else f"rank {event.rank}"
-            yield _Mark(event.time_ns, event.node, track, f"fault: {event.text}", details)
+            yield _TraceEvent(event.time_ns, event.node, track, f"fault: {event.text}", details)
         case e.RankAssigned():
-            yield _Mark(time_ns, event.node, f"rank {event.rank}", f"seated, pid {event.pid}", details)
+            yield _TraceEvent(time_ns, event.node, f"rank {event.rank}", f"seated, pid {event.pid}", details)
         case e.VerdictLogged():
-            yield _Mark(time_ns, event.node, "health", event.reason, details)
+            yield _TraceEvent(time_ns, event.node, "health", event.reason, details)
         case _:
-            yield _Mark(time_ns, None, "events", details.get("text") or details["event"], details)
+            yield _TraceEvent(time_ns, None, "events", details.get("text") or details["event"], details)

@@ -43,7 +43,8 @@ def _show_nodes(status: m.Status) -> Table:
     ranks: dict[str, list[m.RankStatus]] = defaultdict(list)
     for rank in status.ranks:
         ranks[rank.node].append(rank)
-    spares, ready = Counter(s.node for s in status.spares), Counter(s.node for s in status.spares if s.ready)
+    spares = Counter(s.node for s in status.spares)
+    ready = Counter(s.node for s in status.spares if s.ready)
     shown = table("node", "ranks", "spares ready", "")
     for node in dict.fromkeys([*ranks, *spares]):
         vacant = [rank.rank for rank in ranks[node] if rank.pid is None]

@@ -48,7 +48,9 @@ def share(value: float) -> str:
 
 
 def money(value: float) -> str:
-    return f"{'-' * (value < 0)}${abs(value):,.{0 if abs(value) >= 100 else 2}f}"
+    sign = "-" if value < 0 else ""
+    decimals = 0 if abs(value) >= 100 else 2
+    return f"{sign}${abs(value):,.{decimals}f}"
 
 
 def round_money(value: float) -> str:
@@ -56,7 +58,7 @@ def round_money(value: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def moment(at: float) -> str:
@@ -82,7 +84,8 @@ def move(way: dict[str, Any]) -> str:
 def no_loss(report: Report) -> str:
     if not report["failures"]:
         return "No failure so far." if any(run["state"] is None for run in report["runs"]) else "No failure."
-    kept, target = report["no_loss_share"], report["no_loss_target"]
+    kept = report["no_loss_share"]
+    target = report["no_loss_target"]
     return (
         f"{round(kept * report['failures']):,} of {counted(report['failures'], 'failure')} lost no progress: "
         f"{share(kept)}, {'against' if kept >= target else 'below'} the {target:.0%} that TorchPass guarantees."
@@ -102,16 +105,18 @@ def warnings(report: Report) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Part:
+class TimeShare:
     name: str
     label: str
     seconds: float
     share: float
 
 
-def parts(report: Report) -> list[Part]:
+def parts(report: Report) -> list[TimeShare]:
     times_s = report["time_s"]
-    return [Part(name, PART_LABELS[name], value, value / report["wall_s"]) for name, value in times_s.items() if value]
+    return [
+        TimeShare(name, PART_LABELS[name], value, value / report["wall_s"]) for name, value in times_s.items() if value
+    ]
 
 
 def run_row(run: dict[str, Any]) -> list[str]:
@@ -130,7 +135,8 @@ def rate_rows(report: Report) -> list[list[str]]:
 
 
 def rate_notes(report: Report, is_live: bool = False) -> list[str]:
-    inputs, mfu = report["throughput"]["inputs"], report["throughput"]["without_pauses"]["mfu"]
+    inputs = report["throughput"]["inputs"]
+    mfu = report["throughput"]["without_pauses"]["mfu"]
     notes = []
     if inputs["flops_per_step"]:
         notes.append(f"MFU is of a peak of {number(inputs['peak_flops'] / 1e12)} TFLOP/s a GPU (--peak-flops).")
@@ -155,7 +161,8 @@ def estimate_table(report: Report) -> tuple[list[str], list[list[str]]]:
 
 def estimate_inputs(report: Report) -> str:
     inputs = report["restart_estimate"]["inputs"]
-    init = f"{seconds(inputs['init_s'])} to start again ({'the measured set-up; ' * inputs['is_init_measured']}--init)"
+    source = "the measured set-up; --init" if inputs["is_init_measured"] else "--init"
+    init = f"{seconds(inputs['init_s'])} to start again ({source})"
     price = "no price" if inputs["price"] is None else f"{money(inputs['price'])} a GPU-hour"
     return (
         f"Inputs: a checkpoint every {seconds(inputs['checkpoint_interval_s'])} (--checkpoint-interval), {init}, "

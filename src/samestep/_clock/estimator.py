@@ -3,19 +3,25 @@
 from collections import deque
 from collections.abc import Iterable
 
-from samestep._clock.fit import LEAST_PAIRS, Contradiction, Pair, fit
+from samestep._clock.fit import LEAST_PAIRS, NoLineFits, Pair, fit
 from samestep._clock.packets import Received, Sent
 from samestep._protocol.clock import ClockLine, Transit
 
-FORGOTTEN_NS = 60 * 10**9  # a silent peer's bound widens for this long, and then it has no estimate
+ESTIMATE_LIFETIME_NS = 60 * 10**9  # a silent peer's bound widens for this long, and then it has no estimate
 _MOST_PAIRS = 1024
 
 
-class Gauge:
+class OffsetEstimator:
+    """Fits a line to the probe pairs of a sliding window.
+
+    The last line is kept while the peer is silent. If no line fits, the oldest pairs are dropped until one does.
+    """
+
     def __init__(self, window_ns: int) -> None:
         self._window_ns = window_ns
         self._out: deque[Pair] = deque(maxlen=_MOST_PAIRS)
         self._back: deque[Pair] = deque(maxlen=_MOST_PAIRS)
+        # By direction (True is outbound): our time, the limit on the offset, and the wait in the sender's queue.
         self._queued: dict[bool, deque[tuple[int, int, int]]] = {
             way: deque(maxlen=_MOST_PAIRS) for way in (True, False)
         }
@@ -31,12 +37,12 @@ class Gauge:
         for samples in (self._out, self._back):
             while samples and samples[0].first[0] < now_ns - self._window_ns:
                 samples.popleft()
-        held = self._line if self._line and now_ns - self._line.at_ns < FORGOTTEN_NS else None
+        held = self._line if self._line and now_ns - self._line.at_ns < ESTIMATE_LIFETIME_NS else None
         while True:
             try:
                 line = fit(self._out, self._back)
                 break
-            except Contradiction:
+            except NoLineFits:
                 held = None
                 self._drop_older_half()
         if line and held:
@@ -56,13 +62,14 @@ class Gauge:
             delays.clear()
 
     def transit(self, is_out: bool, since_ns: int) -> Transit | None:
-        """Of all pairs, whatever became of their spacing, and with the wait in the sender's own queue."""
+        """The one-way delay of all pairs, distorted or not, including the wait in the sender's own queue."""
         samples = self._queued[is_out]
         while samples and samples[0][0] < since_ns:
             samples.popleft()
         if self._line is None or len(samples) < LEAST_PAIRS:
             return None
-        sign, offset_at = 1 if is_out else -1, self._line.offset_at
+        sign = 1 if is_out else -1
+        offset_at = self._line.offset_at
         return _summarize(sign * (limit - offset_at(at_ns)) + queued_ns for at_ns, limit, queued_ns in samples)
 
 
