@@ -36,12 +36,10 @@ def await_reading(job, reference, hosts="abc"):
 def test_two_faults_1_ms_apart_are_reported_in_their_true_order(tmp_path):
     skews = draw_skews()
     hosts = "abc"
-    drift_shifts = {step: ["raise", *([2, 1] if step % 4 else [1, 2])] for step in range(8, 20, 2)} | {
-        20: ["kill", 2, 1]
-    }
+    turns = {step: ["raise", *([2, 1] if step % 4 else [1, 2])] for step in range(8, 20, 2)} | {20: ["kill", 2, 1]}
     script = "raise_in_turn.py"
     flags = ["--clock-reference", "b"]
-    env = {"TURNS": json.dumps(drift_shifts)}
+    env = {"TURNS": json.dumps(turns)}
     with Network(hosts) as network, Cluster(tmp_path, network, script, nodes=3, flags=flags, gate=6, env=env) as job:
         for host in hosts:
             job.agents[host] = job.launch(host, "--spares", int(host != "a"), env=truth.variables(skews[host]))
@@ -66,7 +64,7 @@ def test_two_faults_1_ms_apart_are_reported_in_their_true_order(tmp_path):
         assert abs(fault.time_ns - skews["b"].apply(fault.monotonic_ns + gap_ns)) <= fault.bound_ns + READING_SLACK_NS
     named_first = set()
     for incident in job.report()["incidents"]:
-        action, *ranks = drift_shifts[incident["step"]]
+        action, *ranks = turns[incident["step"]]
         cause = causes[incident["number"]]
         own = sorted((f.monotonic_ns, f.rank) for f in faults if f.incident == incident["number"] and not f.is_symptom)
         if action == "kill" and len(own) == 2:  # a killed process stamps nothing

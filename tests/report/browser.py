@@ -32,8 +32,8 @@ def find_chromium():
 
 class Browser:
     def __init__(self, profile):
-        (its_input, self._input) = os.pipe()
-        (self._output, its_output) = os.pipe()
+        its_input, self._input = os.pipe()
+        self._output, its_output = os.pipe()
         # By way of two high numbers, since a pipe may have got 3 or 4 itself.
         moves = [(its_input, 200), (its_output, 201), (200, 3), (201, 4)]
         actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]

@@ -7,7 +7,7 @@ import torch
 
 Shard = tuple[tuple[int, ...], tuple[int, ...]]  # the whole tensor's shape, and the offset of this rank's part
 
-_shards: dict[Any, Shard] = {}  # by DTensor layout, because working out an offset is slow
+_shards: dict[Any, Shard | None] = {None: None}  # by DTensor layout, because working out an offset is slow
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -27,8 +27,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def shard_of(tensor: Any) -> Shard | None:
     """Where this rank's part of a DTensor lies in the whole. None for any other tensor."""
     layout = getattr(tensor, "_spec", None)
-    if layout is None or not is_dtensor(tensor):
-        return None
     if layout not in _shards:
+        if not is_dtensor(tensor):
+            return None
         _shards[layout] = tuple(tensor.shape), tuple(tensor.__create_chunk_list__()[0].offsets)
     return _shards[layout]
