@@ -17,7 +17,8 @@ WORKLOAD = Path(__file__).parent / "audited.py"
 
 
 def make_noise(job, seconds, most_hogs):
-    chance, end = random.Random(0), time.monotonic() + seconds
+    chance = random.Random(0)
+    end = time.monotonic() + seconds
     while (left_s := end - time.monotonic()) > 0 and job.is_alive():
         hogs = [
             subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(chance.randint(0, most_hogs))

@@ -20,7 +20,8 @@ from tests.hosts import Cluster, Network, placement
 
 @contextmanager
 def training(layout):
-    scratch, network = Path(tempfile.mkdtemp(prefix="samestep-nodes-")), Network("abcdef")
+    scratch = Path(tempfile.mkdtemp(prefix="samestep-nodes-"))
+    network = Network("abcdef")
     print(f"{layout}: the logs are in {scratch}", flush=True)
     with network, Cluster(scratch / "faults", network, "train_layout.py", layout, 10**6) as job:
         job.start(*network.hosts)
@@ -36,9 +37,11 @@ def silence(layout, _options):
         pauses_s = []
         for rank in range(4):
             before = job.await_step(job.status().step + 10, spares=2)
-            host, cut_at = placement(before)[rank], time.monotonic()
+            host = placement(before)[rank]
+            cut_at = time.monotonic()
             job.cut_power(host)
-            log, known = job.out / f"log-{rank}.jsonl", f'"pid": {before.ranks[rank].pid},'
+            log = job.out / f"log-{rank}.jsonl"
+            known = f'"pid": {before.ranks[rank].pid},'
             wait_until(lambda log=log, known=known: known not in log.read_text().splitlines()[-1], "a step")
             pauses_s.append(time.monotonic() - cut_at)
             print(f"  {host}{' (the coordinator)' * (host == before.coordinator)}: {pauses_s[-1]:.2f} s", flush=True)

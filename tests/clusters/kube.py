@@ -90,7 +90,9 @@ class Kubernetes(Site):
         self.variables |= {"KUBECONFIG": str(folder / "kubeconfig"), "HOME": str(folder)}
 
     def build(self):
-        folder, token, certificate = self.folder, secrets.token_hex(), self.folder / "server.crt"
+        folder = self.folder
+        token = secrets.token_hex()
+        certificate = self.folder / "server.crt"
         write_image(folder / "image.tar")
         (folder / "tokens").write_text(f"{token},test,test,system:masters\n")
         key = ["-newkey", "rsa:2048", "-nodes", "-keyout", folder / "server.key"]
@@ -150,7 +152,8 @@ class Kubernetes(Site):
 
     def add_nodes(self, *hosts):
         for host in hosts:
-            self._configure(host, folder := self.folder / host)
+            folder = self.folder / host
+            self._configure(host, folder)
             self.boot(host, "bash", Path(__file__).with_name("kube_node.sh"), host, folder, self.network.address(host))
         for host in hosts:
             wait_until(lambda host=host: self.condition(host, "Ready") == "True", f"node {host}", every_s=0.2)
@@ -227,7 +230,8 @@ class Kubernetes(Site):
 class Release(ScheduledJob):
     def __init__(self, out, cluster, name, script, *arguments, nodes, gate=None, plan=(), **values):
         super().__init__(out, nodes, gate, plan)
-        self.cluster, self.name = cluster, name
+        self.cluster = cluster
+        self.name = name
         self.run = type(self.run)(self.out / name)
         self.values = from_this_host(self.out) | {"nodes": nodes, "runVolume": {"hostPath": {"path": str(self.out)}}}
         self.values |= {"args": [str(SCRIPTS / script), *map(str, arguments)], **values}

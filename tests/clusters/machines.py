@@ -19,7 +19,8 @@ def need_programs(*names):
 
 class Site:
     def __init__(self, folder: Path, hosts):
-        self.folder, self.network = folder, Network(hosts)
+        self.folder = folder
+        self.network = Network(hosts)
         self.address = self.network.address("switch")
         self.variables = {"PATH": PATH}
         self._daemons = {}
@@ -85,7 +86,8 @@ class ScheduledJob(Cluster):
 
     def __init__(self, out, ranks, gate, plan=()):
         self.prepare(out, ranks, plan, gate, {"GLOO_SOCKET_IFNAME": ""})
-        self.agents, self.runs = {}, 1
+        self.agents = {}
+        self.runs = 1
 
     def endings(self):
         return [event for event in self.run.events() if isinstance(event, RunEnded)]

@@ -18,7 +18,8 @@ class Slurm(Site):
         self.variables |= {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{Path(sys.executable).parent}:{PATH}"}
 
     def build(self):
-        folder, hosts = self.folder, self.network.hosts
+        folder = self.folder
+        hosts = self.network.hosts
         settings = {
             "ClusterName": "test",
             "SlurmctldHost": f"{socket.gethostname().partition('.')[0]}({self.address})",
@@ -86,7 +87,9 @@ class Slurm(Site):
 class Batch(ScheduledJob):
     def __init__(self, out, cluster, script, *arguments, nodes, gate=None, plan=()):
         super().__init__(out, nodes, gate, plan)
-        self.cluster, self.command, self.ids = cluster, [SCRIPTS / script, *arguments], []
+        self.cluster = cluster
+        self.command = [SCRIPTS / script, *arguments]
+        self.ids = []
 
     def submit(self, *arguments):
         self.ids.append(self.cluster.submit(*arguments, cwd=self.out, env=self.variables))

@@ -49,7 +49,8 @@ def test_etcd_elects_another_and_training_waits_for_neither(oracle, tmp_path):
 
 
 def test_with_no_election_the_survivors_save_the_step_and_stop(oracle, tmp_path):
-    network, plan = Network("abcd"), [fault("update", 0, 9, "stick")]
+    network = Network("abcd")
+    plan = [fault("update", 0, 9, "stick")]
     with network, Cluster(tmp_path, network, TRAIN, "fsdp", EPOCHS, plan=plan, shared=False) as job:
         job.start(*"abcd")
         wait_until((tmp_path / "fired-0").exists, "the moment")

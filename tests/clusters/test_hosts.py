@@ -32,7 +32,8 @@ def test_every_fault_of_a_node_or_a_link_ends_with_the_same_bits(layout, ipv6, o
         assert after.ranks == status.ranks
 
         # Neither does the loss of one of two paths.
-        gate, idle_bytes = job.get_going(), network.sent_bytes("d", 2)
+        gate = job.get_going()
+        idle_bytes = network.sent_bytes("d", 2)
         returns = sum("traffic moves to path 1" in notice for notice in job.notices())
         network.link("down", "b", paths=[1])
         after = job.await_step(gate, spares=2)
@@ -46,7 +47,8 @@ def test_every_fault_of_a_node_or_a_link_ends_with_the_same_bits(layout, ipv6, o
 
         # A power cut on each node in turn. Each comes back as a spare.
         for rank, host in enumerate("abcd"):
-            before, gate = job.status(), job.get_going()
+            before = job.status()
+            gate = job.get_going()
             job.cut_power(host)
             after = job.await_incident(before)
             assert [now.pid == then.pid for now, then in zip(after.ranks, before.ranks, strict=True)] == [
@@ -70,9 +72,11 @@ def test_every_fault_of_a_node_or_a_link_ends_with_the_same_bits(layout, ipv6, o
         after = job.await_step(gate, spares=2)
         wait_until(lambda: stale.pid not in network.pids(cut_off), "the end of the worker that was cut off")
 
-        # A frozen node that thaws.
-        before, gate = after, job.get_going()
-        network.signal(frozen := placement(before)[1], signal.SIGSTOP)
+        # A frozen node that comes back.
+        before = after
+        gate = job.get_going()
+        frozen = placement(before)[1]
+        network.signal(frozen, signal.SIGSTOP)
         job.await_incident(before)
         network.signal(frozen, signal.SIGCONT)
         before = job.hold(gate, spares=2)

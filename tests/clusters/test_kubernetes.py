@@ -54,7 +54,8 @@ def test_a_job_outlives_drains_a_power_cut_and_an_eviction(cluster, oracle, tmp_
         assert drain.wait() == 0
 
         # The coordinator's node loses its power, and its pod is left Terminating.
-        dead, gate = job.pod_on(before.coordinator), job.get_going(8)
+        dead = job.pod_on(before.coordinator)
+        gate = job.get_going(8)
         cluster.cut_power(before.coordinator)
         cluster.api.delete(Pod, dead)
         assert "e" in placement(job.await_incident(before))
@@ -139,7 +140,8 @@ def test_a_job_with_no_idle_spare_borrows_one_and_completes(cluster, oracle, tmp
         job.await_notice("resumed from the checkpoint of step 5")
         before = job.hold(7)
 
-        cluster.kubectl("cordon", cordoned := placement(before)[1])
+        cordoned = placement(before)[1]
+        cluster.kubectl("cordon", cordoned)
         admit(1, borrowed="true")
         before = job.await_incident(before)
         [borrowed] = cluster.pods(job="count", borrowed="true")
@@ -195,7 +197,8 @@ def test_monitors_cordon_bad_nodes_up_to_the_limit(cluster, tmp_path):
     assert sorted(event.involvedObject.name for event in events) == hosts
     assert all("Xid 79" in event.message for event in events)
 
-    cluster.kubectl("uncordon", repaired := min(cordoned()))
+    repaired = min(cordoned())
+    cluster.kubectl("uncordon", repaired)
     wait_until(lambda: len(now := cordoned()) == 2 and repaired not in now, "the next in line")
     wait_until(lambda: cluster.condition(repaired, "SamestepUnhealthy") == "False", "the condition to clear")
     cluster.call("helm", "uninstall", "monitor")

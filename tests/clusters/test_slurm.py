@@ -57,7 +57,8 @@ def test_a_job_outlives_a_drain_and_its_batch_host(cluster, oracle, tmp_path):
         assert {*placement(before), before.spares[0].node} == set("abcd")
         assert placement(before)[0] == cluster.field(main, "BatchHost") == "a"
 
-        gate, drained = job.get_going(), placement(before)[1]
+        gate = job.get_going()
+        drained = placement(before)[1]
         cluster.call("scontrol", "update", f"NodeName={drained}", "State=DRAIN", "Reason=a test")
         before = job.await_incident(before)
         assert drained not in placement(before) and not before.spares

@@ -11,7 +11,8 @@ FIRST_BUS = 0x18
 
 def put(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
-    (draft := path.with_name(f".{path.name}")).write_text(f"{text}\n")
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(f"{text}\n")
     draft.replace(path)
 
 
@@ -21,8 +22,11 @@ def address(gpu):
 
 class Hardware:
     def __init__(self, root, gpus=0, settings=""):
-        self.root, self.variables = Path(root), {}
-        self.config, self.log, self.sysfs = self.root / "health.toml", self.root / "kern.log", self.root / "sys"
+        self.root = Path(root)
+        self.variables = {}
+        self.config = self.root / "health.toml"
+        self.log = self.root / "kern.log"
+        self.sysfs = self.root / "sys"
         put(self.log, "[    0.000000] Linux version 6.8.0")
         put(self.config, f"every_s = 0.1\nkernel_log = '{self.log}'\nsysfs = '{self.sysfs}'\n{settings}")
         self.set_port("state", "4: ACTIVE")
@@ -33,7 +37,8 @@ class Hardware:
 
     def _install_driver(self, gpus):
         need(shutil.which("cc"), "the stand-in for NVIDIA's driver needs a C compiler")
-        source, library = Path(__file__).with_name("nvml.c"), self.root / "libnvidia-ml.so.1"
+        source = Path(__file__).with_name("nvml.c")
+        library = self.root / "libnvidia-ml.so.1"
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
         for gpu in range(gpus):
             self.set_gpu(gpu, bus=FIRST_BUS + gpu)

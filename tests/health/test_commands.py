@@ -104,7 +104,8 @@ def test_the_fabric_check_names_a_slow_node_and_a_slow_link(tmp_path):
 
 
 def test_bad_input_gets_one_line_with_its_cause(tmp_path):
-    put(config := tmp_path / "health.toml", "[limits]\nlink_flap = 2")
+    config = tmp_path / "health.toml"
+    put(config, "[limits]\nlink_flap = 2")
     alone = ["--nnodes", 2, "--rdzv-endpoint", f"localhost:{free_port()}", "--rdzv-conf", "join_timeout=1"]
     for arguments, token, status, cause in [
         (["run", "--health", config, __file__], "", 2, "line 2: there is no key 'link_flap' in [limits]"),

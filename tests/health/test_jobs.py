@@ -7,7 +7,9 @@ from tests.harness import Job, fault
 from tests.health.hardware import Hardware, address, put
 from tests.hosts import Cluster, Loopback, placement
 
-TRAIN, ENDLESS, STEPS = "train_ailing.py", 10**6, 40
+TRAIN = "train_ailing.py"
+ENDLESS = 10**6
+STEPS = 40
 
 
 def verdicts(job):
@@ -33,7 +35,8 @@ def test_each_sign_on_a_gpu_and_a_slow_worker_lead_to_one_planned_move(oracle, t
     node = Hardware(tmp_path / "node", gpus=10, settings="[limits]\nsustained_s = 0.5\n[job]\nslow_for_s = 2")
     node.log_xid(0, 79)  # before the job
     node.set_gpu(0, corrected=50_000)
-    flags, variables = ["--spares", 1, "--health", node.config], {**node.variables, "WORK_S": "0.08"}
+    flags = ["--spares", 1, "--health", node.config]
+    variables = {**node.variables, "WORK_S": "0.08"}
     with Job(tmp_path, TRAIN, ENDLESS, flags=flags, env=variables) as job:
         job.await_step(3, spares=1)
         node.set_gpu(1, corrected=150)

@@ -14,7 +14,7 @@ from samestep._agent.health.config import Config, read_config
 from samestep._agent.health.kernel_log import KernelLog, parse
 from samestep._agent.health.nvml import CORRECTED
 from samestep._agent.health.ports import read_ports
-from samestep._agent.health.readings import Gpu, Port, Trial, Unreadable
+from samestep._agent.health.readings import Gpu, Port, SourceUnavailable, Trial
 from samestep._agent.health.rules import Rules
 from samestep._protocol.errors import UsageError
 from samestep._protocol.health import Action
@@ -54,7 +54,8 @@ def test_no_bytes_hide_the_next_line(noise):
 
 
 def test_a_followed_log_skips_its_past_and_survives_torn_lines_and_rotation(tmp_path):
-    (path := tmp_path / "log").write_text(xid(79))
+    path = tmp_path / "log"
+    path.write_text(xid(79))
     log = KernelLog(str(path), is_following=True)
 
     def codes_after(text):
@@ -69,7 +70,7 @@ def test_a_followed_log_skips_its_past_and_survives_torn_lines_and_rotation(tmp_
     assert codes_after(xid(48) + xid(64)) == [48, 64]
     path.write_text("")
     assert codes_after(xid(95)) == [95]
-    with pytest.raises(Unreadable, match="No such file"):
+    with pytest.raises(SourceUnavailable, match="No such file"):
         KernelLog(str(tmp_path / "none"), is_following=True).read()
 
 
@@ -101,7 +102,7 @@ def test_a_burst_is_one_verdict_for_each_gpu():
     assert (first.action, first.sign, len(first.evidence), second.action) == ("leave", "Xid 48", 4, "move")
     assert "Xid 999 (unknown" in first.reason
     assert judge(xid(48), rules, now=30) == []
-    assert rules.position(now=10_000) == [first], "a warning lapses, and a GPU that needs a reset does not repair"
+    assert rules.position(now=10_000) == [first], "a warning lapses, and a GPU that needs a reset stays bad"
 
 
 def signs(rules, method, readings, every_s):
@@ -125,7 +126,8 @@ def test_heat_counts_once_it_lasts():
 
 
 def test_ports_that_go_down_flap_or_make_errors():
-    up, down = Port("mlx5_1/1", True, "", flaps=255), Port("mlx5_1/1", False, "", flaps=255)
+    up = Port("mlx5_1/1", True, "", flaps=255)
+    down = Port("mlx5_1/1", False, "", flaps=255)
     for ports, every_s, last in [
         ([down] * 5, 60, []),  # it never had a cable
         ([up, down, down], 60, ["link down"]),
@@ -170,6 +172,9 @@ CHECK = "[[check]]\nname = 'a'\ncommand = ['true']\n"
         (CHECK + CHECK, "line 5: two checks are called 'a'"),
         (CHECK.replace("true", "no-such-program"), "line 3: there is no program"),
         ("\nevery_s 2", "at line 2"),
+        ("[job]\nrepair_replicas = true\nmend_twins = true", "line 3: repair_replicas and mend_twins are two names"),
+        ("[job]\nrepair_replicas = 'no'", "line 2: job.repair_replicas is wrong"),
+        ("[job]\nrepair_replica = true", "did you mean 'repair_replicas'?"),
     ],
 )
 def test_a_mistake_in_the_health_file_is_named_with_its_line(text, problem, tmp_path):
@@ -177,6 +182,20 @@ def test_a_mistake_in_the_health_file_is_named_with_its_line(text, problem, tmp_
     with pytest.raises(UsageError) as raised:
         read_config(str(tmp_path / "health.toml"))
     assert problem in str(raised.value)
+
+
+@pytest.mark.parametrize("key", ["repair_replicas", "mend_twins"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_repairs_are_turned_off_by_either_name(key, encoding, tmp_path):
+    (tmp_path / "health.toml").write_text(f"[job]\n{key} = false\n", encoding=encoding)
+    assert not read_config(str(tmp_path / "health.toml")).job.repair_replicas
+
+
+def test_only_a_gpus_xid_points_at_processes():
+    rules = Rules("n", Config())
+    switch_line = "nvidia-nvswitch0: SXid (PCI:0000:00:00.0): 20034, Fatal, pid=9\n"
+    verdicts = judge(xid(31, "pid=7, name=python") + xid(13, bus=6) + switch_line, rules)
+    assert [rules.xid_pids(verdict) for verdict in verdicts] == [{7}, set(), None]
 
 
 @pytest.mark.parametrize("nodes", range(2, 12))

@@ -12,7 +12,8 @@ from samestep._agent.gpu_spares import GpuSpares
 from samestep._agent.process import Process
 from samestep._protocol.errors import SamestepError
 
-ONE, OTHER = GpuView("c", 0, "c,b,a"), GpuView("c", 1, "a,c,b")
+ONE = GpuView("c", 0, "c,b,a")
+OTHER = GpuView("c", 1, "a,c,b")
 
 
 def on(*devices):
@@ -31,7 +32,7 @@ def test_the_attached_state_says_which_gpu_is_the_ranks(monkeypatch):
 
 def test_a_spare_node_prepares_each_gpu_for_its_own_rank_and_never_a_bad_one():
     devices = Devices(["a", "b", "c"], workers=3)
-    devices.shunned.add("c")
+    devices.avoid(["c"])
     assert devices.upcoming_views(spares=0) == {GpuView("a", 0, None), GpuView("b", 1, None)}
     devices.assign("first", 0, is_first=True)
     assert devices.upcoming_views(spares=0) == {GpuView("b", 1, None)}
@@ -57,21 +58,21 @@ def node():
 
 
 def test_one_spare_takes_the_gpu_and_the_others_leave_it(node):
-    node.spares.tend({ONE, OTHER}, may_start=False)
+    node.spares.update({ONE, OTHER}, may_start=False)
     assert not (node.started or node.spares.are_ready)
-    node.spares.tend({ONE, OTHER}, may_start=True)
+    node.spares.update({ONE, OTHER}, may_start=True)
     assert node.spares.take(ONE) is None, "it has not started CUDA yet"
     node.started[ONE].stream = node.started[OTHER].stream = object()
-    assert node.spares.tend({ONE, OTHER}, may_start=True) and node.spares.are_ready
+    assert node.spares.update({ONE, OTHER}, may_start=True) and node.spares.are_ready
     assert node.spares.take(ONE) is node.started[ONE]
-    node.spares.tend(set(), may_start=True)
+    node.spares.update(set(), may_start=True)
     assert node.killed == [node.started[OTHER]]
 
 
 def test_a_gpu_that_fails_or_hangs_does_not_keep_the_plain_spares_from_being_ready(node, monkeypatch):
     monkeypatch.setattr(gpu_spares, "_LONGEST_START_S", -1)
-    node.spares.tend({ONE, OTHER}, may_start=True)
+    node.spares.update({ONE, OTHER}, may_start=True)
     node.spares.on_exit(node.started[ONE])
-    node.spares.tend({ONE, OTHER}, may_start=True)
+    node.spares.update({ONE, OTHER}, may_start=True)
     assert node.spares.are_ready
     assert node.killed == [node.started[OTHER]]

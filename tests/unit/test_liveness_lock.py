@@ -17,6 +17,9 @@ def test_a_death_is_timed_from_its_start():
         assert liveness_lock.dying_s(heard_at=0) == 0
         killed_at = time.monotonic()
         holder.kill()
-        assert wait_until(lambda: liveness_lock.cut_at, "the cut") >= killed_at  # it has not been waited for yet
+        assert (
+            wait_until(lambda: liveness_lock.released_at, "the release") >= killed_at
+        )  # it has not been waited for yet
     assert 0 < liveness_lock.dying_s(heard_at=0) <= time.monotonic() - killed_at
-    assert liveness_lock.dying_s(heard_at=(later := time.monotonic())) <= time.monotonic() - later
+    later = time.monotonic()
+    assert liveness_lock.dying_s(heard_at=later) <= time.monotonic() - later

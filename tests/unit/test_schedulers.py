@@ -10,9 +10,9 @@ import pytest
 from lightkube import KubeConfig
 from lightkube.config.models import Cluster, User
 
-from samestep._agent.schedulers.kubernetes import recalls
+from samestep._agent.schedulers.kubernetes import node_watch
 from samestep._agent.schedulers.kubernetes.api import Api
-from samestep._agent.schedulers.kubernetes.lending import JOINS_WITHIN_S, Lending, Orders, Pod
+from samestep._agent.schedulers.kubernetes.borrowing import JOINS_WITHIN_S, BorrowingPolicy, Orders, Pod
 from samestep._coordinator.core.departures import Census
 from tests.harness import SCRIPTS, samestep
 
@@ -32,8 +32,8 @@ def pending(name):
     return Pod(name, name.isupper(), is_placed=False, is_running=False)
 
 
-def decide(lending, now, state, pods):
-    return Orders() if lending.is_content(state) else lending.decide(state, pods, now)
+def decide(policy, now, state, pods):
+    return Orders() if policy.is_satisfied(state) else policy.decide(state, pods, now)
 
 
 @pytest.mark.parametrize(
@@ -52,20 +52,21 @@ def decide(lending, now, state, pods):
     ],
 )
 def test_a_job_borrows_what_it_lacks_and_no_more(spares, state, pods, orders):
-    assert decide(Lending(spares), 0, state, pods) == orders
+    assert decide(BorrowingPolicy(spares), 0, state, pods) == orders
 
 
 def test_a_pod_that_never_joins_is_written_off():
-    lending = Lending(1)
-    assert decide(lending, 0, census("abc"), running("abcd")) == Orders()
-    assert decide(lending, JOINS_WITHIN_S + 1, census("abc"), running("abcd")) == Orders(1)
+    policy = BorrowingPolicy(1)
+    assert decide(policy, 0, census("abc"), running("abcd")) == Orders()
+    assert decide(policy, JOINS_WITHIN_S + 1, census("abc"), running("abcd")) == Orders(1)
 
 
 def test_pods_that_fail_at_once_are_made_ever_more_slowly():
-    lending, made_at = Lending(1), []
+    policy = BorrowingPolicy(1)
+    made_at = []
     for now in range(100):
-        if decide(lending, now, census("abc"), running("abc")).borrow:
-            lending.on_borrowed(f"X{now}")
+        if decide(policy, now, census("abc"), running("abc")).borrow:
+            policy.on_borrowed(f"X{now}")
             made_at.append(now)
     assert made_at == [0, 11, 32, 73]
 
@@ -75,7 +76,8 @@ def test_a_watch_that_is_refused_or_expires_warns_once_and_goes_on(capsys, monke
     forbidden = 403, {"kind": "Status", "code": 403, "message": 'User "x" cannot watch resource "nodes"'}
     expired = 200, {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old resource version"}}
     cordoned = 200, {"type": "ADDED", "object": {"metadata": {"resourceVersion": "7"}, "spec": {"unschedulable": True}}}
-    answers, asked = [forbidden, forbidden, cordoned, expired, expired, cordoned], []
+    answers = [forbidden, forbidden, cordoned, expired, expired, cordoned]
+    asked = []
 
     class Server(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -87,12 +89,12 @@ def test_a_watch_that_is_refused_or_expires_warns_once_and_goes_on(capsys, monke
 
     async def hear_twice(api):
         news = asyncio.Queue()
-        watching = asyncio.create_task(recalls.watch(api, "n", news.put_nowait))
+        watching = asyncio.create_task(node_watch.watch(api, "n", news.put_nowait))
         causes = [(await news.get()).cause for _ in range(2)]
         watching.cancel()
         return causes
 
-    monkeypatch.setattr(recalls, "_FIRST_RETRY_S", 0.01)
+    monkeypatch.setattr(node_watch, "_FIRST_RETRY_S", 0.01)
     with HTTPServer(("127.0.0.1", 0), Server) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         config = KubeConfig.from_one(cluster=Cluster(f"http://127.0.0.1:{server.server_port}"), user=User(token="t"))

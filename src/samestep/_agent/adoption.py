@@ -1,6 +1,7 @@
 """Fills the snapshot stores of a group that comes to this node, all of its ranks at once."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,20 +10,25 @@ from samestep._protocol import messages as m
 from samestep._snapshots.backups.rebuilding import fill
 from samestep._snapshots.store import SnapshotStore
 
+_log = logging.getLogger(__name__)
+
 _PAUSE_AFTER_FAILURE_S = 0.5  # the coordinator asks again at once, unless it knows of the peer's loss by then
 
 
 def adopt(
     order: m.Adopt, snapshot_stores: dict[int, SnapshotStore], secret: str, on_done: Callable[[m.Adopted], None]
 ) -> None:
-    loop, copied = asyncio.get_running_loop(), {}
+    """Returns at once. Threads copy from the other nodes, and `on_done` is called in the event loop."""
+    loop = asyncio.get_running_loop()
+    copied_bytes = {}
 
     def fill_one(rank: int) -> None:
         try:
-            copied[rank] = fill(
+            copied_bytes[rank] = fill(
                 snapshot_stores[rank], rank, len(snapshot_stores), order.sites, secret, order.generation
             )
-        except (OSError, MemoryError):
+        except (OSError, MemoryError) as error:
+            _log.debug("can't fill the snapshot store of rank %d: %r", rank, error)
             time.sleep(_PAUSE_AFTER_FAILURE_S)
 
     def fill_all() -> None:
@@ -32,12 +38,11 @@ def adopt(
             thread.start()
         for thread in threads:
             thread.join()
-        holdings = (
-            tuple(snapshot_store.holdings() for snapshot_store in snapshot_stores.values())
-            if len(copied) == len(snapshot_stores)
-            else None
-        )
-        done = m.Adopted(order.generation, order.group, holdings, sum(copied.values()), time.monotonic() - started)
+        holdings = None
+        if len(copied_bytes) == len(snapshot_stores):
+            holdings = tuple(store.holdings() for store in snapshot_stores.values())
+        took_s = time.monotonic() - started
+        done = m.Adopted(order.generation, order.group, holdings, sum(copied_bytes.values()), took_s)
         if not loop.is_closed():
             loop.call_soon_threadsafe(on_done, done)
 

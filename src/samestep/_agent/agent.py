@@ -1,6 +1,7 @@
 """Carries out the coordinator's orders on one node, and tells it what happens there."""
 
 import asyncio
+import logging
 import os
 import signal
 from collections.abc import Callable, Coroutine
@@ -29,50 +30,65 @@ from samestep._snapshots.backups.server import SnapshotServer
 from samestep._snapshots.store import SnapshotStore
 from samestep._transport import addresses, streams
 
-DISMISSAL_S = 10.0  # for a worker that only has to flush its files
+_log = logging.getLogger(__name__)
+
+_TERMINATE_GRACE_S = 10.0  # for a worker that only has to flush its files
 
 
 class Agent:
+    """Supervises the workers of one node, and owns their snapshot stores, which outlive them.
+
+    It decides nothing about the job: it carries out orders and reports what happens. It outlives coordinators too, so
+    it keeps all that a new one needs to go on (see `join`). It runs in one event loop, and never imports torch.
+    """
+
     def __init__(self, settings: AgentSettings, run: RunDirectory, id: str, secret: str, listen_on: str) -> None:
-        self._settings, self._run, self._id, self._secret, self._listen_on = settings, run, id, secret, listen_on
+        self._settings = settings
+        self._run = run
+        self._id = id
+        self._secret = secret
+        self._listen_on = listen_on
         self._devices = Devices(find_gpus(), settings.workers, settings.virtual_local_rank)
-        self._logs = Logs(settings.logs, settings.role, settings.run_id, run.path / "logs")
+        self.logs = Logs(settings.logs, settings.role, settings.run_id, run.path / "logs")
         self._uses_samestep = settings.uses_samestep()
         self._children = Children()
-        self._an_exit, self._hurry = asyncio.Event(), asyncio.Event()
+        self._exit_or_signal = asyncio.Event()  # wakes the wait for workers to stop
+        self._is_told_to_hurry = False  # by a signal that came while it was stopping
         self._tasks: set[asyncio.Task[None]] = set()
-        self._group: int | None = None  # whose snapshot stores it has
+        self._group: int | None = None  # the group whose snapshots are in this node's stores
         self._adoptions: dict[int, m.Adopt] = {}  # by group: the latest order
-        self._launched: set[int] = set()
-        self._term = self._attempt = 0
-        self._is_released = self.is_stopping = False
+        self._launched_ranks: set[int] = set()
+        self._term = 0
+        self._attempt = 0
+        self._is_released = False
+        self.is_stopping = False
         self.layout: m.Layout | None = None
-        self.signal = 0
-        self.report: Callable[[m.FromAgent], None] = lambda message: None
-        self.on_verdict: Callable[[HealthVerdict], None] = lambda verdict: None  # once for each, and must not block
+        self.signal = 0  # the last that this process got
+        self._send: Callable[[m.FromAgent], None] | None = None  # None while there is no coordinator
+        self._verdict_listeners: list[Callable[[HealthVerdict], None]] = []
         self.status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         run.muted_logs.mkdir(exist_ok=True)
 
     async def start(self, endpoint_port: int) -> None:
-        settings, secret = self._settings, self._secret
+        settings = self._settings
+        secret = self._secret
         store_at = (settings.master_addr, settings.master_port) if settings.is_alone else (self._listen_on, 0)
         self._store = Store(self._children, *store_at)
-        self._pool = Pool(settings, self._id, self._children, self._devices, lambda message: self.report(message))
-        self._checkpointer = Checkpointer(self._children, lambda message: self.report(message))
-        workers, exchange, snapshot_stores = map(addresses.bind, (addresses.LOOPBACK, self._listen_on, self._listen_on))
+        worker_socket = addresses.bind(addresses.LOOPBACK)
+        exchange_socket = addresses.bind(self._listen_on)
+        snapshot_socket = addresses.bind(self._listen_on)
         self._ports = Ports(
-            endpoint_port, addresses.port_of(snapshot_stores), addresses.port_of(exchange), self._store.port
+            endpoint_port, addresses.port_of(snapshot_socket), addresses.port_of(exchange_socket), self._store.port
         )
-        self._pool.contact = {"address": (addresses.LOOPBACK, addresses.port_of(workers)), "secret": secret}
-        self._pool.on_exit = self._on_exit
-        self._health = NodeHealth(
-            settings, self._children, self._devices, self._pool, lambda verdict: self.on_verdict(verdict)
-        )
-        self._in_background(self._health.run())
-        self._server = SnapshotServer(snapshot_stores, secret)
+        contact = {"address": (addresses.LOOPBACK, addresses.port_of(worker_socket)), "secret": secret}
+        self.pool = Pool(settings, self._id, contact, self._children, self._devices, self.report, self._on_exit)
+        self._checkpointer = Checkpointer(self._children, self.report)
+        self.health = NodeHealth(settings, self._children, self._devices, self.pool, self._on_verdict)
+        self._in_background(self.health.run())
+        self._server = SnapshotServer(snapshot_socket, secret)
         self._listeners = [
-            await streams.listen(workers, secret, m.FromWorker, self._pool.serve),
-            await streams.listen(exchange, secret, m.PostAddress | m.FetchAddresses, AddressExchange().serve),
+            await streams.listen(worker_socket, secret, m.FromWorker, self.pool.serve),
+            await streams.listen(exchange_socket, secret, m.PostAddress | m.FetchAddresses, AddressExchange().serve),
         ]
         for name in settings.signals:
             asyncio.get_running_loop().add_signal_handler(signal.Signals[name], self._on_signal, signal.Signals[name])
@@ -82,44 +98,69 @@ class Agent:
             task.cancel()
         with suppress(AttributeError):  # it may not have got through `start`
             self._store.stop()
-            self._pool.is_closing = True
+            self.pool.begin_closing()
             for listener in self._listeners:
                 listener.close()
         await self._children.end_all()
-        self._logs.echo(to_the_end=True)
+        self.logs.echo(to_the_end=True)
 
-    @property
-    def parts(self) -> tuple[Pool, Logs, NodeHealth]:
-        """What the node's timekeeper watches and feeds."""
-        return self._pool, self._logs, self._health
+    def report(self, message: m.FromAgent) -> None:
+        """With no coordinator the message is dropped, and `join` tells the next one what still matters."""
+        if self._send:
+            self._send(message)
+
+    def disconnect(self) -> None:
+        self._send = None
+
+    def add_verdict_listener(self, listener: Callable[[HealthVerdict], None]) -> None:
+        """The listener is called once for each new health verdict, and must not block."""
+        self._verdict_listeners.append(listener)
+
+    def _on_verdict(self, verdict: HealthVerdict) -> None:
+        for listener in self._verdict_listeners:
+            listener(verdict)
 
     def heartbeat(self) -> tuple[m.WorkerActivity, ...]:
-        self._logs.echo()
-        self._pool.tend_gpus()
-        if news := self._health.news():
-            self.report(news)
-        return tuple(process.sign() for process in self._pool.assigned())
+        """Does the periodic work, and returns what each worker is doing."""
+        self.logs.echo()
+        self.pool.update_gpu_spares()
+        update = self.health.take_update()
+        if update:
+            self.report(update)
+        return tuple(process.sample_activity() for process in self.pool.assigned())
 
-    def greet(self, term: int, hosts: tuple[str, ...]) -> None:
+    def join(self, term: int, hosts: tuple[str, ...], send: Callable[[m.FromAgent], None]) -> None:
         """Tells a new coordinator all that it needs. What its predecessor had only begun here is given up."""
-        settings, pool, self._term = self._settings, self._pool, term
+        pool = self.pool
+        self._send = send
+        self._term = term
         self._adoptions.clear()
         self._checkpointer.cancel()
-        worker_infos = {
-            rank: p
-            for rank, p in pool.holders.items()
-            if p.worker_record and p.worker_record.is_holder and not p.is_doomed
-        }
-        if settings.is_transparent:  # no other coordinator can finish a move, or call it off
-            worker_infos = {
-                rank: p
-                for rank, p in worker_infos.items()
-                if p.worker_record and p.worker_record.running_in is not None
-            }
-        leaving = [process for process in pool.assigned() if process not in worker_infos.values()]
+        kept = {rank: process for rank, process in pool.holders.items() if self._outlasts_coordinator(process)}
+        leaving = [process for process in pool.assigned() if process not in kept.values()]
+        _log.debug("joining term %d with ranks %s", term, sorted(kept))
         for process in leaving:
             if not process.is_dismissed:
                 pool.kill(process)
+        self._report_join(hosts, kept, leaving)
+        for process in kept.values():
+            assert process.worker_record
+            for report in process.worker_record.lasting.values():
+                self.report(m.Relayed(process.name, report))
+            if process.worker_record.exit:
+                self.report(process.worker_record.exit)
+        self.health.on_new_coordinator()
+        pool.on_new_coordinator()
+        if self.signal:
+            self.report(m.Signalled(self.signal))
+
+    def _outlasts_coordinator(self, process: Process) -> bool:
+        if self._settings.is_transparent and not process.is_running:
+            return False  # a new coordinator can neither finish nor cancel a CRIU migration
+        return process.is_holder and not process.is_killed
+
+    def _report_join(self, hosts: tuple[str, ...], kept: dict[int, Process], leaving: list[Process]) -> None:
+        settings = self._settings
         is_placed = bool(self.layout and self.layout.is_placed)
         self.report(
             m.Join(
@@ -141,23 +182,11 @@ class Agent:
                 is_fresh=self.layout is None,
                 group=self._group if is_placed else None,
                 rank_slots=tuple(
-                    self._describe_rank_slot(rank, worker_infos.get(rank), leaving) for rank in self._ranks(self._group)
+                    self._describe_rank_slot(rank, kept.get(rank), leaving) for rank in self._ranks(self._group)
                 ),
                 released=self._is_released,
             )
         )
-        for process in worker_infos.values():
-            assert process.worker_record
-            for report in process.worker_record.lasting.values():
-                self.report(m.Relayed(process.name, report))
-            if process.worker_record.exit:
-                self.report(process.worker_record.exit)
-        self._health.greet()
-        pool.announce_spares()
-        for imports in pool.imports if pool.shares_imports else []:
-            self.report(imports)
-        if self.signal:
-            self.report(m.Signalled(self.signal))
 
     def _ranks(self, group: int | None) -> range:
         workers = self._settings.workers
@@ -175,6 +204,7 @@ class Agent:
     def obey(self, order: m.ToAgent) -> None:
         if self.is_stopping:
             return
+        _log.debug("order: %s", type(order).__name__)  # not its fields, which may hold the script's environment
         match order:
             case m.Layout():
                 self._take_layout(order)
@@ -184,82 +214,93 @@ class Agent:
                 self._server.holding.fence(order.generation)
                 self._server.holding.forget()
             case m.Imports():
-                self._pool.learn_imports(order)
+                self.pool.learn_imports(order)
             case m.Launch():
                 self._launch(order)
-            case m.Kill() if process := self._pool.processes.get(order.worker):
-                self._pool.kill(process)
+            case m.Kill() if order.worker in self.pool.processes:
+                self.pool.kill(self.pool.processes[order.worker])
             case m.AvoidGpu():
-                self._devices.shun(order.worker)
+                self._devices.avoid_gpu_of(order.worker)
             case m.Tell():
                 self._tell(order)
             case m.Save() | m.Load():
-                folders = str(self._run.checkpoints), str(self._run.staging(self._term))
-                self._checkpointer.start(m.CheckpointTask(order, self._settings.workers, self._secret, *folders))
+                folder = str(self._run.checkpoints)
+                staging = str(self._run.staging(self._term))
+                self._checkpointer.start(m.CheckpointTask(order, self._settings.workers, self._secret, folder, staging))
             case m.NewAttempt():
                 self._in_background(self._begin_attempt(order.attempt))
             case m.Shutdown():
-                self.is_stopping = self._pool.is_closing = True
+                self.is_stopping = True
+                self.pool.begin_closing()
                 self._in_background(self._shut_down(order))
 
     def _in_background(self, work: Coroutine[None, None, None]) -> None:
         def on_done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
-            if not task.cancelled() and (error := task.exception()) and not self.status.done():
+            error = None if task.cancelled() else task.exception()
+            if error and not self.status.done():
                 self.status.set_exception(error)
 
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(on_done)
 
     def _on_signal(self, number: int) -> None:
+        _log.debug("got signal %d", number)
         self.signal = number
         self.report(m.Signalled(number))
         if self.is_stopping:
-            self._hurry.set()
-            self._an_exit.set()
+            self._is_told_to_hurry = True
+            self._exit_or_signal.set()
 
     def _on_exit(self, process: Process) -> None:
         self._devices.release(process.name)
-        self._an_exit.set()
+        self._exit_or_signal.set()
 
     def _take_layout(self, layout: m.Layout) -> None:
-        before, self.layout, pool = self.layout, layout, self._pool
+        _log.debug("layout: group %s of %d, attempt %d", layout.group, layout.nodes, layout.attempt)
+        before = self.layout
+        self.layout = layout
+        pool = self.pool
         if before and before.group is not None and before.group != layout.group:
             self._vacate()
         if layout.group is not None:
             for rank in self._ranks(layout.group):
                 if rank not in self._server.snapshot_stores:
                     self._server.snapshot_stores[rank] = SnapshotStore.create(rank)
-            if before is None:  # a first placement: its snapshot stores are rightly empty
+            if before is None:  # in a first placement, there is nothing to fill the stores with
                 self._group = layout.group
-            self._logs.first_rank = layout.group * self._settings.workers
-        # A spare's store is warm, in case it gets the first group.
+            self.logs.number_ranks_from(layout.group * self._settings.workers)
+        # A spare node runs a TCPStore too, so that it is ready if the node gets group 0.
         if layout.group in (None, 0):
             self._store.start()
         else:
             self._store.stop()
         if layout.attempt > self._attempt and not pool.assigned():
             self._attempt = layout.attempt
-            self._logs.begin_attempt(layout.attempt)
-        pool.shares_imports = layout.group in (0, 1) and not self._settings.is_alone
-        pool.stand_ready(layout.nodes, is_spare_node=layout.group is None)
-        for process in pool.assigned() if layout.routes else []:
-            assert layout.routes
-            process.send(m.Reroute(layout.routes))
+            self.logs.begin_attempt(layout.attempt)
+        pool.on_layout(layout)
+        if layout.routes:
+            for process in pool.assigned():
+                process.send(m.Reroute(layout.routes))
 
     def _vacate(self) -> None:
-        for process in self._pool.assigned():
+        """Drops all that belongs to the group that this node had."""
+        for process in self.pool.assigned():
             if not process.is_dismissed:
-                self._pool.kill(process)
-        self._group, self._server.snapshot_stores, self._pool.holders = None, {}, {}
+                self.pool.kill(process)
+        self._group = None
+        self._server.snapshot_stores = {}
+        self.pool.forget_holders()
         self._adoptions.clear()
-        self._launched.clear()
+        self._launched_ranks.clear()
         self._devices.reset()
         self._server.holding.forget()
         self._store.stop()
 
     def _adopt(self, order: m.Adopt) -> None:
-        # A move's new workers have its snapshot stores open. Else new ones, which an earlier try can't be writing to.
+        # In a planned move the new workers already have the stores open, so those are kept. Otherwise the stores are
+        # new, because an earlier try may still be writing to the old ones.
         known = self._server.snapshot_stores if order.group in order.sites else {}
         snapshot_stores = {rank: known.get(rank) or SnapshotStore.create(rank) for rank in self._ranks(order.group)}
         self._adoptions[order.group] = order
@@ -275,14 +316,18 @@ class Agent:
         adoption.adopt(order, snapshot_stores, self._secret, on_done)
 
     def _launch(self, order: m.Launch) -> None:
-        settings, layout, rank = self._settings, self.layout, order.rank
+        settings = self._settings
+        layout = self.layout
+        rank = order.rank
         assert layout and layout.routes
-        local_rank, self._group = rank % settings.workers, layout.group
-        variables = environment.of_rank(settings, layout, rank, self._logs.error_file(local_rank))
-        is_first = order.start == m.Start.FIRST or rank not in self._launched
-        self._health.make_way()
+        _log.debug("launching %s as rank %d (%s, generation %d)", order.worker, rank, order.start, order.generation)
+        local_rank = rank % settings.workers
+        self._group = layout.group
+        variables = environment.of_rank(settings, layout, rank, self.logs.error_file(local_rank))
+        is_first = order.start == m.Start.FIRST or rank not in self._launched_ranks
+        self.health.cancel_gpu_test()
         view = self._devices.assign(order.worker, local_rank, is_first)
-        self._launched.add(rank)
+        self._launched_ranks.add(rank)
         if view:
             variables |= view.variables
         elif settings.virtual_local_rank:
@@ -300,63 +345,63 @@ class Agent:
             is_module=settings.is_module,
             uses_samestep=self._uses_samestep,
             environment=variables,
-            stdout=self._logs.destination(local_rank, STDOUT),
-            stderr=self._logs.destination(local_rank, STDERR),
+            stdout=self.logs.destination(local_rank, STDOUT),
+            stderr=self.logs.destination(local_rank, STDERR),
             muted_log=str(self._run.muted_logs.absolute() / f"rank{rank}-{order.worker}.log"),
             entropy=layout.entropy + rank,
             routes=layout.routes,
             snapshot_store=self._server.snapshot_stores[rank].paths(),
             numa_binding=settings.numa_binding,
-            line_pipe=self._logs.line_pipe,
+            line_pipe=self.logs.line_pipe,
         )
         try:
-            self._pool.rank_slot(order.worker, assignment, self._server.snapshot_stores[rank], view)
+            self.pool.launch(order.worker, assignment, self._server.snapshot_stores[rank], view)
         except OSError as error:
             raise SamestepError(f"can't start {error.filename or script}: {error.strerror}") from None
 
     def _tell(self, tell: m.Tell) -> None:
         self._is_released |= isinstance(tell.order, m.Release)
-        holders = [
-            process for process in self._pool.assigned() if process.worker_record and process.worker_record.is_holder
-        ]
-        for process in holders if tell.workers is None else filter(None, map(self._pool.processes.get, tell.workers)):
-            process.send(tell.order)
-            if process.worker_record:
-                process.worker_record.on_order(tell.order)
+        processes = self.pool.processes
+        if tell.workers is None:
+            recipients = [process for process in self.pool.assigned() if process.is_holder]
+        else:
+            recipients = [processes[name] for name in tell.workers if name in processes]
+        _log.debug("passing %s to %s", type(tell.order).__name__, [process.name for process in recipients])
+        for process in recipients:
+            process.pass_order(tell.order)
             if isinstance(tell.order, m.Terminate):
-                process.is_dismissed = True
-                asyncio.get_running_loop().call_later(DISMISSAL_S, self._kill_if_alive, process)
+                asyncio.get_running_loop().call_later(_TERMINATE_GRACE_S, self._kill_if_alive, process)
 
     def _kill_if_alive(self, process: Process) -> None:
-        if self._pool.processes.get(process.name) is process:
-            self._pool.kill(process)
+        if self.pool.processes.get(process.name) is process:
+            self.pool.kill(process)
 
     async def _shut_down(self, order: m.Shutdown) -> None:
         await self._stop_workers(order.signal)
         self.status.set_result(order.status)
 
     async def _stop_workers(self, number: int) -> None:
-        """With a signal, as torchrun does, or with none if the job has its own reason to end."""
-        for process in self._pool.assigned():
-            is_member = process.stream and (self._uses_samestep or process.activity != m.Activity())
+        """`number` is the signal to pass on, as torchrun does, or 0 if the job has its own reason to end."""
+        for process in self.pool.assigned():
+            takes_orders = process.stream and (self._uses_samestep or process.activity != m.Activity())
             if process.pid is None or is_stopped(process.pid):
-                self._pool.kill(process)
-            elif is_member:
+                self.pool.kill(process)
+            elif takes_orders:
                 process.send(m.Terminate(number))
             else:
                 signal_group(process.pid, number or signal.SIGTERM)
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.shutdown_timeout_s if number else DISMISSAL_S):
-                while self._pool.assigned() and not self._hurry.is_set():
-                    self._an_exit.clear()
-                    await self._an_exit.wait()
-        for process in self._pool.assigned():
-            self._pool.kill(process)
+            async with asyncio.timeout(self._settings.shutdown_timeout_s if number else _TERMINATE_GRACE_S):
+                while self.pool.assigned() and not self._is_told_to_hurry:
+                    self._exit_or_signal.clear()
+                    await self._exit_or_signal.wait()
+        for process in self.pool.assigned():
+            self.pool.kill(process)
 
     async def _begin_attempt(self, number: int) -> None:
-        self._pool.holders = {}
+        self.pool.forget_holders()
         await self._stop_workers(signal.SIGTERM)
-        while self._pool.assigned():
+        while self.pool.assigned():
             await asyncio.sleep(0.01)
         await self._store.wipe()  # it holds the addresses of the workers that are gone
         for snapshot_store in self._server.snapshot_stores.values():

@@ -2,16 +2,21 @@
 
 import asyncio
 import ctypes
+import logging
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
+
+import psutil
+
+_log = logging.getLogger(__name__)
 
 _PR_SET_CHILD_SUBREAPER = 36
 _EARLY_EXITS_KEPT = 256
+_POLL_S = 0.01
 
 # Ends every listed process group once its standard input closes, which it does even if the agent gets SIGKILL.
 _REAPER = """
@@ -20,7 +25,10 @@ for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
     signal.signal(number, signal.SIG_IGN)
 groups = set()
 for line in sys.stdin:
-    (groups.add if int(line) > 0 else groups.discard)(abs(int(line)))
+    if int(line) > 0:
+        groups.add(int(line))
+    else:
+        groups.discard(-int(line))
 for group in groups:
     try:
         os.killpg(group, signal.SIGKILL)
@@ -35,24 +43,30 @@ def signal_group(pid: int, number: int) -> None:
 
 
 def is_stopped(pid: int) -> bool:
-    return _stat(pid)[:1] in (["T"], ["t"])
-
-
-def cpu_ticks(pid: int) -> int:
-    return sum(map(int, _stat(pid)[11:13]))
-
-
-def _stat(pid: int) -> list[str]:
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return []
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
+def cpu_time_s(pid: int) -> float:
+    """0 for a process that is gone."""
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.Error:
+        return 0.0
+    return times.user + times.system
+
+
+def _own_children() -> list[int]:
+    # `Process.children` fails where /proc denies access to other users' processes.
+    return [process.pid for process in psutil.process_iter(["ppid"]) if process.info["ppid"] == os.getpid()]
 
 
 def _spawn(
     command: Sequence[str], environment: Mapping[str, str], outputs: Mapping[int, str | None], stdin_fd: int | None
 ) -> int:
-    """Not os.posix_spawn, which in conda's Python can't start a session."""
+    """Uses subprocess, because os.posix_spawn in conda's Python can't start a session."""
     with ExitStack() as stack:
         files = {fd: stack.enter_context(open(path, "ab")) for fd, path in outputs.items() if path}
         child = subprocess.Popen(
@@ -69,11 +83,16 @@ def _spawn(
 
 
 class Children:
+    """Reaps every child of this process, so no other code here can wait for an exit status.
+
+    When a child that it watches exits, the rest of that child's process group is killed.
+    """
+
     def __init__(self) -> None:
-        # Spares are forked by another process and handed up to us. So are the orphans of a dead worker.
+        # As a subreaper we become the parent of spares, which another process forks, and of a dead worker's orphans.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._watchers: dict[int, Callable[[int], None]] = {}
-        self._early_exits: dict[int, int] = {}
+        self._early_exits: dict[int, int] = {}  # statuses by pid, of children that exited before `adopt`
         reader, self._reaper_pipe = os.pipe()
         command = [sys.executable, "-I", "-S", "-c", _REAPER]
         _spawn(command, os.environ, {}, reader)
@@ -89,11 +108,13 @@ class Children:
         stdin_fd: int | None = None,
     ) -> int:
         pid = _spawn(command, environment, outputs or {}, stdin_fd)
+        _log.debug("started pid %d: %s", pid, command[0])  # not the arguments, which may hold a secret
         self._early_exits.pop(pid, None)
         self.adopt(pid, on_exit)
         return pid
 
     def adopt(self, pid: int, on_exit: Callable[[int], None]) -> None:
+        """Calls `on_exit` with the child's status, even if it has already exited."""
         if pid in self._early_exits:
             asyncio.get_running_loop().call_soon(on_exit, self._early_exits.pop(pid))
         else:
@@ -106,24 +127,34 @@ class Children:
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, status = found[0], os.waitstatus_to_exitcode(found[1])
-                if on_exit := self._watchers.pop(pid, None):
-                    signal_group(pid, signal.SIGKILL)  # loader workers would keep a dead rank's sockets open
-                    self._tell_reaper(-pid)
-                    on_exit(status)
-                else:
-                    self._early_exits = dict([*self._early_exits.items(), (pid, status)][-_EARLY_EXITS_KEPT:])
+            while True:
+                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                self._on_exit(pid, os.waitstatus_to_exitcode(wait_status))
 
-    async def end_all(self, patience_s: float = 10.0) -> None:
-        """Also those that left their worker's process group: as orphans they have become our children."""
+    def _on_exit(self, pid: int, status: int) -> None:
+        _log.debug("pid %d exited with status %d", pid, status)
+        watcher = self._watchers.pop(pid, None)
+        if watcher:
+            signal_group(pid, signal.SIGKILL)  # loader workers would keep a dead rank's sockets open
+            self._tell_reaper(-pid)
+            watcher(status)
+            return
+        self._early_exits[pid] = status
+        if len(self._early_exits) > _EARLY_EXITS_KEPT:
+            oldest = next(iter(self._early_exits))
+            del self._early_exits[oldest]
+
+    async def end_all(self, timeout_s: float = 10.0) -> None:
+        """Also kills processes that left their worker's process group: as orphans they have become our children."""
         os.close(self._reaper_pipe)
         self._reaper_pipe = os.open(os.devnull, os.O_WRONLY)
-        for _ in range(int(patience_s / 0.01)):
-            pids = [int(entry) for entry in os.listdir("/proc") if entry.isdigit()]
-            if not (ours := [pid for pid in pids if _stat(pid)[1:2] == [str(os.getpid())]]):
+        for _ in range(int(timeout_s / _POLL_S)):
+            pids = _own_children()
+            if not pids:
                 return
-            for pid in ours:
+            for pid in pids:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(_POLL_S)

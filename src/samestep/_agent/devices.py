@@ -3,12 +3,13 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
 def find_gpus() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         return [name.strip() for name in visible.split(",") if name.strip()]
     if not shutil.which("nvidia-smi"):
         return []
@@ -23,7 +24,7 @@ def find_gpus() -> list[str]:
 class GpuView:
     """How a process sees the GPUs. It is fixed once the process has started CUDA."""
 
-    gpu: str  # its own
+    gpu: str  # the one that it trains on
     index: int  # of that GPU, in the process
     visible: str | None  # CUDA_VISIBLE_DEVICES, or None if the node's own setting serves
 
@@ -33,10 +34,12 @@ class GpuView:
 
 
 class Devices:
+    """Assigns the node's GPUs to workers. A replacement gets a free GPU if there is one, at its usual index."""
+
     def __init__(self, gpus: Sequence[str], workers: int, shows_one_gpu: bool = False) -> None:
         self.gpus = list(gpus)
         self._shows_one_gpu = shows_one_gpu
-        self.shunned: set[str] = set()  # a last resort
+        self.shunned: set[str] = set()  # suspect GPUs, which are assigned only as a last resort
         self._free = self.gpus[workers:]
         self._held: dict[str, str] = {}  # by worker
         self._last = dict(enumerate(self.gpus[:workers]))  # by local rank
@@ -46,12 +49,14 @@ class Devices:
         """Returns None if there are too few GPUs to tell workers apart."""
         if local_rank not in self._last:
             return None
-        # The GPU that has been free for longest, which keeps the one just vacated for last.
-        choices = [self.gpus[local_rank], *self._free] if is_first else self._free or [self._last[local_rank]]
-        own = min(choices, key=self.shunned.__contains__)
+        # A replacement takes the GPU that has been free for longest, so the one just vacated comes last.
+        for_replacement = self._free or [self._last[local_rank]]
+        choices = [self.gpus[local_rank], *self._free] if is_first else for_replacement
+        own = min(choices, key=lambda gpu: gpu in self.shunned)
         if own in self._free:
             self._free.remove(own)
-        self._held[worker] = self._last[local_rank] = own
+        self._held[worker] = own
+        self._last[local_rank] = own
         self._unassigned.discard(local_rank)
         return self._view(own, local_rank)
 
@@ -78,8 +83,9 @@ class Devices:
         return [self._held[worker]] if worker in self._held else self.gpus
 
     def reset(self) -> None:
-        """For a node that has become a spare."""
-        self._free, self._held = self.gpus[len(self._last) :], {}
+        """Forgets all assignments, when the node becomes a spare."""
+        self._free = self.gpus[len(self._last) :]
+        self._held = {}
         self._last = dict(enumerate(self.gpus[: len(self._last)]))
         self._unassigned = set(self._last)
 
@@ -88,8 +94,12 @@ class Devices:
         if gpu is not None and gpu not in self._held.values():
             self._free.append(gpu)
 
-    def shun(self, worker: str) -> None:
-        self.shunned.update(filter(None, [self._held.get(worker)]))
+    def avoid(self, gpus: Iterable[str]) -> None:
+        self.shunned.update(gpus)
+
+    def avoid_gpu_of(self, worker: str) -> None:
+        if worker in self._held:
+            self.shunned.add(self._held[worker])
 
     def holders(self, gpu: str) -> tuple[str, ...]:
         return tuple(worker for worker, held in self._held.items() if held == gpu)
@@ -98,5 +108,5 @@ class Devices:
         return [gpu for gpu in self.gpus if gpu not in self._held.values()]
 
     def count_free(self) -> int | None:
-        """Of the sound ones."""
+        """Counts only healthy GPUs. None if the node has no GPU."""
         return len(set(self._free) - self.shunned) if self.gpus else None

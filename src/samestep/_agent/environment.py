@@ -7,7 +7,7 @@ from samestep._protocol.messages import Layout
 
 
 def shared(settings: AgentSettings, nodes: int) -> dict[str, str]:
-    """Those that don't depend on the rank. Spares get them too: sums differ with the number of threads."""
+    """The variables that don't depend on the rank. Spares get them too: sums differ with the number of threads."""
     size = str(settings.workers * nodes)
     variables = {
         "ROLE_NAME": settings.role,

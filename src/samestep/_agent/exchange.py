@@ -7,6 +7,8 @@ from samestep._transport.streams import Stream
 
 
 class AddressExchange:
+    """A key-value store for the newest generation only. A fetch is answered once all of its keys are posted."""
+
     def __init__(self) -> None:
         self._generation = 0
         self._values: dict[str, asyncio.Future[bytes]] = {}
@@ -16,13 +18,14 @@ class AddressExchange:
         message: PostAddress | FetchAddresses
         async for message in stream.messages():
             if message.generation > self._generation:
-                self._generation, self._values = message.generation, {}
+                self._generation = message.generation
+                self._values = {}
             if message.generation < self._generation:
                 continue  # its sender is about to hear of the new one, and will give up
             if isinstance(message, FetchAddresses):
                 fetching = asyncio.create_task(_answer(stream, [self._value(key) for key in message.keys]))
-            elif not (value := self._value(message.key)).done():
-                value.set_result(message.value)
+            elif not self._value(message.key).done():
+                self._value(message.key).set_result(message.value)
         if fetching:
             fetching.cancel()
 

@@ -16,6 +16,8 @@ _LONGEST_START_S = 120.0
 
 
 class GpuSpares:
+    """Keeps one spare for each wanted view of the GPUs."""
+
     def __init__(self, start: Callable[[GpuView], Process], kill: Callable[[Process], None]) -> None:
         self._start = start
         self._kill = kill
@@ -24,8 +26,8 @@ class GpuSpares:
         self._failed: set[GpuView] = set()  # not tried again while it is wanted; a plain spare serves there
         self.are_ready = True
 
-    def tend(self, wanted: set[GpuView], may_start: bool) -> bool:
-        """Returns whether `are_ready` has changed."""
+    def update(self, wanted: set[GpuView], may_start: bool) -> bool:
+        """Starts and kills spares to match `wanted`. Returns whether `are_ready` has changed."""
         self._failed &= wanted
         for view, process in list(self._processes.items()):
             if process.is_warm:
@@ -35,9 +37,10 @@ class GpuSpares:
             if view not in wanted - self._failed:
                 self._kill(self._processes.pop(view))
         missing = wanted - self._failed - self._processes.keys()
-        for view in missing if may_start else ():
-            self._processes[view] = self._start(view)
-            self._deadlines[view] = time.monotonic() + _LONGEST_START_S
+        if may_start:
+            for view in missing:
+                self._processes[view] = self._start(view)
+                self._deadlines[view] = time.monotonic() + _LONGEST_START_S
         were_ready = self.are_ready
         self.are_ready = not missing and all(process.is_warm for process in self._processes.values())
         return self.are_ready != were_ready

@@ -1,7 +1,7 @@
 """An agent's health checks: whom each verdict concerns, and whether the node's spares may count as ready."""
 
 import asyncio
-import re
+import logging
 import time
 from collections.abc import Callable
 
@@ -18,11 +18,18 @@ from samestep._protocol import messages as m
 from samestep._protocol.clock import Jam
 from samestep._protocol.health import Action, HealthIssue, HealthVerdict
 
-_LOOK_EVERY_S = 0.2
+_log = logging.getLogger(__name__)
+
+_POLL_S = 0.2
 _MEMORY_MARGIN = 1.1
 
 
 class NodeHealth:
+    """Runs the health monitor in an agent, and works out which workers and GPUs each verdict concerns.
+
+    Spares count as ready only after the idle devices have been tested, and while no verdict concerns the whole node.
+    """
+
     def __init__(
         self,
         settings: AgentSettings,
@@ -31,50 +38,60 @@ class NodeHealth:
         pool: Pool,
         on_verdict: Callable[[HealthVerdict], None],
     ) -> None:
-        self._settings, self._devices, self._pool, self._on_verdict = settings, devices, pool, on_verdict
-        self._monitor = Monitor(settings.node, settings.health, children.start, self._hear)
-        self._fresh: list[HealthVerdict] = []
-        self._found: dict[tuple[str, str], tuple[str, ...] | None] = {}  # whom each verdict concerned at first
-        self._told: m.Health | None = None  # None until there is a coordinator
-        self._tried: tuple[float, list[Gpu]] | None = None
-        self._trying: asyncio.Task[object] | None = None
+        self._settings = settings
+        self._devices = devices
+        self._pool = pool
+        self._on_verdict = on_verdict
+        self._monitor = Monitor(settings.node, settings.health, children.start, self._on_new_verdict)
+        self._unreported: list[HealthVerdict] = []
+        # By verdict: the workers that it concerned when it was new, or None for the whole node.
+        self._concerned: dict[tuple[str, str], tuple[str, ...] | None] = {}
+        self._reported: m.Health | None = None  # None until there is a coordinator
+        self._tested_at: float | None = None
+        self._tested_gpus: set[int] = set()  # indices of those that have stayed idle since
+        self._testing: asyncio.Task[object] | None = None
 
     async def run(self) -> None:
-        await asyncio.gather(self._monitor.run(), self._keep_trying_spares())
+        await asyncio.gather(self._monitor.run(), self._keep_testing_spares())
 
-    def _hear(self, verdict: HealthVerdict) -> None:
-        self._fresh.append(verdict)
+    def _on_new_verdict(self, verdict: HealthVerdict) -> None:
+        _log.debug("verdict %s: %s", verdict.action, verdict.reason)
+        self._unreported.append(verdict)
         device = self._device(verdict)
-        is_by_device = device is not None and verdict.action == Action.RESTART
-        self._found[verdict.key] = self._devices.holders(device or "") if is_by_device else self._suspects(verdict)
+        if device is not None and verdict.action == Action.RESTART:
+            self._concerned[verdict.key] = self._devices.holders(device)
+        else:
+            self._concerned[verdict.key] = self._suspects(verdict)
         self._on_verdict(verdict)
 
     def on_jams(self, jams: tuple[Jam, ...]) -> None:
         self._monitor.on_jams(jams)
 
-    def greet(self) -> None:
-        self._told = m.Health()
-        self._fresh = list(dict.fromkeys([*self._monitor.position(), *self._fresh]))
+    def on_new_coordinator(self) -> None:
+        self._reported = m.Health()
+        self._unreported = list(dict.fromkeys([*self._monitor.position(), *self._unreported]))
 
-    def news(self) -> m.Health | None:
+    def take_update(self) -> m.Health | None:
+        """Updates whether spares may be used, and returns the message for the coordinator if anything has changed."""
         issues = self._issues()
         is_unfit = any(issue.verdict.action == Action.LEAVE for issue in issues) and not self._pool.assigned()
-        is_sound = not (is_unfit or any(issue.workers is None for issue in issues))
-        self._pool.vouch_for_spares(is_sound and self._tried is not None)
+        is_healthy = not (is_unfit or any(issue.workers is None for issue in issues))
+        self._pool.on_health(is_healthy and self._tested_at is not None)
         blind_spots = tuple(sorted(self._monitor.blind_spots.values())) if self._monitor.has_looked.is_set() else ()
-        health = m.Health(issues, self._devices.count_free(), (), blind_spots, self._crowded())
-        if self._told is None or (health == self._told and not self._fresh):
+        health = m.Health(issues, self._devices.count_free(), (), blind_spots, self._workers_without_room())
+        if self._reported is None or (health == self._reported and not self._unreported):
             return None
-        news = structs.replace(
+        update = structs.replace(
             health,
-            fresh=tuple(self._fresh),
-            blind_spots=tuple(s for s in blind_spots if s not in self._told.blind_spots),
+            fresh=tuple(self._unreported),
+            blind_spots=tuple(text for text in blind_spots if text not in self._reported.blind_spots),
         )
-        self._told, self._fresh = health, []
-        return news
+        self._reported = health
+        self._unreported = []
+        return update
 
-    def _crowded(self) -> tuple[str, ...]:
-        """With no GPU free, a move's new worker would start beside the old one."""
+    def _workers_without_room(self) -> tuple[str, ...]:
+        """With no GPU free, a move's new worker starts beside the old one. These workers leave too little memory."""
         if not self._devices.gpus or self._devices.has_free() or not self._pool.uses_gpu:
             return ()
         roomy = {name for gpu in self._monitor.gpus if self._has_room(gpu) for name in self._names(gpu)}
@@ -88,7 +105,7 @@ class NodeHealth:
         return gpu.free_bytes >= _MEMORY_MARGIN * gpu.used_bytes / sharers
 
     def _names(self, gpu: Gpu) -> list[str]:
-        """As CUDA_VISIBLE_DEVICES has it."""
+        """The GPU's names in CUDA_VISIBLE_DEVICES."""
         return [name for name in self._devices.gpus if name == str(gpu.index) or gpu.uuid.startswith(name)]
 
     def _device(self, verdict: HealthVerdict) -> str | None:
@@ -101,44 +118,46 @@ class NodeHealth:
     def _suspects(self, verdict: HealthVerdict) -> tuple[str, ...] | None:
         """The workers that a new verdict points at, if it names no GPU of the job's."""
         assigned = self._pool.assigned()
-        if verdict.sign.startswith("Xid"):
-            pids = {int(pid) for line in verdict.evidence for pid in re.findall(r"\bpid=(\d{1,9})\b", line)}
+        pids = self._monitor.xid_pids(verdict)
+        if pids is not None:
             return tuple(process.name for process in assigned if process.pid in pids) or None
         return tuple(process.name for process in assigned) if verdict.action == Action.RESTART else None
 
     def _issues(self) -> tuple[HealthIssue, ...]:
         position = [(verdict, self._device(verdict)) for verdict in self._monitor.position()]
         bad = {device for verdict, device in position if device and verdict.action != Action.RESTART}
-        self._devices.shunned |= bad  # for good: idle, a GPU soon looks well
+        self._devices.avoid(bad)  # permanently, because a bad GPU soon looks healthy once it is idle
         has_too_few = len(self._devices.gpus) - len(bad) < self._settings.workers
         issues = []
         for verdict, device in position:
-            if verdict.action == Action.RESTART:  # only those that were there then
-                issues.append(HealthIssue(verdict, self._found[verdict.key] or ()))
+            if verdict.action == Action.RESTART:  # concerns only the workers that ran when it was new
+                issues.append(HealthIssue(verdict, self._concerned[verdict.key] or ()))
             elif device is None:
-                issues.append(HealthIssue(verdict, self._found[verdict.key]))
+                issues.append(HealthIssue(verdict, self._concerned[verdict.key]))
             elif device:
                 issues.append(HealthIssue(verdict, None if has_too_few else self._devices.holders(device)))
         return tuple(issues)
 
-    def make_way(self) -> None:
-        """A worker is about to start, perhaps on a GPU that is being tried."""
-        if self._trying and self._devices.gpus:
-            self._trying.cancel()
+    def cancel_gpu_test(self) -> None:
+        """A worker is about to start, perhaps on a GPU that is being tested."""
+        if self._testing and self._devices.gpus:
+            self._testing.cancel()
 
-    async def _keep_trying_spares(self) -> None:
+    async def _keep_testing_spares(self) -> None:
         await self._monitor.has_looked.wait()
+        every_s = self._settings.health.spare_every_s
         while True:
-            names = self._devices.idle() if "active" not in self._monitor.blind_spots else []
+            names = self._devices.idle() if active.SOURCE not in self._monitor.blind_spots else []
             idle = [gpu for gpu in self._monitor.gpus if not gpu.lost and set(self._names(gpu)) & set(names)]
-            tried_at, tried = self._tried or (float("-inf"), [])
-            is_due = time.monotonic() - tried_at > self._settings.health.spare_every_s
-            if self._pool.has_spares and (is_due or {gpu.index for gpu in idle} - {gpu.index for gpu in tried}):
-                self._trying = asyncio.create_task(active.try_devices(self._monitor, idle, is_quick=True))
-                await asyncio.wait([self._trying])
-                if not self._trying.cancelled():
-                    self._trying.result()
-                    self._tried = time.monotonic(), idle
-            elif self._tried:
-                self._tried = tried_at, idle  # a GPU that is used and comes free again is tried again
-            await asyncio.sleep(_LOOK_EVERY_S)
+            indices = {gpu.index for gpu in idle}
+            is_due = self._tested_at is None or time.monotonic() - self._tested_at > every_s
+            if self._pool.has_spares and (is_due or indices - self._tested_gpus):
+                self._testing = asyncio.create_task(active.try_devices(self._monitor, idle, is_quick=True))
+                await asyncio.wait([self._testing])
+                if not self._testing.cancelled():
+                    self._testing.result()
+                    self._tested_at = time.monotonic()
+                    self._tested_gpus = indices
+            elif self._tested_at is not None:
+                self._tested_gpus = indices  # so a GPU that is used and comes free again is tested again
+            await asyncio.sleep(_POLL_S)

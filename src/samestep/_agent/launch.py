@@ -8,7 +8,8 @@ from pathlib import Path
 from samestep._agent.health.config import Config
 from samestep._import_hooks import is_known_trainer, mentions_samestep
 
-STDOUT, STDERR = 1, 2
+STDOUT = 1
+STDERR = 2
 
 
 @dataclass(frozen=True)
@@ -51,21 +52,19 @@ class AgentSettings:
         return self.nodes[1] == 1
 
     def uses_samestep(self) -> bool:
-        """As far as the main file shows. Workers tell the coordinator if they find more."""
-        if self.is_transparent:
+        """Judges by the main file alone. Workers tell the coordinator if they find more."""
+        if self.is_transparent or self.no_python:
             return False
-        source = (
-            None if self.no_python else _module_source(self.command[0]) if self.is_module else Path(self.command[0])
-        )
+        source = _module_source(self.command[0]) if self.is_module else Path(self.command[0])
         return source is not None and source.is_file() and (mentions_samestep(source) or is_known_trainer(source))
 
 
 def _module_source(name: str) -> Path | None:
-    """Without importing any package on the way, since that might import torch."""
-    places: list[str] = [str(Path.cwd()), *sys.path]
+    """Finds the file without importing any package on the way, since that might import torch."""
+    search_path: list[str] = [str(Path.cwd()), *sys.path]
     for part in [*name.split("."), "__main__"]:
-        spec = PathFinder.find_spec(part, places)
+        spec = PathFinder.find_spec(part, search_path)
         if spec is None or spec.submodule_search_locations is None:
             return Path(spec.origin) if spec and spec.origin else None
-        places = list(spec.submodule_search_locations)
+        search_path = list(spec.submodule_search_locations)
     return None

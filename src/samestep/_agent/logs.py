@@ -24,10 +24,13 @@ class _Echo:
 
 
 class Logs:
+    """Says where each worker's output goes, and copies the files of `--tee` to the console."""
+
     def __init__(self, settings: LogSettings, role: str, run_id: str, fallback: Path) -> None:
-        self.first_rank = 0  # of this node
+        self._first_rank = 0  # of this node
         self.line_pipe = ""  # set if workers are to send stamped copies of their lines
-        self._settings, self._role = settings, role
+        self._settings = settings
+        self._role = role
         self._root: Path | None = None
         self._attempt = Path()
         self._echoes: list[_Echo] = []
@@ -41,6 +44,13 @@ class Logs:
                     f"can't write logs to {parent} ({error.strerror}); choose another --log-dir"
                 ) from None
         self.begin_attempt(0)
+
+    def number_ranks_from(self, first_rank: int) -> None:
+        self._first_rank = first_rank
+
+    def copy_lines_to(self, pipe: str) -> None:
+        """Workers that start from here on send a stamped copy of each line that they print to this pipe."""
+        self.line_pipe = pipe
 
     def begin_attempt(self, number: int) -> None:
         self.echo(to_the_end=True)
@@ -73,18 +83,20 @@ class Logs:
             with suppress(OSError), echo.path.open("rb") as file:
                 file.seek(echo.offset)
                 data = file.read()
-                data = data if to_the_end else data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+                if not to_the_end:  # an unfinished line waits for its end
+                    data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
                 echo.offset += len(data)
-                if lines := data.splitlines():
-                    self._write(echo, lines)
+                if data:
+                    self._write(echo, data.splitlines())
 
     def _write(self, echo: _Echo, lines: list[bytes]) -> None:
         template = Template(self._settings.prefix_template or "[${role_name}${local_rank}]:")
-        ranks = {"rank": self.first_rank + echo.local_rank, "local_rank": echo.local_rank}
+        ranks = {"rank": self._first_rank + echo.local_rank, "local_rank": echo.local_rank}
         prefix = template.safe_substitute(ranks, role_name=self._role, hostname=socket.gethostname()).encode()
         console = (sys.stdout if echo.stream == STDOUT else sys.stderr).buffer
         console.write(b"".join(prefix + line + b"\n" for line in lines))
         console.flush()
-        if filters := self._settings.filters[echo.stream]:
+        filters = self._settings.filters[echo.stream]
+        if filters:
             with (self._attempt / f"filtered_{_NAMES[echo.stream]}").open("ab") as file:
                 file.writelines(prefix + line + b"\n" for line in lines if any(f.encode() in line for f in filters))

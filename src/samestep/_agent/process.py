@@ -1,9 +1,10 @@
 """One Python process of the node, as its agent knows it."""
 
+import signal
 import time
 from dataclasses import dataclass, field
 
-from samestep._agent.children import cpu_ticks, is_stopped
+from samestep._agent.children import cpu_time_s, is_stopped, signal_group
 from samestep._agent.devices import GpuView
 from samestep._agent.worker_record import WorkerRecord
 from samestep._protocol import messages as m
@@ -16,37 +17,113 @@ _QUIET_S = 0.5  # two heartbeats missed
 
 @dataclass(eq=False)
 class Process:
+    """A worker, a spare or the fork server. It can be sent messages before it exists: they wait for its connection."""
+
     name: str
-    pid: int | None = None
-    stream: Stream | None = None
-    backlog: list[m.ToWorker] = field(default_factory=list)
-    assignment: m.Assignment | None = None
-    snapshot_store: SnapshotStore | None = None
-    worker_record: WorkerRecord | None = None
-    liveness_lock: LivenessLock | None = None
+    pid: int | None = None  # None until a forked process has reported it
     gpu_view: GpuView | None = None  # of a spare that starts CUDA before it has a rank
-    unwarmed: int = 0  # lists of imports that it has yet to get through
+    stream: Stream | None = None
+    assignment: m.Assignment | None = None
+    worker_record: WorkerRecord | None = None
     activity: m.Activity = field(default_factory=m.Activity)
     heard_at: float = field(default_factory=time.monotonic)
-    cpu_ticks: int = 0
-    is_doomed: bool = False
-    is_dismissed: bool = False
+    is_killed: bool = False
+    is_dismissed: bool = False  # it has been ordered to exit
+    _backlog: list[m.ToWorker] = field(default_factory=list)
+    _snapshot_store: SnapshotStore | None = None
+    _liveness_lock: LivenessLock | None = None
+    _pending_warm_ups: int = 0
+    _cpu_time_s: float = 0.0  # at the last sample, if it has been silent since
 
     @property
     def is_warm(self) -> bool:
-        return bool(self.stream) and not self.unwarmed
+        return bool(self.stream) and not self._pending_warm_ups
+
+    @property
+    def is_holder(self) -> bool:
+        return self.worker_record is not None and self.worker_record.is_holder
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it is training, and not halted or recovering."""
+        return self.worker_record is not None and self.worker_record.running_in is not None
 
     def send(self, message: m.ToWorker) -> None:
         if self.stream:
             self.stream.send(message)
         else:
-            self.backlog.append(message)
+            self._backlog.append(message)
 
-    def sign(self) -> m.WorkerActivity:
+    def rename(self, name: str) -> None:
+        self.name = name
+
+    def warm_up(self, work: m.Imports | m.StartGpu) -> None:
+        self.send(work)
+        self._pending_warm_ups += 1
+
+    def assign(self, assignment: m.Assignment, snapshot_store: SnapshotStore) -> None:
+        self.assignment = assignment
+        self._snapshot_store = snapshot_store
+        self.heard_at = time.monotonic()
+        self.worker_record = WorkerRecord.of(assignment)
+        self.send(assignment)
+
+    def pass_order(self, order: m.Order) -> None:
+        self.send(order)
+        if self.worker_record:
+            self.worker_record.on_order(order)
+        if isinstance(order, m.Terminate):
+            self.is_dismissed = True
+
+    def kill(self) -> None:
+        """A process whose pid is not known yet is killed as soon as it is."""
+        self.is_killed = True
+        if self.pid:
+            signal_group(self.pid, signal.SIGKILL)
+
+    def on_started(self, pid: int) -> None:
+        self.pid = pid
+        if self.is_killed:
+            self.kill()
+
+    def on_connected(self, stream: Stream) -> None:
+        if self.stream and self.assignment:
+            self._backlog = [self.assignment]  # it has started Python afresh
+        self.stream = stream
+        self._liveness_lock = None
+        for message in self._backlog:
+            stream.send(message)
+        self._backlog = []
+
+    def on_heard(self) -> None:
+        self.heard_at = time.monotonic()
+        self._cpu_time_s = 0.0
+
+    def on_activity(self, activity: m.Activity) -> None:
+        self.activity = activity
+        if self.pid and not self._liveness_lock:
+            self._liveness_lock = LivenessLock(self.pid)
+
+    def on_warmed(self) -> None:
+        self._pending_warm_ups -= 1
+
+    def on_exit(self, status: int) -> m.Exited:
+        """Returns the report for the coordinator."""
+        dying_s = self._liveness_lock.dying_s(self.heard_at) if self._liveness_lock else 0.0
+        holdings = self._snapshot_store.holdings() if self._snapshot_store else None
+        exited = m.Exited(self.name, status, holdings, dying_s)
+        self._snapshot_store = None
+        if self.worker_record:
+            self.worker_record.on_exit(exited)
+        return exited
+
+    def sample_activity(self) -> m.WorkerActivity:
         stopped = False
         if self.pid and time.monotonic() - self.heard_at > _QUIET_S:
             # A long call that holds the GIL silences the heartbeat too, but uses the CPU.
-            stopped, before, self.cpu_ticks = is_stopped(self.pid), self.cpu_ticks, cpu_ticks(self.pid)
-            if before and before != self.cpu_ticks and not stopped:
+            stopped = is_stopped(self.pid)
+            before_s = self._cpu_time_s
+            self._cpu_time_s = cpu_time_s(self.pid)
+            if before_s and before_s != self._cpu_time_s and not stopped:
                 self.heard_at = time.monotonic() - _QUIET_S
         return m.WorkerActivity(self.name, self.activity, time.monotonic() - self.heard_at, stopped)

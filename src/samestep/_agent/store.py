@@ -22,8 +22,11 @@ _MOST_RESTARTS = 10
 
 
 class Store:
+    """The agent keeps the listening socket, so the port stays the same when the server is started again."""
+
     def __init__(self, children: Children, address: str, port: int) -> None:
-        self._children, self._restarts = children, 0
+        self._children = children
+        self._restarts = 0
         try:
             # Early clients wait in its backlog.
             self._socket = addresses.bind(address and addresses.resolve(address), port)
@@ -37,7 +40,8 @@ class Store:
 
     def start(self) -> None:
         if not self._is_wanted:
-            self._is_wanted, self._restarts = True, 0
+            self._is_wanted = True
+            self._restarts = 0
             if self._pid is None:  # else it is still ending, and is started again when it has
                 self._start()
 
@@ -48,7 +52,8 @@ class Store:
         self._pid = self._children.start(command, variables, self._on_exit, stdin_fd=self._socket.fileno())
 
     def _on_exit(self, _status: int) -> None:
-        self._pid, self._restarts = None, self._restarts + 1
+        self._pid = None
+        self._restarts += 1
         if self._is_wanted and self._restarts <= _MOST_RESTARTS:
             self._start()
         elif self._is_wanted:

@@ -1,6 +1,7 @@
-"""An agent's line to one coordinator, over every path that leads there."""
+"""An agent's connection to one coordinator, over every path that leads there."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from samestep._protocol.cluster import Endpoint, Pace
 from samestep._transport.channel import Channel
 from samestep._transport.streams import PEER_FAULTS, Stream
 
+_log = logging.getLogger(__name__)
+
 DIAL_S = 0.5
 _REDIAL_S = 0.2
 _UNUSED_PATH_REDIAL_S = 2.0
@@ -19,22 +22,35 @@ _INCOMING = m.ToAgent | ToClock | m.Rewind | m.Ack | m.UnknownChannel
 
 
 class Uplink:
+    """Keeps a `Channel` connected on each network path, and calls `on_connected` at the coordinator's first answer.
+
+    A path that has gone quiet is dialled again, because TCP's backoff would make a short outage look like a long one.
+    """
+
     def __init__(
         self,
         endpoint: Endpoint,
         secret: str,
         pace: Pace,
         obey: Callable[[m.ToAgent | ToClock], None],
-        greet: Callable[[], None],
+        on_connected: Callable[[], None],
     ) -> None:
-        self._endpoint, self._secret, self._pace, self._obey, self._greet = endpoint, secret, pace, obey, greet
-        self._name, self._line = secrets.token_hex(8), Channel()
+        self._endpoint = endpoint
+        self._secret = secret
+        self._pace = pace
+        self._obey = obey
+        self._on_connected = on_connected
+        self._name = secrets.token_hex(8)
+        self._channel = Channel()
         self._heard_at: dict[int, float] = {}  # by path
-        self._hosts: dict[int, str] = {}
-        self._answered_at = self.heard_at = time.monotonic()
+        self._hosts: dict[int, str] = {}  # by path: this node's own address
+        self.heard_at = time.monotonic()  # on any path
+        self._first_answer_at = self.heard_at
         self._has_lost_packets = False  # on the first path, since it was last heard on
-        self._carrying: dict[Stream, asyncio.Task[None]] = {}
-        self._dialling = [asyncio.create_task(self._keep(path)) for path, host in enumerate(endpoint.hosts) if host]
+        self._receivers: dict[Stream, asyncio.Task[None]] = {}
+        self._diallers = [
+            asyncio.create_task(self._keep_connected(path)) for path, host in enumerate(endpoint.hosts) if host
+        ]
         self.is_dropped = False  # the coordinator has given up on this node
         self.is_refused = False  # nothing listens there any more
         self.failure: BaseException | None = None
@@ -53,30 +69,31 @@ class Uplink:
     def _is_live(self, path: int) -> bool:
         heard_at = self._heard_at.get(path)
         is_recent = heard_at is not None and time.monotonic() - heard_at < self._pace.quiet_s
-        return is_recent and path in self._line.streams
+        return is_recent and path in self._channel.streams
 
     def send(self, message: m.FromAgent | FromClock) -> None:
-        self._line.send(message)
+        self._channel.send(message)
 
-    def beat(self, signs: tuple[m.WorkerActivity, ...]) -> None:
-        now, streams = time.monotonic(), self._line.streams
+    def send_heartbeat(self, activities: tuple[m.WorkerActivity, ...]) -> None:
+        now = time.monotonic()
+        streams = self._channel.streams
         self._has_lost_packets |= 0 in streams and streams[0].is_losing_packets
         best = max(streams, key=lambda path: self._heard_at.get(path, 0.0), default=None)
         # A path that is still being dialled for the first time is not down.
-        is_settled = len(self._heard_at) == len(self._dialling) or now - self._answered_at > 2 * self._pace.quiet_s
-        heartbeat = m.Heartbeat(signs, self.hosts() if is_settled else ())
+        is_settled = len(self._heard_at) == len(self._diallers) or now - self._first_answer_at > 2 * self._pace.quiet_s
+        heartbeat = m.Heartbeat(activities, self.hosts() if is_settled else ())
         for path, stream in streams.items():
-            stream.send(m.Ack(self._line.received, heartbeat if path == best else None))
+            stream.send(m.Ack(self._channel.received, heartbeat if path == best else None))
 
     def close(self) -> None:
-        for stream in self._line.streams.values():
-            stream.send(m.Ack(self._line.received))
-        for task in [*self._dialling, *self._carrying.values()]:
+        for stream in self._channel.streams.values():
+            stream.send(m.Ack(self._channel.received))
+        for task in [*self._diallers, *self._receivers.values()]:
             task.cancel()
-        for stream in self._carrying:
+        for stream in self._receivers:
             stream.close()
 
-    async def _keep(self, path: int) -> None:
+    async def _keep_connected(self, path: int) -> None:
         while True:
             if not self._is_live(path):
                 await self._dial(path)
@@ -91,22 +108,23 @@ class Uplink:
             if path == 0 or path in self._heard_at:
                 self.is_refused = isinstance(error, ConnectionRefusedError)
             return
+        _log.debug("connected to the coordinator at %s on path %d", address, path)
         stream.send(m.Attach(self._name, path, is_new=not self.has_answered))
         answered = asyncio.Event()
-        self._carrying[stream] = asyncio.create_task(self._carry(path, stream, answered))
+        self._receivers[stream] = asyncio.create_task(self._receive(path, stream, answered))
         with suppress(TimeoutError):
             async with asyncio.timeout(self._pace.quiet_s):
                 await answered.wait()
 
-    async def _carry(self, path: int, stream: Stream, answered: asyncio.Event) -> None:
-        """Only the coordinator closes a connection that a newer one has replaced: to it, a close means our death."""
+    async def _receive(self, path: int, stream: Stream, answered: asyncio.Event) -> None:
+        """Only the coordinator closes a connection that a newer one has replaced: it takes our close for our death."""
         own_host = stream.own_host
         try:
-            async for message in self._line.carry(path, stream):
+            async for message in self._channel.carry(path, stream):
                 if isinstance(message, m.UnknownChannel):
                     self.is_dropped = True
                     return
-                self._hear(path, own_host)
+                self._on_heard(path, own_host)
                 answered.set()
                 if not isinstance(message, m.Rewind | m.Ack):
                     self._obey(message)
@@ -115,15 +133,19 @@ class Uplink:
         finally:
             answered.set()
             stream.close()
-            del self._carrying[stream]
+            del self._receivers[stream]
 
-    def _hear(self, path: int, own_host: str) -> None:
-        now, before, is_first = time.monotonic(), self._heard_at.get(path), not self.has_answered
-        self.heard_at = self._heard_at[path] = now
-        self._hosts[path], self.is_refused = own_host, False
+    def _on_heard(self, path: int, own_host: str) -> None:
+        now = time.monotonic()
+        before = self._heard_at.get(path)
+        is_first = not self.has_answered
+        self.heard_at = now
+        self._heard_at[path] = now
+        self._hosts[path] = own_host
+        self.is_refused = False
         if is_first:
-            self._answered_at = now
-            self._greet()
+            self._first_answer_at = now
+            self._on_connected()
         if path == 0:
             if before and now - before > self._pace.quiet_s and self._has_lost_packets:
                 self.send(m.Outage(now - before))

@@ -1,4 +1,4 @@
-"""What an agent remembers of each worker's talk with the coordinator, so that a new coordinator can go on from it."""
+"""What an agent remembers of each worker's reports and orders, so that a new coordinator can go on from it."""
 
 from dataclasses import dataclass, field
 
@@ -9,9 +9,9 @@ _LASTING = (m.UsesSamestep, m.Protection, m.Finished, m.AtBoundary, m.WantsMove,
 
 @dataclass
 class WorkerRecord:
-    is_holder: bool
-    running_in: int | None
-    lasting: dict[type, m.Report] = field(default_factory=dict)
+    is_holder: bool  # it has its rank's state, unlike a replacement that is still preparing
+    running_in: int | None  # the generation that it trains in, or None while it is halted
+    lasting: dict[type, m.Report] = field(default_factory=dict)  # the reports to repeat to a new coordinator
     exit: m.Exited | None = None
 
     @classmethod
@@ -28,6 +28,9 @@ class WorkerRecord:
             self.running_in = report.generation
         elif isinstance(report, m.CollectiveFailed):
             self.running_in = None
+
+    def on_exit(self, exited: m.Exited) -> None:
+        self.exit = exited
 
     def on_order(self, order: m.Order) -> None:
         if isinstance(order, m.Halt | m.Unpause | m.HoldAtStep):

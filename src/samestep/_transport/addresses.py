@@ -1,15 +1,11 @@
 """This host's addresses, and sockets that listen on them."""
 
-import fcntl
 import ipaddress
 import socket
-import struct
 from contextlib import suppress
-from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
 EVERYWHERE = ""
-_SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_UP = 0x8913, 0x8915, 1
 _BACKLOG = 4096
 
 
@@ -33,7 +29,7 @@ def _family(host: str) -> socket.AddressFamily:
 
 
 def bind(host: str, port: int = 0) -> socket.socket:
-    """Bound and kept, so that nothing can take the port before it is served."""
+    """Returns a listening socket, so that nothing can take the port before it is served."""
     if host == EVERYWHERE and socket.has_dualstack_ipv6():
         return socket.create_server(("::", port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True)
     return socket.create_server((host, port), family=_family(host), backlog=_BACKLOG)
@@ -56,17 +52,25 @@ def source_towards(host: str) -> str:
 
 
 def interfaces(is_ipv6: bool) -> dict[str, str]:
-    """By name: the address of each that is up and leads off this host."""
-    found: dict[str, str] = {}
-    if is_ipv6:
-        for digits, _, _, scope, _, name in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
-            if scope == "00":
-                found.setdefault(name, str(ipaddress.IPv6Address(int(digits, 16))))
-        return dict(sorted(found.items()))
-    with socket.socket() as sock:
-        for _, name in socket.if_nameindex():
-            request = struct.pack("40s", name.encode())
-            with suppress(OSError):
-                if struct.unpack_from("H", fcntl.ioctl(sock, _SIOCGIFFLAGS, request), 16)[0] & _IFF_UP:
-                    found[name] = socket.inet_ntoa(fcntl.ioctl(sock, _SIOCGIFADDR, request)[20:24])
-    return {name: host for name, host in sorted(found.items()) if not is_loopback(host)}
+    """By name: the address of each interface that is up and leads off this host."""
+    import psutil  # here, because every worker imports this module and few need it
+
+    family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
+    down = set()
+    with suppress(OSError):  # some drivers fail psutil's query of their speed; a path that is down is only never used
+        # Not `isup`, which also asks for a carrier: a link that is out now may come back.
+        down = {name for name, stats in psutil.net_if_stats().items() if "up" not in stats.flags.split(",")}
+    found = {}
+    for name, entries in sorted(psutil.net_if_addrs().items()):
+        hosts = [entry.address for entry in entries if entry.family == family]
+        if is_ipv6:
+            hosts = [host for host in hosts if _has_global_scope(host)]
+        is_alias = ":" in name  # as in eth0:1, which is no path of its own
+        if hosts and name not in down and not is_alias and not is_loopback(hosts[0]):
+            found[name] = hosts[0]
+    return found
+
+
+def _has_global_scope(host: str) -> bool:
+    address = ipaddress.IPv6Address(host)
+    return not (address.is_loopback or address.is_link_local or address.is_site_local)

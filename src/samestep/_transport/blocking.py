@@ -14,8 +14,10 @@ from samestep._transport import frames
 
 
 class Connection:
+    """Both ends have proved the job's secret once it is made. Any thread may send, and one at a time may receive."""
+
     def __init__(
-        self, sock: socket.socket, secret: str, incoming: Any, is_server: bool, patience_s: float | None = None
+        self, sock: socket.socket, secret: str, incoming: Any, is_server: bool, timeout_s: float | None = None
     ) -> None:
         self.socket = sock
         self._decoder = msgspec.msgpack.Decoder(incoming)
@@ -23,7 +25,8 @@ class Connection:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # A client waits longer: the agent answers only once it has started all of its workers.
-            sock.settimeout(patience_s or frames.HANDSHAKE_TIMEOUT_S * (1 if is_server else 3))
+            default_s = frames.HANDSHAKE_TIMEOUT_S if is_server else 3 * frames.HANDSHAKE_TIMEOUT_S
+            sock.settimeout(timeout_s or default_s)
             own = frames.greeting(os.urandom(frames.NONCE_BYTES))
             sock.sendall(own)
             peer = self.read(frames.GREETING_BYTES)
@@ -36,13 +39,11 @@ class Connection:
             raise
 
     @classmethod
-    def open(
-        cls, address: tuple[str, int], secret: str, incoming: Any, patience_s: float | None = None
-    ) -> "Connection":
-        """With `patience_s`, each later wait for the peer has that limit too."""
-        sock = socket.create_connection(address, patience_s or frames.HANDSHAKE_TIMEOUT_S)
+    def open(cls, address: tuple[str, int], secret: str, incoming: Any, timeout_s: float | None = None) -> "Connection":
+        """With `timeout_s`, each later wait for the peer has that limit too."""
+        sock = socket.create_connection(address, timeout_s or frames.HANDSHAKE_TIMEOUT_S)
         connection = cls(sock, secret, incoming, is_server=False)
-        sock.settimeout(patience_s)
+        sock.settimeout(timeout_s)
         return connection
 
     def send(self, message: object) -> None:
@@ -74,7 +75,7 @@ class Connection:
 
 
 def keep_alive(sock: socket.socket, idle_s: int) -> None:
-    """Or a wait for a peer whose node has lost power would never end."""
+    """Without this, a wait for a peer whose node has lost power would never end."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle_s)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, idle_s)

@@ -1,6 +1,6 @@
 """Messages that arrive once and in order, over any number of connections that come and go.
 
-Each is sent on every path, and kept until the peer has counted it. So the loss of a path costs no time at all, and
+Each is sent on every path, and kept until the peer has acknowledged it. So the loss of a path costs no time at all, and
 after an outage a new connection goes on at once, where TCP would wait out its backoff.
 """
 
@@ -14,6 +14,8 @@ from samestep._transport.streams import Stream
 
 
 class Channel:
+    """One end. Both ends count messages, and a new connection starts by repeating those not yet acknowledged."""
+
     def __init__(self) -> None:
         self.streams: dict[int, Stream] = {}  # by path
         self.received = 0
@@ -33,8 +35,9 @@ class Channel:
             stream.write(frame)
 
     async def carry(self, path: int, stream: Stream) -> AsyncIterator[Any]:
-        """Uses the stream for this path until it ends. Yields what is new on it, and what is not counted."""
-        self.streams[path], count = stream, 0
+        """Uses the stream for this path until it ends. Yields new messages, and the channel's own."""
+        self.streams[path] = stream
+        count = 0  # the number of the last message on this stream
         stream.write(b"".join([frames.encode(Rewind(self._confirmed)), *self._unconfirmed]))
         try:
             async for message in stream.messages():

@@ -16,10 +16,11 @@ from pathlib import Path
 from samestep._linux import memfd_create
 
 _libc = ctypes.CDLL(None)
-_PROCESS_SHARED = _ROBUST = 1
+_PROCESS_SHARED = 1
+_ROBUST = 1
 _Mutex = ctypes.c_char * 128  # larger than any pthread_mutex_t
 _Timespec = ctypes.c_long * 2
-_LOOK_UP_S = 60
+_RECHECK_S = 60
 
 
 def _name(pid: int) -> str:
@@ -27,11 +28,12 @@ def _name(pid: int) -> str:
 
 
 def hold() -> object:
-    """Until the calling thread ends. The result must be kept for as long."""
+    """Holds the lock until the calling thread ends. The result must be kept for as long."""
     with suppress(OSError):
         fd = memfd_create(_name(os.getpid()))
         os.ftruncate(fd, mmap.PAGESIZE)
-        mutex, attributes = _Mutex.from_buffer(mmap.mmap(fd, 0)), (ctypes.c_long * 4)()
+        mutex = _Mutex.from_buffer(mmap.mmap(fd, 0))
+        attributes = (ctypes.c_long * 4)()
         os.close(fd)  # the mapping has its own
         _libc.pthread_mutexattr_init(attributes)
         _libc.pthread_mutexattr_setpshared(attributes, _PROCESS_SHARED)
@@ -53,24 +55,26 @@ def _find(pid: int) -> mmap.mmap | None:
 
 
 class LivenessLock:
-    """The agent's end, for a process that holds one already. Of any other it knows nothing."""
+    """The agent's end. It learns nothing about a process that does not hold its lock yet."""
 
     def __init__(self, pid: int) -> None:
-        self.cut_at: float | None = None  # monotonic
+        self.released_at: float | None = None  # monotonic
         with suppress(RuntimeError):  # no thread to be had
             threading.Thread(target=self._watch, args=(pid,), name="samestep-liveness-lock", daemon=True).start()
 
     def _watch(self, pid: int) -> None:
-        if not (memory := _find(pid)):
+        memory = _find(pid)
+        if not memory:
             return
-        mutex, result = _Mutex.from_buffer(memory), errno.ETIMEDOUT
+        mutex = _Mutex.from_buffer(memory)
+        result = errno.ETIMEDOUT
         while result == errno.ETIMEDOUT and Path(f"/proc/{pid}").exists():
-            result = _libc.pthread_mutex_timedlock(mutex, _Timespec(int(time.time()) + _LOOK_UP_S, 0))
+            result = _libc.pthread_mutex_timedlock(mutex, _Timespec(int(time.time()) + _RECHECK_S, 0))
         if result == errno.EOWNERDEAD:
-            self.cut_at = time.monotonic()
+            self.released_at = time.monotonic()
         if result in (0, errno.EOWNERDEAD):
             _libc.pthread_mutex_unlock(mutex)  # or libc's list of this thread's mutexes would point into freed memory
 
     def dying_s(self, heard_at: float) -> float:
         """How long the process took to exit, at most since its last sign of life."""
-        return 0.0 if self.cut_at is None else time.monotonic() - max(self.cut_at, heard_at)
+        return 0.0 if self.released_at is None else time.monotonic() - max(self.released_at, heard_at)

@@ -15,15 +15,18 @@ PEER_FAULTS = (OSError, EOFError, frames.HandshakeRefused, msgspec.DecodeError)
 
 
 class Stream:
+    """Sending never blocks or raises. A peer's loss shows as the end of `messages`."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._decoder = msgspec.msgpack.Decoder(incoming)
 
     @classmethod
     async def open(
-        cls, address: tuple[str, int], secret: str, incoming: Any, patience_s: float = frames.HANDSHAKE_TIMEOUT_S
+        cls, address: tuple[str, int], secret: str, incoming: Any, timeout_s: float = frames.HANDSHAKE_TIMEOUT_S
     ) -> "Stream":
-        async with asyncio.timeout(patience_s):
+        async with asyncio.timeout(timeout_s):
             stream = cls(*await asyncio.open_connection(*address), incoming)
         try:
             await stream.shake_hands(secret, is_server=False)

@@ -1,6 +1,7 @@
 """Finds the job's coordinator, or becomes it: when a node starts, and whenever it has lost the one it had."""
 
 import asyncio
+import logging
 import secrets
 import time
 from contextlib import suppress
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from samestep._agent.cluster.leader_endpoint import LeaderEndpoint
-from samestep._agent.cluster.leases import CellLeases, DirectoryLeases, EtcdCell, Leases
+from samestep._agent.cluster.leases import DirectoryLeases, EtcdValue, Leases, ServerLeases
 from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._coordinator.core.election import Candidacy
 from samestep._coordinator.core.job import Succession
@@ -22,29 +23,40 @@ from samestep._transport.frames import HandshakeRefused
 from samestep._transport.streams import PEER_FAULTS
 from samestep._transport.threads import in_thread
 
-LOOK_EVERY_S = 0.2
-_TELL_AFTER_S = 3.0
+_log = logging.getLogger(__name__)
+
+POLL_S = 0.2
+_WARN_AFTER_S = 3.0
 _LEASES_LOST_AFTER_S = 30.0
 _SERVER_RETRY_S = 1.0
 
 
-class Finished(Exception):
+class JobAlreadyFinished(Exception):
     """Kubernetes may start a pod after its job has finished. That must neither fail nor train again."""
 
 
 async def check_unfinished(rendezvous: Rendezvous) -> None:
     if rendezvous.scheduler and rendezvous.scheduler.lease:
         with suppress(OSError):
-            if (lease := await in_thread(CellLeases(rendezvous.scheduler.lease).read)) and lease.status == 0:
-                raise Finished
+            lease = await in_thread(ServerLeases(rendezvous.scheduler.lease).read)
+            if lease and lease.status == 0:
+                raise JobAlreadyFinished
 
 
-class Search:
-    def __init__(self, office: LeaderEndpoint, rendezvous: Rendezvous, run: RunDirectory | None) -> None:
-        self._office, self._rendezvous, self.run = office, rendezvous, run
-        cell = rendezvous.scheduler and rendezvous.scheduler.lease
-        cell = EtcdCell(rendezvous, office.settings.run_id) if rendezvous.meets_at == "etcd" else cell
-        self._server = CellLeases(cell) if cell else None
+class LeaderSearch:
+    """Reads the job's lease to find the leader, and claims the next term when `Candidacy` allows it.
+
+    The lease is in etcd or Kubernetes if the job has one of those, and otherwise in the run directory. A claim is a
+    compare-and-set, so at most one node wins each term.
+    """
+
+    def __init__(self, leader_endpoint: LeaderEndpoint, rendezvous: Rendezvous, run: RunDirectory | None) -> None:
+        self._leader_endpoint = leader_endpoint
+        self._rendezvous = rendezvous
+        self.run = run
+        entry = rendezvous.scheduler and rendezvous.scheduler.lease
+        entry = EtcdValue(rendezvous, leader_endpoint.settings.run_id) if rendezvous.meets_at == "etcd" else entry
+        self._server = ServerLeases(entry) if entry else None
         self.candidacy = Candidacy()
 
     @property
@@ -55,7 +67,7 @@ class Search:
         async with asyncio.timeout(_LEASES_LOST_AFTER_S):
             return await in_thread(self._leases.read) if self._leases else None
 
-    def _settle_in(self, run_name: str | None) -> RunDirectory:
+    def _claim_run_directory(self, run_name: str | None) -> RunDirectory:
         """With no --run-dir, all nodes take the name that the first chose. It is shared if the working directory is."""
         if self.run is None:
             self.run = RunDirectory(RUNS.absolute() / Path(run_name).name) if run_name else RunDirectory.new()
@@ -63,13 +75,17 @@ class Search:
         return self.run
 
     async def first(self) -> Leader:
-        began, has_told, (where, cure) = time.monotonic(), False, self._describe_meeting()
+        """Waits for the leader of a node that has just started, which may be this node."""
+        began = time.monotonic()
+        has_warned = False
+        where, cure = self._describe_meeting()
         patience_s = self._rendezvous.patience_s
         while True:
-            wait_s = LOOK_EVERY_S
+            wait_s = POLL_S
             try:
-                if leader := await self._look_first():
-                    self._settle_in(leader.run_name)
+                leader = await self._look_first()
+                if leader:
+                    self._claim_run_directory(leader.run_name)
                     return leader
                 trouble = (
                     "the node there has no coordinator" if self._rendezvous.has_node else "no coordinator is there"
@@ -81,8 +97,8 @@ class Search:
                 wait_s = _SERVER_RETRY_S if self._server else wait_s
             if time.monotonic() - began > patience_s:
                 raise SamestepError(f"can't reach {where} ({trouble}); {cure}")
-            if time.monotonic() - began > _TELL_AFTER_S and not has_told:
-                has_told = True
+            if time.monotonic() - began > _WARN_AFTER_S and not has_warned:
+                has_warned = True
                 say(f"can't reach {where} yet ({trouble}); trying for {patience_s:g} s")
             await asyncio.sleep(wait_s)
 
@@ -104,41 +120,46 @@ class Search:
                 return None
             return await self._ask_endpoint(lease.leader.endpoint)
         if lease and lease.status == 0 and self._rendezvous.meets_at == "kubernetes":
-            raise Finished
-        if self._office.is_endpoint if self._rendezvous.has_node else self._rendezvous.may_host:
+            raise JobAlreadyFinished
+        may_be_first = (
+            self._leader_endpoint.is_rendezvous_host if self._rendezvous.has_node else self._rendezvous.may_host
+        )
+        if may_be_first:
             return await self._claim(lease, orphaned_s=0.0, is_gone=False)
-        return await self._office.ask(self._rendezvous.endpoint) if self._rendezvous.has_node else None
+        return await self._leader_endpoint.ask(self._rendezvous.endpoint) if self._rendezvous.has_node else None
 
     async def _ask_endpoint(self, endpoint: Endpoint) -> Leader | None:
         *others, last = filter(None, endpoint.hosts)
         for host in others:
             with suppress(OSError, EOFError):
-                return await self._office.ask((host, endpoint.port))
-        return await self._office.ask((last, endpoint.port))
+                return await self._leader_endpoint.ask((host, endpoint.port))
+        return await self._leader_endpoint.ask((last, endpoint.port))
 
     async def _claim(self, before: Lease | None, orphaned_s: float, is_gone: bool) -> Leader | None:
-        office = self._office
-        office.hosts = office.hosts or self._rendezvous.own_hosts()
-        going_on = before if before and before.status is None else None
-        run = self.run or (RunDirectory(RUNS.absolute() / going_on.leader.run_name) if going_on else RunDirectory.new())
-        job = going_on.leader.job if going_on else secrets.token_hex(8)
-        leader = Leader(job, before.leader.term + 1 if before else 0, office.endpoint, run.path.name)
+        leader_endpoint = self._leader_endpoint
+        leader_endpoint.choose_hosts(self._rendezvous)
+        unfinished = before if before and before.status is None else None
+        run = self.run
+        if run is None:
+            run = RunDirectory(RUNS.absolute() / unfinished.leader.run_name) if unfinished else RunDirectory.new()
+        job = unfinished.leader.job if unfinished else secrets.token_hex(8)
+        leader = Leader(job, before.leader.term + 1 if before else 0, leader_endpoint.endpoint, run.path.name)
         if not self._server:
-            self._settle_in(leader.run_name)
+            self._claim_run_directory(leader.run_name)
         assert self._leases
         lease = await in_thread(partial(self._leases.claim, Lease(leader)))
         if lease is None:
+            _log.info("another node won the election for term %d", leader.term)
             return None
-        succession = (
-            Succession(lease.job_record, len(lease.job_record.placement), orphaned_s, is_gone)
-            if lease.job_record
-            else None
-        )
-        office.lead(leader, self._settle_in(leader.run_name), self._leases, succession)
+        _log.info("won the election for term %d, after %.1f s with no leader", leader.term, orphaned_s)
+        succession = None
+        if lease.job_record:
+            succession = Succession(lease.job_record, len(lease.job_record.placement), orphaned_s, is_gone)
+        leader_endpoint.lead(leader, self._claim_run_directory(leader.run_name), self._leases, succession)
         return leader
 
     async def next(self, lost: Leader, layout: Layout | None, orphaned_s: float, is_gone: bool) -> Leader | int | None:
-        """One look for a successor to `lost`. Returns the job's exit status if it has ended."""
+        """Looks once for a successor to `lost`. Returns the job's exit status if it has ended."""
         with suppress(OSError):
             lease = await self._read()
             if lease and lease.leader.job != lost.job and lease.leader.term > lost.term:
@@ -151,12 +172,11 @@ class Search:
                 if self.candidacy.may_claim(lease, time.monotonic(), layout is not None, is_gone):
                     return await self._claim(lease, orphaned_s, is_gone)
                 return None
-            if (
-                layout is None and self._rendezvous.has_node
-            ):  # the job had not started, so any first coordinator will do
+            if layout is None and self._rendezvous.has_node:
+                # The job had not started, so any first coordinator will do.
                 with suppress(*PEER_FAULTS):
-                    return await self._office.ask(self._rendezvous.endpoint)
-            if layout and (is_gone or orphaned_s > self._office.pace.silent_s):
+                    return await self._leader_endpoint.ask(self._rendezvous.endpoint)
+            if layout and (is_gone or orphaned_s > self._leader_endpoint.pace.silent_s):
                 return await self._find_successor(lost, layout, orphaned_s)
         if layout and orphaned_s > _LEASES_LOST_AFTER_S:
             return await self._find_successor(lost, layout, orphaned_s)
@@ -164,11 +184,13 @@ class Search:
 
     async def _find_successor(self, lost: Leader, layout: Layout, orphaned_s: float) -> Leader | None:
         """With no election, the first successor that lives leads. Two might, so all that it may do is save the step."""
-        office = self._office
+        leader_endpoint = self._leader_endpoint
         for successor in layout.successors:
-            if successor.port == office.port and set(successor.hosts) & set(office.hosts) - {""}:
-                leader = Leader(lost.job, lost.term + 1, office.endpoint, lost.run_name)
-                office.lead(leader, self._settle_in(None), None, Succession(None, layout.nodes, orphaned_s))
+            if successor.port == leader_endpoint.port and set(successor.hosts) & set(leader_endpoint.hosts) - {""}:
+                _log.info("no lease can be read, so this node leads as the first living successor")
+                leader = Leader(lost.job, lost.term + 1, leader_endpoint.endpoint, lost.run_name)
+                succession = Succession(None, layout.nodes, orphaned_s)
+                leader_endpoint.lead(leader, self._claim_run_directory(None), None, succession)
                 return leader
             with suppress(*PEER_FAULTS):
                 found = await self._ask_endpoint(successor)

@@ -1,6 +1,7 @@
-"""A node's endpoint, behind which it may be the coordinator."""
+"""The port on which a node says who leads the job, and serves as the coordinator while it leads."""
 
 import asyncio
+import logging
 import secrets
 import time
 from contextlib import closing
@@ -15,33 +16,61 @@ from samestep._coordinator.core.membership import Membership
 from samestep._coordinator.server import AT_THE_ENDPOINT
 from samestep._protocol import messages as m
 from samestep._protocol.clock import AskClock
-from samestep._protocol.cluster import Address, Endpoint, Leader, Pace
+from samestep._protocol.cluster import Address, Endpoint, Leader, Pace, merge_hosts
 from samestep._protocol.settings import JobSettings
 from samestep._rundir.run_directory import Contact, RunDirectory
 from samestep._transport import addresses, streams
 from samestep._transport.streams import Stream
 
+_log = logging.getLogger(__name__)
+
 _ASK_S = 3.0
 
 
 class LeaderEndpoint:
+    """Every node has one, since any may be elected. It stays open through all changes of leader."""
+
     def __init__(self, settings: JobSettings, secret: str, rendezvous: Rendezvous | None) -> None:
-        self.settings, self.secret, self.id = settings, secret, secrets.token_hex(8)
+        self.settings = settings
+        self.secret = secret
+        self.id = secrets.token_hex(8)
         if rendezvous and rendezvous.scheduler:
-            self.id = agent_id(self.id, rendezvous.scheduler.place)
+            self.id = agent_id(self.id, rendezvous.scheduler.location)
         self.pace = Pace(settings.most_nodes, settings.hang_timeout_s)
-        endpoint = rendezvous.bind_endpoint() if rendezvous else None
-        self.is_endpoint = endpoint is not None
+        rendezvous_socket = rendezvous.bind_endpoint() if rendezvous else None
+        self.is_rendezvous_host = rendezvous_socket is not None
         self.listen_on = rendezvous.listen_on if rendezvous else addresses.LOOPBACK
-        self._socket = endpoint or addresses.bind(self.listen_on)
+        self._socket = rendezvous_socket or addresses.bind(self.listen_on)
         self.port = addresses.port_of(self._socket)
         self.hosts: tuple[str, ...] = () if rendezvous else (addresses.LOOPBACK,)  # by path
-        self.leader: Leader | None = None  # whom this node follows
-        self.reign: Term | None = None
+        self._leader: Leader | None = None  # whom this node follows
+        self.reign: Term | None = None  # this node's own term as the coordinator, which may be over
 
     @property
     def endpoint(self) -> Endpoint:
         return Endpoint(self.hosts, self.port)
+
+    @property
+    def active_term(self) -> Term | None:
+        """None unless this node is the coordinator."""
+        return self.reign if self.reign and not self.reign.is_over else None
+
+    def learn_hosts(self, hosts: tuple[str, ...]) -> None:
+        """Takes the addresses from which this node reaches the coordinator, by path."""
+        self.hosts = merge_hosts(hosts, self.hosts)
+
+    def choose_hosts(self, rendezvous: Rendezvous) -> None:
+        """A node that has never reached a coordinator must choose its own addresses before it can lead."""
+        self.hosts = self.hosts or rendezvous.own_hosts()
+
+    def on_leader_reached(self, leader: Leader) -> None:
+        self._leader = leader
+
+    def on_leader_lost(self) -> None:
+        if self._leader:
+            _log.info("lost the coordinator of term %d", self._leader.term)
+        self._leader = None
+        self.reign = None
 
     async def open(self) -> None:
         self._listener = await streams.listen(self._socket, self.secret, AT_THE_ENDPOINT, self._serve)
@@ -52,28 +81,30 @@ class LeaderEndpoint:
         self._listener.close()
 
     def lead(self, leader: Leader, run: RunDirectory, leases: Leases | None, succession: Succession | None) -> None:
+        _log.info("this node is the coordinator for term %d", leader.term)
         membership = Membership(self.settings, leader.term, self.id, secrets.randbits(48), time.monotonic())
         membership.is_resumed = bool(run.events())
         self.reign = Term(leader, Coordinator(membership, run.history(), succession), run, leases)
-        self.leader = leader
+        self._leader = leader
         run.publish(self.contact(leader))
 
     def contact(self, leader: Leader) -> Contact:
         return Contact(leader.endpoint, self.secret, has_successors=self.settings.most_nodes > 1)
 
     async def ask(self, address: Address) -> Leader | None:
-        """Whom the node there follows."""
+        """Returns the leader that the node there follows."""
         async with asyncio.timeout(_ASK_S):
             with closing(await Stream.open(address, self.secret, m.LeaderInfo, _ASK_S / 3)) as stream:
                 stream.send(m.AskLeader())
-                led: m.LeaderInfo | None = await stream.receive()
-        return led.leader if led else None
+                info: m.LeaderInfo | None = await stream.receive()
+        return info.leader if info else None
 
     async def _serve(self, stream: Stream) -> None:
         first = await stream.receive()
-        server = self.reign.server if self.reign and not self.reign.is_over else None
+        term = self.active_term
+        server = term.server if term else None
         if isinstance(first, m.AskLeader):
-            stream.send(m.LeaderInfo(self.leader))
+            stream.send(m.LeaderInfo(self._leader))
         elif server and isinstance(first, m.Attach):
             await server.serve_agent(stream, first)
         elif server and isinstance(first, AskClock):

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import structs
 
 from samestep._agent.cluster.rendezvous import Rendezvous
-from samestep._agent.schedulers.base import Cell
+from samestep._agent.schedulers.base import VersionedValue
 from samestep._protocol.cluster import Lease
 from samestep._rundir.run_directory import write_whole
 from samestep._transport.addresses import name_address
@@ -26,7 +26,7 @@ class Leases(Protocol):
     def read(self) -> Lease | None: ...
 
     def claim(self, lease: Lease) -> Lease | None:
-        """Begins its term, unless another node has. Returns it with the predecessor's last ledger."""
+        """Begins its term, unless another node has. Returns it with the predecessor's last job record."""
 
     def renew(self, lease: Lease) -> bool:
         """True only if any later claim will see it."""
@@ -43,22 +43,25 @@ class DirectoryLeases:
     """A file for each term. Making the next one is the compare-and-set."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.name = folder, str(folder)
+        self._folder = folder
+        self.name = str(folder)
 
     def _read(self, term: int) -> Lease:
         return _decode((self._folder / str(term)).read_bytes(), self._folder / str(term))
 
     def _newest_term(self) -> int:
-        # A listing, since NFS may remember for a minute that a file was not there.
+        # List the folder, since NFS may remember for a minute that a file was not there.
         with suppress(FileNotFoundError):
             return max((int(path.name) for path in self._folder.iterdir() if path.name.isdigit()), default=-1)
         return -1
 
     def read(self) -> Lease | None:
-        if (term := self._newest_term()) < 0:
+        term = self._newest_term()
+        if term < 0:
             return None
-        lease = earlier = self._read(term)
-        # A claim is written before its maker reads the last ledger, so until its first renewal that one stands.
+        lease = self._read(term)
+        earlier = lease
+        # A claim is written before its maker reads the last job record, so that record holds until the first renewal.
         while not earlier.beat and earlier.leader.term:
             before = self._read(earlier.leader.term - 1)
             if before.leader.job != lease.leader.job:
@@ -80,17 +83,19 @@ class DirectoryLeases:
         return self._newest_term() == lease.leader.term
 
 
-class EtcdCell:
+class EtcdValue:
     """One key, through the JSON gateway of etcd's v3 API."""
 
     def __init__(self, rendezvous: Rendezvous, run_id: str) -> None:
-        self._address, conf = rendezvous.endpoint, rendezvous.conf
+        self._address = rendezvous.endpoint
+        conf = rendezvous.conf
         self._key = _base64(f"{conf.get('etcd_prefix', '/samestep')}/{run_id}/lease".encode())
         self.name = f"etcd at {name_address(self._address)}"
         self._tls: ssl.SSLContext | None = None
         if conf.get("protocol") == "https":
             self._tls = ssl.create_default_context(cafile=conf.get("cacert") or conf.get("ca_cert"))
-            if certificate := conf.get("cert") or conf.get("ssl_cert"):
+            certificate = conf.get("cert") or conf.get("ssl_cert")
+            if certificate:
                 self._tls.load_cert_chain(certificate, conf.get("key") or conf.get("ssl_cert_key"))
 
     def _call(self, method: str, request: dict[str, Any]) -> Any:
@@ -120,16 +125,21 @@ class EtcdCell:
         return bool(self._call("txn", {"compare": [compare], "success": [put]}).get("succeeded"))
 
 
-class CellLeases:
-    def __init__(self, cell: Cell) -> None:
-        self._cell, self.name = cell, cell.name
+class ServerLeases:
+    """The lease as one value in etcd or Kubernetes."""
+
+    def __init__(self, entry: VersionedValue) -> None:
+        self._entry = entry
+        self.name = entry.name
 
     def _get(self) -> tuple[Lease | None, str]:
-        value, revision = self._cell.get()
-        return None if value is None else _decode(value, f"the job's entry in {self.name}"), revision
+        value, revision = self._entry.get()
+        if value is None:
+            return None, revision
+        return _decode(value, f"the job's entry in {self.name}"), revision
 
     def _put(self, lease: Lease, revision: str) -> bool:
-        return self._cell.put(msgspec.json.encode(lease), revision)
+        return self._entry.put(msgspec.json.encode(lease), revision)
 
     def read(self) -> Lease | None:
         return self._get()[0]

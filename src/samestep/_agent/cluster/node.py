@@ -1,6 +1,7 @@
 """The life of one `samestep run`: its agent follows one coordinator after another until the job ends."""
 
 import asyncio
+import logging
 import os
 import secrets
 import signal
@@ -10,7 +11,7 @@ from typing import Any
 
 from samestep._agent.agent import Agent
 from samestep._agent.clock_sync import Timekeeper
-from samestep._agent.cluster.discovery import LOOK_EVERY_S, Finished, Search, check_unfinished
+from samestep._agent.cluster.discovery import POLL_S, JobAlreadyFinished, LeaderSearch, check_unfinished
 from samestep._agent.cluster.leader_endpoint import LeaderEndpoint
 from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._agent.cluster.scheduler_bridge import SchedulerBridge
@@ -22,11 +23,13 @@ from samestep._coordinator.core.endings import EXIT_NO_SPARE
 from samestep._coordinator.recording import say
 from samestep._protocol import messages as m
 from samestep._protocol.clock import FromClock, Sightings, ToClock
-from samestep._protocol.cluster import Leader, merge_hosts
+from samestep._protocol.cluster import Leader
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.settings import JobSettings
 from samestep._rundir.run_directory import RunDirectory
 from samestep._transport.addresses import name_address
+
+_log = logging.getLogger(__name__)
 
 
 async def run_node(
@@ -38,13 +41,13 @@ async def run_node(
 ) -> int:
     """Returns the exit status."""
     if not (rendezvous and rendezvous.scheduler and rendezvous.scheduler.restarts_agents):
-        return await _take_part(settings, job, rendezvous, run, token)
+        return await _run_agent(settings, job, rendezvous, run, token)
     # Until the agent takes over: a container's first process ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_NO_SPARE))
     try:
         await check_unfinished(rendezvous)
-        return await _take_part(settings, job, rendezvous, run, token)
-    except Finished:
+        return await _run_agent(settings, job, rendezvous, run, token)
+    except JobAlreadyFinished:
         say(f"the job {job.run_id} has finished; to train again, delete its Lease or use another --rdzv-id")
         return 0
     except SamestepError as error:
@@ -52,7 +55,7 @@ async def run_node(
         return EXIT_NO_SPARE  # another pod may fare better, and this one's trouble must not fail the job
 
 
-async def _take_part(
+async def _run_agent(
     settings: AgentSettings,
     job: JobSettings,
     rendezvous: Rendezvous | None,
@@ -65,57 +68,69 @@ async def _take_part(
     if run:
         run.claim(is_shared=rendezvous is not None)
     secret = token or (run.token() if run and rendezvous else secrets.token_hex(32))
-    office = LeaderEndpoint(job, secret, rendezvous)
-    await office.open()
+    leader_endpoint = LeaderEndpoint(job, secret, rendezvous)
+    await leader_endpoint.open()
     try:
-        search = Search(office, rendezvous, run) if rendezvous else None
+        search = LeaderSearch(leader_endpoint, rendezvous, run) if rendezvous else None
         if search:
-            leader, run = await search.first(), search.run
+            leader = await search.first()
+            run = search.run
         else:
             assert run
-            office.lead(leader := Leader("", 0, office.endpoint, run.path.name), run, None, None)
+            leader = Leader("", 0, leader_endpoint.endpoint, run.path.name)
+            leader_endpoint.lead(leader, run, None, None)
         assert run
         if scheduler:
             scheduler.on_joined(run)
-        agent = Agent(settings, run, office.id, secret, office.listen_on)
+        agent = Agent(settings, run, leader_endpoint.id, secret, leader_endpoint.listen_on)
         try:
-            await agent.start(office.port)
-            return await _Follower(agent, office, search, run, scheduler).run(leader, settings.node)
+            await agent.start(leader_endpoint.port)
+            return await _Follower(agent, leader_endpoint, search, run, scheduler).run(leader, settings.node)
         finally:
             await agent.close()
     except (SamestepError, OSError) as error:
-        if office.reign:
-            office.reign.record_failure(error)
+        if leader_endpoint.reign:
+            leader_endpoint.reign.record_failure(error)
         raise SamestepError(str(error)) from None
     finally:
-        await office.close()
+        await leader_endpoint.close()
 
 
 class _Follower:
+    """Connects the agent to the current coordinator, sends its heartbeats, and looks for another when that is lost.
+
+    The node that leads follows itself in the same way, through its own endpoint.
+    """
+
     def __init__(
         self,
         agent: Agent,
-        office: LeaderEndpoint,
-        search: Search | None,
+        leader_endpoint: LeaderEndpoint,
+        search: LeaderSearch | None,
         run: RunDirectory,
         scheduler: Scheduler | None,
     ) -> None:
-        self._agent, self._office, self._search, self._run = agent, office, search, run
-        self._has_greeted = self._has_told_sigterm = self._is_final = False
+        self._agent = agent
+        self._leader_endpoint = leader_endpoint
+        self._search = search
+        self._run = run
+        self._has_joined = False  # the current coordinator
+        self._has_told_sigterm = False
+        self._is_final = False  # the whole job has ended, and not only this node's part
         self._is_restarted = bool(scheduler and scheduler.restarts_agents)
-        self._scheduler_bridge = (
-            SchedulerBridge(scheduler, office, lambda news: agent.report(news)) if scheduler else None
-        )
+        self._scheduler_bridge = SchedulerBridge(scheduler, leader_endpoint, agent.report) if scheduler else None
         if self._scheduler_bridge:
-            agent.on_verdict = self._scheduler_bridge.on_verdict
-        self._led_at = time.monotonic()  # when any coordinator was last heard
-        self._timekeeper = Timekeeper(agent, office.pace, self._tell_clocks)
+            agent.add_verdict_listener(self._scheduler_bridge.on_verdict)
+        self._leader_heard_at = time.monotonic()  # when any coordinator was last heard
+        self._timekeeper = Timekeeper(agent, leader_endpoint.pace, self._tell_clocks)
 
     async def run(self, leader: Leader, name: str) -> int:
         self._follow(leader)
-        keeps_time = self._search and self._office.settings.clock_mode != "off"
+        keeps_time = self._search and self._leader_endpoint.settings.clock_mode != "off"
         clock = asyncio.create_task(self._keep_time(name)) if keeps_time else None
-        tasks: list[asyncio.Future[Any]] = [asyncio.create_task(work) for work in (self._beat(), self._watch())]
+        tasks: list[asyncio.Future[Any]] = [
+            asyncio.create_task(work) for work in (self._send_heartbeats(), self._watch_leader())
+        ]
         if self._scheduler_bridge:
             tasks.append(asyncio.create_task(self._scheduler_bridge.run()))
         try:
@@ -129,43 +144,56 @@ class _Follower:
             if clock and clock.cancel():
                 await asyncio.wait([clock])  # it writes the workers' last lines
         if self._scheduler_bridge:
-            await self._scheduler_bridge.wind_up()
+            await self._scheduler_bridge.release_nodes()
         status = self._agent.status.result()
         return EXIT_NO_SPARE if status and self._is_restarted and not self._is_final else status
 
     async def _keep_time(self, name: str) -> None:
-        office = self._office
+        leader_endpoint = self._leader_endpoint
         try:
-            await self._timekeeper.run(office.id, office.listen_on, office.secret, Lines(self._run, name, office.id))
+            await self._timekeeper.run(
+                leader_endpoint.id,
+                leader_endpoint.listen_on,
+                leader_endpoint.secret,
+                Lines(self._run, name, leader_endpoint.id),
+            )
         except Exception as error:  # the job matters more than its clock
             say(f"warning: this node's clock is not compared with the others' ({error!r})")
 
     def _tell_clocks(self, message: FromClock) -> None:
-        # Sightings are soon out of date, and must not pile up in an outage.
-        if self._has_greeted and (self._uplink.is_up or not isinstance(message, Sightings)):
+        # Clock samples are soon out of date, and must not pile up in an outage.
+        if self._has_joined and (self._uplink.is_up or not isinstance(message, Sightings)):
             self._uplink.send(message)
 
     def _follow(self, leader: Leader) -> None:
-        if reign := self._office.reign:
-            reign.server.clocks.moment_at = self._timekeeper.moment_at
-        self._leader, self._has_greeted, self._agent.report = leader, False, lambda message: None
-        self._uplink = Uplink(leader.endpoint, self._office.secret, self._office.pace, self._obey, self._greet)
+        _log.info("following the coordinator of term %d at %s", leader.term, leader.endpoint)
+        if self._leader_endpoint.reign:
+            self._leader_endpoint.reign.server.clocks.moment_at = self._timekeeper.moment_at
+        self._leader = leader
+        self._has_joined = False
+        self._agent.disconnect()
+        self._uplink = Uplink(
+            leader.endpoint, self._leader_endpoint.secret, self._leader_endpoint.pace, self._obey, self._join
+        )
 
-    def _greet(self) -> None:
-        """Once the line is up, since only then do we know which of our addresses lead to the coordinator."""
-        office, run = self._office, self._run
-        self._has_greeted, self._agent.report, office.leader = True, self._report, self._leader
+    def _join(self) -> None:
+        """Runs once the uplink is connected, since only then do we know which of our addresses to give."""
+        leader_endpoint = self._leader_endpoint
+        run = self._run
+        self._has_joined = True
         self._has_told_sigterm = False
-        office.hosts = office.hosts if office.reign else merge_hosts(self._uplink.hosts(), office.hosts)
-        self._agent.greet(self._leader.term, office.hosts)
-        self._timekeeper.on_greeted()
+        leader_endpoint.on_leader_reached(self._leader)
+        if not leader_endpoint.reign:
+            leader_endpoint.learn_hosts(self._uplink.hosts())
+        self._agent.join(self._leader.term, leader_endpoint.hosts, self._report)
+        self._timekeeper.on_new_coordinator()
         if self._scheduler_bridge:
-            self._scheduler_bridge.on_greeted()
+            self._scheduler_bridge.on_new_coordinator()
         if self._search:
-            self._search.candidacy.on_led(by_itself=self._leader.endpoint == office.endpoint)
+            self._search.candidacy.on_led(by_itself=self._leader.endpoint == leader_endpoint.endpoint)
         with suppress(OSError):
-            if run.contact() != office.contact(self._leader):  # the directory is not shared
-                run.publish(office.contact(self._leader))
+            if run.contact() != leader_endpoint.contact(self._leader):  # the directory is not shared
+                run.publish(leader_endpoint.contact(self._leader))
                 run.log.touch()
 
     def _report(self, message: m.FromAgent) -> None:
@@ -173,7 +201,7 @@ class _Follower:
             if self._has_told_sigterm:
                 return  # a person's second one means "don't wait for the save", but Slurm sends two as a rule
             self._has_told_sigterm = True
-        self._timekeeper.witness(message)
+        self._timekeeper.timestamp_fault(message)
         self._uplink.send(message)
 
     def _obey(self, order: m.ToAgent | ToClock) -> None:
@@ -188,51 +216,55 @@ class _Follower:
             self._scheduler_bridge.remember(order)
         self._agent.obey(order)
 
-    async def _beat(self) -> None:
-        office = self._office
+    async def _send_heartbeats(self) -> None:
+        leader_endpoint = self._leader_endpoint
         while True:
-            await asyncio.sleep(office.pace.heartbeat_s)
-            signs = self._agent.heartbeat()
+            await asyncio.sleep(leader_endpoint.pace.heartbeat_s)
+            activities = self._agent.heartbeat()
             if self._scheduler_bridge and self._agent.signal:
                 self._scheduler_bridge.on_signal()
-            if self._has_greeted:
-                self._uplink.beat(signs)
-            if not (office.reign and not office.reign.is_over):
-                office.hosts = merge_hosts(self._uplink.hosts(), office.hosts)
-            if failure := self._uplink.failure or (office.reign and office.reign.server.failure):
+            if self._has_joined:
+                self._uplink.send_heartbeat(activities)
+            if not leader_endpoint.active_term:
+                leader_endpoint.learn_hosts(self._uplink.hosts())
+            failure = self._uplink.failure or (leader_endpoint.reign and leader_endpoint.reign.server.failure)
+            if failure:
                 raise failure
 
-    async def _watch(self) -> None:
+    async def _watch_leader(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_EVERY_S)
-            uplink, reign = self._uplink, self._office.reign
+            await asyncio.sleep(POLL_S)
+            uplink = self._uplink
             if uplink.is_up:
-                self._office.leader = self._leader
+                self._leader_endpoint.on_leader_reached(self._leader)
             if uplink.has_answered:
-                self._led_at = uplink.heard_at
-            if self._agent.is_stopping or self._search is None or uplink.is_up or (reign and not reign.is_over):
+                self._leader_heard_at = uplink.heard_at
+            if self._agent.is_stopping or self._search is None or uplink.is_up or self._leader_endpoint.active_term:
                 continue
             if uplink.is_dropped:
                 say("this node was replaced while it could not be reached; it now waits as a spare")
                 uplink.close()
                 self._follow(self._leader)
                 continue
-            if reign:
-                self._search.candidacy.was_weak, self._office.reign = reign.was_weak, None
-            self._office.leader = None
+            if self._leader_endpoint.reign:
+                self._search.candidacy.was_weak = self._leader_endpoint.reign.was_weak
+            self._leader_endpoint.on_leader_lost()
             await self._look_for_leader(self._search)
 
-    async def _look_for_leader(self, search: Search) -> None:
-        agent, settings, orphaned_s = self._agent, self._office.settings, time.monotonic() - self._led_at
+    async def _look_for_leader(self, search: LeaderSearch) -> None:
+        agent = self._agent
+        settings = self._leader_endpoint.settings
+        election_s = 2 * self._leader_endpoint.pace.silent_s  # enough for another node to take over
+        orphaned_s = time.monotonic() - self._leader_heard_at
         found = await search.next(self._leader, agent.layout, orphaned_s, self._uplink.is_refused)
         if isinstance(found, Leader):
             self._uplink.close()
             self._follow(found)
         elif found is not None:
             self._obey(m.Shutdown(found, 0, f"the job has ended with status {found}" if found else ""))
-        elif agent.signal and orphaned_s > min(settings.shutdown_timeout_s / 2, 2 * self._office.pace.silent_s):
+        elif agent.signal and orphaned_s > min(settings.shutdown_timeout_s / 2, election_s):
             self._obey(m.Shutdown(1, agent.signal, "stopping with no coordinator, so this node's step is not saved"))
-        elif orphaned_s > (settings.spare_timeout_s + 2 * self._office.pace.silent_s):
+        elif orphaned_s > settings.spare_timeout_s + election_s:
             where = name_address((self._leader.endpoint.hosts[0], self._leader.endpoint.port))
             self._obey(
                 m.Shutdown(EXIT_NO_SPARE, 0, f"the coordinator at {where} was out of reach for {orphaned_s:.0f} s")

@@ -15,6 +15,8 @@ _BEYOND_THE_DEFAULT_ROUTE = "192.0.2.1"  # reserved for examples; only looked up
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """Where the job's nodes meet: at one node's endpoint, in etcd, in Kubernetes or in a shared directory."""
+
     endpoint: Address  # with no node there, it only shows which network is the job's
     meets_at: Literal["endpoint", "etcd", "kubernetes", "directory"] = "endpoint"
     may_host: bool = True
@@ -29,7 +31,7 @@ class Rendezvous:
 
     @property
     def is_loopback(self) -> bool:
-        """Then all of the job is on this host. A local etcd may only be a proxy."""
+        """Whether all of the job is on this host. A local etcd may only be a proxy."""
         return addresses.is_loopback(self.local_addr or (self.endpoint[0] if self.has_node else ""))
 
     @property

@@ -1,4 +1,4 @@
-"""Carries news between a node and the cluster's scheduler."""
+"""Carries notices between a node and the cluster's scheduler."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,26 +12,36 @@ from samestep._protocol.health import Action, HealthVerdict
 from samestep._protocol.messages import Recalled
 from samestep._transport.threads import in_thread
 
-_WIND_UP_S = 10.0
-_IN_SERVICE = Recalled("")
+_RELEASE_TIMEOUT_S = 10.0
 _EVICTED = Recalled("is losing its pod", is_for_good=True)
 
 
 class SchedulerBridge:
-    def __init__(self, scheduler: Scheduler, office: LeaderEndpoint, report: Callable[[Recalled], None]) -> None:
-        self._scheduler, self._office, self._report = scheduler, office, report
-        self._recalled, self._is_signalled = _IN_SERVICE, False
-        self._tending: asyncio.Future[dict[str, Recalled]] | None = None
+    """Tells the coordinator when the scheduler wants this node back, and the scheduler when this node is bad.
+
+    While this node leads, it also has the scheduler reconcile the job's nodes, in a thread so that nothing waits.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, leader_endpoint: LeaderEndpoint, report: Callable[[Recalled], None]
+    ) -> None:
+        self._scheduler = scheduler
+        self._leader_endpoint = leader_endpoint
+        self._report = report
+        self._notice: Recalled | None = None  # None while the scheduler leaves the node to the job
+        self._is_signalled = False
+        self._reconciling: asyncio.Future[dict[str, Recalled]] | None = None
 
     async def run(self) -> None:
-        await asyncio.gather(self._scheduler.watch(self._on_change), self._tend())
+        await asyncio.gather(self._scheduler.watch(self._on_change), self._keep_reconciling())
 
-    def on_greeted(self) -> None:
-        if self._recalled.cause:
-            self._report(self._recalled)
+    def on_new_coordinator(self) -> None:
+        if self._notice:
+            self._report(self._notice)
 
-    def remember(self, recalled: Recalled) -> None:
-        self._recalled = recalled
+    def remember(self, notice: Recalled) -> None:
+        """Keeps a notice, so that the next coordinator gets it too."""
+        self._notice = notice if notice.cause else None
 
     def on_verdict(self, verdict: HealthVerdict) -> None:
         if verdict.action == Action.LEAVE:
@@ -39,31 +49,36 @@ class SchedulerBridge:
 
     def on_signal(self) -> None:
         """A pod's ranks may wait through its grace period, since another pod can come meanwhile."""
-        if self._scheduler.restarts_agents and not self._recalled.cause:
+        if self._scheduler.restarts_agents and not self._notice:
             self._on_change(_EVICTED)
         self._is_signalled = True
 
-    def _on_change(self, recalled: Recalled) -> None:
-        if recalled.cause != self._recalled.cause and not self._is_signalled:
-            self._recalled = recalled
-            self._report(recalled)
+    def _on_change(self, notice: Recalled) -> None:
+        if self._is_signalled:
+            return
+        before = self._notice
+        self.remember(notice)
+        if self._notice != before:
+            self._report(notice)
 
-    async def _tend(self) -> None:
+    async def _keep_reconciling(self) -> None:
         while True:
-            await asyncio.sleep(self._scheduler.tend_every_s)
-            if (reign := self._office.reign) and not reign.is_over:
-                job = reign.server.core.job
-                self._tending = in_thread(partial(self._scheduler.tend, departures.census(job)))
-                for agent, recalled in (await asyncio.shield(self._tending)).items():
-                    departures.pass_on(job, agent, recalled)
+            await asyncio.sleep(self._scheduler.reconcile_every_s)
+            term = self._leader_endpoint.active_term
+            if term:
+                job = term.server.core.job
+                self._reconciling = in_thread(partial(self._scheduler.reconcile, departures.census(job)))
+                notices = await asyncio.shield(self._reconciling)
+                for agent, notice in notices.items():
+                    departures.pass_on(job, agent, notice)
 
-    async def wind_up(self) -> None:
-        reign = self._office.reign
-        if reign and reign.server.core.job.ended:
+    async def release_nodes(self) -> None:
+        term = self._leader_endpoint.reign
+        if term and term.server.core.job.ended:
             try:
-                async with asyncio.timeout(_WIND_UP_S):
-                    if self._tending:
-                        await self._tending
-                    await in_thread(partial(self._scheduler.wind_up, departures.census(reign.server.core.job)))
+                async with asyncio.timeout(_RELEASE_TIMEOUT_S):
+                    if self._reconciling:
+                        await self._reconciling
+                    await in_thread(partial(self._scheduler.release_nodes, departures.census(term.server.core.job)))
             except OSError as error:
                 say(f"warning: {str(error) or 'the scheduler does not answer'}; the job may still hold nodes")

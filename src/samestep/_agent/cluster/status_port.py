@@ -30,7 +30,8 @@ def _bind(address: Address) -> socket.socket | None:
 
 class StatusPort:
     def __init__(self, address: Address | None, run: RunDirectory) -> None:
-        self._run, self.url = run, ""
+        self._run = run
+        self.url = ""
         self._server: subprocess.Popen[bytes] | None = None
         self._socket = _bind(address) if address else None
         if self._socket:
@@ -39,10 +40,10 @@ class StatusPort:
             self.url = f"http://{addresses.name_address((host, port))}/"
             if address != ANY_PORT:
                 say(f"the status page is at {self.url}")
-            self._attending = asyncio.create_task(self._attend(self._socket))
-            self._attending.add_done_callback(self._lock_up)
+            self._serving = asyncio.create_task(self._serve_on_demand(self._socket))
+            self._serving.add_done_callback(self._close_descriptors)
 
-    async def _attend(self, listener: socket.socket) -> None:
+    async def _serve_on_demand(self, listener: socket.socket) -> None:
         command = [
             sys.executable,
             "-P",
@@ -56,7 +57,7 @@ class StatusPort:
             await _readable(listener.fileno())
             try:
                 # It ends when its input does, so it can't outlive this process.
-                self._server = server = subprocess.Popen(
+                self._server = subprocess.Popen(
                     command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
@@ -64,36 +65,37 @@ class StatusPort:
                     pass_fds=[listener.fileno()],
                     start_new_session=True,
                 )
-                cause = await _last_words(server)
+                cause = await _last_error_line(self._server)
             except OSError as error:
                 cause = str(error)
             await asyncio.sleep(_GRACE_S)
             if not has_warned:
                 say(f"warning: the status page's server ended ({cause}); the next visitor starts it again")
             has_warned = True
-            self._dismiss()
-            _turn_away(listener)
+            self._stop_server()
+            _drop_waiting_connections(listener)
 
-    def _dismiss(self) -> None:
-        if server := self._server:
-            for pipe in filter(None, (server.stdin, server.stderr)):
+    def _stop_server(self) -> None:
+        if self._server:
+            for pipe in filter(None, (self._server.stdin, self._server.stderr)):
                 pipe.close()
-            server.poll()
+            self._server.poll()
         self._server = None
 
-    def _lock_up(self, _: object) -> None:
-        """Only once the task no longer watches them may their numbers be used again."""
-        self._dismiss()
+    def _close_descriptors(self, _: object) -> None:
+        """Runs after the task has ended, because a descriptor that it watches must not be closed and reused."""
+        self._stop_server()
         if self._socket:
             self._socket.close()
 
     def close(self) -> None:
         if self._socket:
-            self._attending.cancel()
+            self._serving.cancel()
 
 
 async def _readable(fd: int) -> None:
-    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    is_readable = asyncio.Event()
     loop.add_reader(fd, is_readable.set)
     try:
         await is_readable.wait()
@@ -101,18 +103,19 @@ async def _readable(fd: int) -> None:
         loop.remove_reader(fd)
 
 
-async def _last_words(server: subprocess.Popen[bytes]) -> str:
+async def _last_error_line(server: subprocess.Popen[bytes]) -> str:
     assert server.stderr
-    words = b""
+    tail = b""
     while True:
         await _readable(server.stderr.fileno())
-        if not (more := os.read(server.stderr.fileno(), 4096)):
-            return words.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
-        words = words[-4096:] + more
+        more = os.read(server.stderr.fileno(), 4096)
+        if not more:
+            return tail.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+        tail = tail[-4096:] + more
 
 
-def _turn_away(listener: socket.socket) -> None:
-    """Or a visitor that no server can answer would have one started for ever."""
+def _drop_waiting_connections(listener: socket.socket) -> None:
+    """Otherwise a visitor that no server can answer would start one server after another."""
     listener.setblocking(False)
     with suppress(OSError):
         for _ in range(1000):

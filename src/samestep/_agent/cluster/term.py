@@ -1,6 +1,7 @@
 """One term as the coordinator: runs the server, and renews the lease until another node has taken it."""
 
 import asyncio
+import logging
 import shutil
 import time
 from contextlib import suppress
@@ -18,17 +19,29 @@ from samestep._rundir.event_log import EventWriter
 from samestep._rundir.run_directory import RunDirectory
 from samestep._transport.threads import in_thread
 
-_FAREWELL_S = 3.0
+_log = logging.getLogger(__name__)
+
+_CLOSE_TIMEOUT_S = 3.0
 
 
 class Term:
+    """Each renewal writes the job's record to the lease, and only then may the core act on that version of it.
+
+    The term ends at the first renewal that finds another node's claim. With no lease, it lasts as long as the node.
+    """
+
     def __init__(self, leader: Leader, core: Coordinator, run: RunDirectory, leases: Leases | None) -> None:
-        self.leader, self._core, self._run, self._leases = leader, core, run, leases
+        self.leader = leader
+        self._core = core
+        self._run = run
+        self._leases = leases
         self._recorder = EventRecorder(EventWriter(run.log))
         self._is_due = asyncio.Event()
         self._beat = 0
-        self._is_leaving = self.is_over = self.was_weak = False
-        with suppress(OSError):  # a save would say so
+        self._is_leaving = False
+        self.is_over = False
+        self.was_weak = False  # at the last renewal, it heard less than half of the job
+        with suppress(OSError):  # a save would report the error
             run.open_staging(leader.term)
         self.server = Server(core, self._recorder, self._is_due.set)
         self._status_port = StatusPort(core.job.membership.settings.page, run)
@@ -39,16 +52,21 @@ class Term:
         job = self._core.job
         self._beat += 1
         self.was_weak = self._core.is_weak()
-        status = (job.ending.status if job.ending else 0) if job.ended else None
+        status = None
+        if job.ended:
+            status = job.ending.status if job.ending else 0
         return Lease(self.leader, self._beat, self.was_weak or self._is_leaving, self._core.job_record(), status)
 
     async def _renew(self) -> None:
         has_warned = False
         while True:
             self._is_due.clear()
-            version, asked_at, is_last = self._core.job.membership.version, time.monotonic(), self._is_leaving
+            version = self._core.job.membership.version
+            asked_at = time.monotonic()
+            is_last = self._is_leaving
             try:
                 if self._leases and not await in_thread(partial(self._leases.renew, self._lease())):
+                    _log.info("term %d is over: another node has claimed the lease", self.leader.term)
                     self._end()
                     return
             except OSError as error:
@@ -75,7 +93,7 @@ class Term:
         self._is_leaving = True
         self._is_due.set()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_S):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self._renewing
                 while not (self.is_over or self.server.is_flushed):
                     await asyncio.sleep(0.02)

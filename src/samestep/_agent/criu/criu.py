@@ -1,4 +1,4 @@
-"""Dumps and restores a process tree. CRIU runs inside the cell, where it sees no namespace but that of time."""
+"""Dumps and restores a process tree. CRIU runs inside the sandbox, where it sees no namespace but that of time."""
 
 import os
 import re
@@ -17,7 +17,9 @@ _ERROR = re.compile(r"Error \([^)]*\): (?!rlimit: )(.*)")  # it goes on after fa
 
 
 class Failed(SamestepError):
-    pass
+    def __init__(self, action: str, status: int, criu_error: str) -> None:
+        super().__init__(f"criu {action} failed: {criu_error or f'status {status}'}")
+        self.criu_error = criu_error  # in CRIU's own words
 
 
 def find() -> str | None:
@@ -55,7 +57,7 @@ def _run(action: str, options: list[str], fds: Sequence[int] = ()) -> None:
         except subprocess.TimeoutExpired:
             raise SamestepError(f"criu {action} took more than {LONGEST_RUN_S:g} s") from None
     if status:
-        raise Failed(f"criu {action} failed: {_explain(_LOG) or f'status {status}'}")
+        raise Failed(action, status, _explain(_LOG))
 
 
 def _explain(log: Path) -> str:

@@ -33,7 +33,7 @@ def suspend(pids: Sequence[int]) -> None:
 
 
 def resume(pids: Sequence[int], old_gpus: Sequence[str] = (), new_gpus: Sequence[str] = ()) -> None:
-    """From wherever `suspend` got to."""
+    """Undoes as much as `suspend` has done, which may have failed halfway."""
     if len(old_gpus) > len(new_gpus):
         raise SamestepError(f"its node has {len(old_gpus)} GPUs, and the spare only {len(new_gpus)}")
     pairs = list(zip(old_gpus, new_gpus, strict=False))

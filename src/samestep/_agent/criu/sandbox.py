@@ -1,10 +1,11 @@
 """What the agent starts in a worker's place: the first process of the namespaces that the worker lives in.
 
-It holds all that ties the worker to this node: the line to the agent, the console and the log files. So the worker's
-tree can be dumped here and restored in another cell, with the same pids, while it still stands by in this one.
+It holds all that ties the worker to this node: the connection to the agent, the console and the log files. So the
+worker's tree can be dumped here and restored in another sandbox, with the same pids, while it waits in this one.
 """
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -18,7 +19,8 @@ from typing import Any
 
 from msgspec import structs
 
-from samestep._agent.criu import criu, cuda, shared_memory, shipping
+from samestep import _logging
+from samestep._agent.criu import criu, cuda, dump_transfer, shared_memory
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._transport import addresses
@@ -26,41 +28,53 @@ from samestep._transport.blocking import Connection
 from samestep._worker import console
 from samestep._worker.transparent import namespaces, pipes, processes
 
-_OF_THE_NODE = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES")
+_log = logging.getLogger(__name__)
+
+_NODE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES")
 _REAP_EVERY_S = 0.02
 _DUMP_PAUSES_S = (0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 class Sandbox:
+    """Starts a worker or restores one from a dump, and relays its messages and output through pipes.
+
+    Of a worker and its restored copy, only one may go on: both wait until one of them is ordered to reconnect.
+    """
+
     def __init__(self, agent: Connection, secret: str, assignment: m.Assignment) -> None:
-        self._agent, self._secret = agent, secret
-        own = {name: os.environ[name] for name in _OF_THE_NODE if name in os.environ}
+        self._agent = agent
+        self._secret = secret
+        own = {name: os.environ[name] for name in _NODE_VARIABLES if name in os.environ}
         self._assignment = structs.replace(assignment, environment=own | assignment.environment)
         self._pid: int | None = None
-        self._tools = threading.Lock()  # held while a tool runs, whose exit status the reaper must not take
+        self._tool_lock = threading.Lock()  # held while a tool runs, whose exit status the reaper must not take
         self._is_stopped = False
         self._is_holder = assignment.start == m.Start.FIRST
         self._cuda_pids: list[int] = []
         self._ready_to_dump = threading.Event()
-        self._dumping: tuple[shipping.Shipment, threading.Thread] | None = None
-        (stdout, to_stdout), (stderr, to_stderr), (orders, to_worker), (reports, to_cell) = (os.pipe() for _ in "1234")
-        self._far_ends = [to_stdout, to_stderr, orders, to_cell]
-        self._inodes = [os.fstat(fd).st_ino for fd in self._far_ends]
+        self._dumping: tuple[dump_transfer.DumpSender, threading.Thread] | None = None
+        stdout, to_stdout = os.pipe()
+        stderr, to_stderr = os.pipe()
+        orders, to_worker = os.pipe()
+        reports, to_sandbox = os.pipe()
+        self._worker_fds = [to_stdout, to_stderr, orders, to_sandbox]
+        self._inodes = [os.fstat(fd).st_ino for fd in self._worker_fds]
         self._worker = pipes.Duplex(reports, to_worker, m.FromWorker)
-        self._relays = [_start(partial(pipes.relay, stdout, 1)), _start(partial(pipes.relay, stderr, 2))]
-        self._relays.append(_start(self._pass_on_reports))
+        self._relays = [_start_thread(partial(pipes.relay, stdout, 1)), _start_thread(partial(pipes.relay, stderr, 2))]
+        self._relays.append(_start_thread(self._relay_reports))
 
     def run(self, outer_pid: int) -> int:
         """Returns the worker's exit status."""
         for number in namespaces.FORWARDED:
             signal.signal(number, lambda number, _frame: self._signal(number))
-        if is_first := self._is_holder:
+        is_first = self._is_holder  # read once, since an order can change it
+        if is_first:
             self._worker.send(self._assignment)
-        _start(self._take_orders)
+        _start_thread(self._follow_orders)
         if is_first:
             self._start_worker(outer_pid)
         else:
-            _start(self._take_delivery)
+            _start_thread(self._receive_dump)
         status = self._await_exit()
         _signal_all(signal.SIGKILL)
         for relay in self._relays:
@@ -68,21 +82,21 @@ class Sandbox:
         return status
 
     def _start_worker(self, pid: int) -> None:
-        stdout, stderr, *line = self._far_ends
+        stdout, stderr, *control_fds = self._worker_fds
         command = [sys.executable, "-u", "-P", "-m", "samestep._worker.transparent.main", *self._assignment.command]
-        contact = json.dumps({"pipes": line, "secret": self._secret})
+        contact = json.dumps({"pipes": control_fds, "secret": self._secret})
         variables = {**os.environ, **self._assignment.environment, "SAMESTEP_CELL": contact}
         namespaces.number_pids_from(pid - 1)  # its reaper comes first
-        # Kept, or subprocess would reap it.
+        # The object is kept, because subprocess would otherwise reap the worker.
         self._process = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, pass_fds=line,
+            command, env=variables, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, pass_fds=control_fds,
             start_new_session=True,
         )  # fmt: skip
-        self._take_in(self._process.pid)
+        self._on_worker_started(self._process.pid)
 
-    def _take_in(self, pid: int) -> None:
+    def _on_worker_started(self, pid: int) -> None:
         self._pid = pid
-        for fd in self._far_ends:
+        for fd in self._worker_fds:
             os.close(fd)
 
     def _await_exit(self) -> int:
@@ -91,7 +105,7 @@ class Sandbox:
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
             except ChildProcessError:
                 time.sleep(_REAP_EVERY_S)
-            with self._tools, suppress(ChildProcessError):
+            with self._tool_lock, suppress(ChildProcessError):
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if pid == self._pid:
                     return os.waitstatus_to_exitcode(status)
@@ -99,7 +113,7 @@ class Sandbox:
     def _signal(self, number: int) -> None:
         if self._pid is None:
             os._exit(1)
-        if self._is_stopped:  # it has been copied, so neither its handlers nor its buffers are this cell's to run out
+        if self._is_stopped:  # a copy exists, so this one must neither run its handlers nor flush its buffers
             _signal_all(signal.SIGKILL)
         else:
             with suppress(ProcessLookupError):
@@ -109,17 +123,20 @@ class Sandbox:
         with suppress(OSError):
             self._agent.send(message)
 
-    def _pass_on_reports(self) -> None:
+    def _relay_reports(self) -> None:
         with suppress(EOFError):
             while True:
-                if isinstance(message := self._worker.receive(), m.Dumpable):
+                message = self._worker.receive()
+                if isinstance(message, m.Dumpable):
                     self._ready_to_dump.set()
                 else:
                     self._report(message)
 
-    def _take_orders(self) -> None:
+    def _follow_orders(self) -> None:
         while True:
-            match order := self._agent.receive():
+            order = self._agent.receive()
+            _log.debug("order: %s", type(order).__name__)
+            match order:
                 case m.Terminate():
                     self._end_dump()
                     self._signal(order.signal or signal.SIGTERM)
@@ -127,65 +144,66 @@ class Sandbox:
                     self._ready_to_dump.clear()
                     self._worker.send(order)
                     self._ready_to_dump.wait()
-                    shipment = shipping.Shipment(order.address, self._secret)
-                    self._dumping = (
-                        shipment,
-                        _start(partial(self._attempt, partial(self._dump, shipment), order.ticket)),
-                    )
+                    sender = dump_transfer.DumpSender(order.address, self._secret)
+                    thread = _start_thread(partial(self._run_or_decline, partial(self._dump, sender), order.ticket))
+                    self._dumping = sender, thread
                 case m.Reconnect():
-                    self._thaw()
+                    self._resume_worker()
                     self._worker.send(order)
                 case m.Hold() | m.Disconnect() | m.Reroute():
                     self._worker.send(order)
 
-    def _attempt(self, work: Callable[[], None], ticket: int | None) -> None:
+    def _run_or_decline(self, work: Callable[[], None], ticket: int | None) -> None:
         try:
-            with self._tools:
+            with self._tool_lock:
                 work()
         except (SamestepError, OSError) as error:
+            _log.debug("the dump or restore failed: %s", error)
             criu.clear_images()
             self._report(m.Declined(ticket, str(error)))
 
     def _list_gpus(self, cuda_pids: list[int]) -> list[str]:
         return cuda.list_gpus(self._assignment.environment.get("CUDA_VISIBLE_DEVICES")) if cuda_pids else []
 
-    def _dump(self, shipment: shipping.Shipment) -> None:
+    def _dump(self, sender: dump_transfer.DumpSender) -> None:
         assert self._pid
         self._cuda_pids = cuda.find_users(processes.list_all())
         cuda.suspend(self._cuda_pids)
         self._is_stopped = True
-        files = _dump_when_settled(self._pid, shipment)
+        files = _dump_when_settled(self._pid, sender)
         gpus = self._list_gpus(self._cuda_pids)
-        manifest = shipping.Manifest(self._pid, self._inodes, self._cuda_pids, gpus, files)
-        shipment.send(manifest)
+        manifest = dump_transfer.DumpManifest(self._pid, self._inodes, self._cuda_pids, gpus, files)
+        sender.send(manifest)
 
-    def _take_delivery(self) -> None:
+    def _receive_dump(self) -> None:
         listener = addresses.bind(self._assignment.routes.host)
         self._report(m.ReadyForDump(addresses.port_of(listener)))
-        self._attempt(partial(self._restore, shipping.accept(listener, self._secret)), None)
+        self._run_or_decline(partial(self._restore, dump_transfer.accept(listener, self._secret)), None)
 
     def _restore(self, source: Connection) -> None:
         began_at = time.monotonic()
-        manifest = shipping.receive(source)
-        copy_s, gpus = time.monotonic() - began_at, self._list_gpus(manifest.cuda_pids)
+        manifest = dump_transfer.receive(source)
+        copy_s = time.monotonic() - began_at
+        gpus = self._list_gpus(manifest.cuda_pids)
         self._is_stopped = True
         with shared_memory.unpacking(manifest.shared_memory):
-            criu.restore(dict(zip(manifest.pipes, self._far_ends, strict=True)))
+            criu.restore(dict(zip(manifest.pipes, self._worker_fds, strict=True)))
         if manifest.cuda_pids:
             # A thread of the process does this work, so it must run. The script waits in its next call to CUDA.
             _signal_all(signal.SIGCONT)
             cuda.resume(manifest.cuda_pids, manifest.gpus, gpus)
-        self._take_in(manifest.pid)
+        self._on_worker_started(manifest.pid)
         self._worker.send(self._assignment)
         self._report(m.ProcessRestored(sum(manifest.sizes.values()), copy_s))
 
     def _end_dump(self) -> None:
         if self._dumping:
-            (shipment, thread), self._dumping = self._dumping, None
-            shipment.call_off()
+            sender, thread = self._dumping
+            self._dumping = None
+            sender.cancel()
             thread.join()
 
-    def _thaw(self) -> None:
+    def _resume_worker(self) -> None:
         self._end_dump()
         if not self._is_holder:
             assert self._pid
@@ -195,12 +213,12 @@ class Sandbox:
         if self._is_stopped:
             self._is_stopped = False
             _signal_all(signal.SIGCONT)
-        with self._tools:
+        with self._tool_lock:
             cuda.resume(self._cuda_pids)
             self._cuda_pids = []
 
 
-def _dump_when_settled(pid: int, shipment: shipping.Shipment) -> shared_memory.Files:
+def _dump_when_settled(pid: int, sender: dump_transfer.DumpSender) -> shared_memory.Files:
     """The tree runs on until it is dumped, and CRIU refuses some passing states: a loader's worker that is exiting."""
     pauses_s = list(_DUMP_PAUSES_S)
     while True:
@@ -209,21 +227,22 @@ def _dump_when_settled(pid: int, shipment: shipping.Shipment) -> shared_memory.F
                 criu.dump(pid)
             return files
         except criu.Failed as error:
-            if "TCP" in str(error) and (peers := processes.name_peers(processes.list_all())):
+            peers = processes.name_peers(processes.list_all()) if "TCP" in error.criu_error else []
+            if peers:
                 cure = "close it, or put tcp-close in CRIU's configuration"
                 raise SamestepError(f"it has a TCP connection of its own, to {', '.join(peers)}; {cure}") from None
-            if not pauses_s or shipment.is_called_off:
+            if not pauses_s or sender.is_cancelled:
                 raise
         time.sleep(pauses_s.pop(0))
 
 
 def _signal_all(number: int) -> None:
-    assert os.getpid() == 1  # so this reaches no further than the cell's pid namespace
+    assert os.getpid() == 1  # so this reaches no further than the sandbox's pid namespace
     with suppress(ProcessLookupError):
         os.kill(-1, number)
 
 
-def _start(work: Callable[[], None]) -> threading.Thread:
+def _start_thread(work: Callable[[], None]) -> threading.Thread:
     def work_or_end() -> None:
         try:
             work()
@@ -238,6 +257,7 @@ def _start(work: Callable[[], None]) -> threading.Thread:
 
 
 def _main(contact: dict[str, Any], outer_pid: int) -> int:
+    _logging.configure()
     agent = Connection.open(tuple(contact["address"]), contact["secret"], m.ToWorker)
     agent.send(m.Hello(contact["name"], outer_pid))
     assignment: m.Assignment = agent.receive()

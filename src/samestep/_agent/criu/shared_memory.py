@@ -16,17 +16,18 @@ from samestep._worker.transparent import processes
 
 _SHM = Path("/dev/shm")
 _REMAP = "link_remap."  # CRIU's link to a file that was opened under a name that is gone, as each new semaphore was
-# By glibc, torch, multiprocessing and OpenMP. Any other file there may be another program's too, and stays.
-_OF_ONE_TREE = ("sem.", "torch_", "psm_", "__KMP_REGISTERED_LIB_")
+# The prefixes used by glibc, torch, multiprocessing and OpenMP.
+# Any other file there may be another program's too, and stays.
+_PRIVATE_PREFIXES = ("sem.", "torch_", "psm_", "__KMP_REGISTERED_LIB_")
 
 
 class Files(Struct):
-    place: str  # tells one /dev/shm from another
+    filesystem: str  # tells one /dev/shm from another
     names: dict[int, list[str]]  # by inode
     remaps: dict[int, list[str]] = {}
 
 
-def _place() -> str:
+def _filesystem_id() -> str:
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text()}{_SHM.stat().st_dev}"
 
 
@@ -40,7 +41,7 @@ def _find(prefixes: str | tuple[str, ...]) -> dict[int, list[str]]:
 
 
 @contextmanager
-def _taking_turns() -> Iterator[None]:
+def _host_lock() -> Iterator[None]:
     """Two runs of CRIU on one host would choose the same names for their links."""
     folder = os.open(_SHM, os.O_RDONLY)
     try:
@@ -57,17 +58,17 @@ def _unlink(names: dict[int, list[str]]) -> None:
 
 @contextmanager
 def packing() -> Iterator[Files]:
-    """Around a dump."""
+    """Wraps a dump, and adds the tree's files to the images."""
     if "torch_shm_manager" in map(processes.name_program, processes.list_all()):
         # A batch on its way is then a file that no process has open, and can't be told from another rank's.
         raise SamestepError("it shares tensors by torch's file_system strategy; use the default, file_descriptor")
-    files = Files(_place(), {})
-    with _taking_turns() if _find("sem.") else nullcontext():
+    files = Files(_filesystem_id(), {})
+    with _host_lock() if _find("sem.") else nullcontext():
         try:
             yield files
         finally:
             files.remaps = _find(_REMAP)
-            files.names = _find(_OF_ONE_TREE)
+            files.names = _find(_PRIVATE_PREFIXES)
             _unlink(files.remaps)
     for inode, (name, *_) in files.names.items():
         shutil.copy(_SHM / name, IMAGES / f"shm-{inode}")
@@ -75,11 +76,11 @@ def packing() -> Iterator[Files]:
 
 @contextmanager
 def unpacking(files: Files) -> Iterator[None]:
-    """Around a restore."""
-    with _taking_turns() if files.remaps else nullcontext():
+    """Wraps a restore, and first creates the files that CRIU expects."""
+    with _host_lock() if files.remaps else nullcontext():
         try:
-            if files.place != _place():
-                _unlink(files.names)  # left by an earlier stay
+            if files.filesystem != _filesystem_id():
+                _unlink(files.names)  # left from when the rank last ran on this host
                 for inode, (name, *others) in files.names.items():
                     with open(_SHM / name, "xb", opener=_open_private) as file:
                         file.write((IMAGES / f"shm-{inode}").read_bytes())

@@ -8,7 +8,7 @@ from samestep._agent.criu import criu
 from samestep._protocol.errors import SamestepError
 from samestep._worker.transparent import namespaces
 
-_PATIENCE_S = 120.0
+_TIMEOUT_S = 120.0
 
 
 def check() -> None:
@@ -21,7 +21,7 @@ def check() -> None:
     command = [sys.executable, "-P", "-m", __spec__.name]
     try:
         tried = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PATIENCE_S, check=False
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_TIMEOUT_S, check=False
         )
     except subprocess.TimeoutExpired:
         raise SamestepError(f"--transparent needs a working CRIU, and {criu.find()} hangs; try another") from None

@@ -18,12 +18,13 @@ from samestep._protocol.phrases import name_exit
 from samestep._transport.threads import in_thread
 
 HOST = "the host"
-_TIMEOUTS = 5  # of a probe's: importing torch alone can take a minute
+SOURCE = "active"  # the key of these checks among the monitor's unavailable sources
+_TIMEOUT_FACTOR = 5  # times a probe's timeout, since importing torch alone can take a minute
 _MILLION_A = "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"  # FIPS 180-2, appendix B.3
 
 
 def _try_host() -> list[Trial]:
-    """Milliseconds, and no import, since every node with a spare does this as the job starts."""
+    """Takes milliseconds and imports nothing, since every node with a spare does this as the job starts."""
     computes = hashlib.sha256(b"a" * 10**6).hexdigest() == _MILLION_A
     computes &= sum(math.sqrt(number * number) / 2 for number in range(4096)) == 4095 * 4096 / 4
     size = 4 << 20
@@ -35,27 +36,24 @@ def _try_host() -> list[Trial]:
 
 
 async def _try_with_torch(monitor: Monitor, gpu: Gpu | None, is_quick: bool) -> list[Trial] | None:
-    """In a process for each device, since a GPU's fault can take the process with it."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "samestep._agent.health.exercise",
-        "cuda" if gpu else "cpu",
-        *["quick"] * is_quick,
-    ]
-    visible, limit_s = (gpu.uuid or str(gpu.index)) if gpu else "", _TIMEOUTS * monitor.config.limits.probe_timeout_s
+    """Uses a process for each device, since a GPU's fault can take the process with it."""
+    command = [sys.executable, "-P", "-m", "samestep._agent.health.exercise", "cuda" if gpu else "cpu"]
+    if is_quick:
+        command.append("quick")
+    visible = (gpu.uuid or str(gpu.index)) if gpu else ""
+    limit_s = _TIMEOUT_FACTOR * monitor.config.limits.probe_timeout_s
     try:
         done = await commands.run(monitor.start, command, limit_s, {"CUDA_VISIBLE_DEVICES": visible})
     except OSError as error:
-        monitor.blind_spots.setdefault("active", f"active checks ({error})")
+        monitor.note_unavailable(SOURCE, f"active checks ({error})")
         return None
-    for line in done.last_lines if done.status == 0 else ():
+    answers = done.last_lines if done.status == 0 else ()
+    for line in answers:
         with suppress(msgspec.DecodeError):
             found = msgspec.json.decode(line, type=list[Trial] | str)
             if isinstance(found, list):
                 return found
-            monitor.blind_spots.setdefault("active", f"active checks of GPUs ({found})")
+            monitor.note_unavailable(SOURCE, f"active checks of GPUs ({found})")
             return None
     what = f"no answer in {limit_s:g} s" if done.status is None else name_exit(done.status)
     return [Trial("compute", False, ": ".join([what, *done.last_lines[-1:]]))]
@@ -75,7 +73,7 @@ def judge_bandwidth(by_device: dict[str, list[Trial]], least_gb_s: float) -> dic
 
 
 async def try_devices(monitor: Monitor, gpus: Sequence[Gpu], is_quick: bool) -> dict[str, list[Trial]]:
-    """By device. What fails becomes a verdict, until that device passes."""
+    """Returns the results by device. What fails becomes a verdict, until that device passes."""
     addresses = {HOST: ""} | {name_gpu(gpu.address, gpu.index): gpu.address for gpu in gpus}
     host = asyncio.shield(in_thread(_try_host)) if is_quick else _try_with_torch(monitor, None, is_quick)
     found = await asyncio.gather(host, *(_try_with_torch(monitor, gpu, is_quick) for gpu in gpus))
@@ -95,5 +93,5 @@ async def try_devices(monitor: Monitor, gpus: Sequence[Gpu], is_quick: bool) -> 
             for trial in trials
             if not trial.ok
         ]
-        monitor.hold(f"trials of {device}", verdicts)
+        monitor.update_verdicts(f"trials of {device}", verdicts)
     return tried

@@ -13,7 +13,7 @@ from samestep._linux import memfd_create
 _KEPT_BYTES = 1 << 14
 
 
-class Start(Protocol):
+class StartProcess(Protocol):
     """Starts a process in a group of its own. The agent reaps every child, so `subprocess` would see no status."""
 
     def __call__(
@@ -27,7 +27,9 @@ class Start(Protocol):
 
 
 @dataclass(frozen=True)
-class Finished:
+class CommandResult:
+    """How a program ended, and the last that it printed."""
+
     status: int | None  # None if it hung
     last_lines: tuple[str, ...]
 
@@ -39,7 +41,9 @@ async def ends_within(future: asyncio.Future[Any], limit_s: float) -> bool:
     return future.done()
 
 
-async def run(start: Start, command: Sequence[str], limit_s: float, variables: Mapping[str, str]) -> Finished:
+async def run(
+    start: StartProcess, command: Sequence[str], limit_s: float, variables: Mapping[str, str]
+) -> CommandResult:
     exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
     with open(memfd_create("samestep-check"), "rb") as output, open(os.devnull) as nothing:
         outputs = dict.fromkeys((1, 2), f"/proc/self/fd/{output.fileno()}")
@@ -53,4 +57,4 @@ async def run(start: Start, command: Sequence[str], limit_s: float, variables: M
         output.seek(max(0, os.fstat(output.fileno()).st_size - _KEPT_BYTES))
         lines = output.read(_KEPT_BYTES).decode(errors="replace").splitlines()
     printable = ["".join(char if char.isprintable() else " " for char in line).strip()[:400] for line in lines]
-    return Finished(exited.result() if exited.done() else None, tuple(filter(None, printable))[-4:])
+    return CommandResult(exited.result() if exited.done() else None, tuple(filter(None, printable))[-4:])

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
+from samestep import _text
 from samestep._protocol.errors import UsageError
 from samestep._protocol.health import Action, HealthPolicySettings
 
@@ -34,6 +35,8 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Check(Struct, frozen=True, forbid_unknown_fields=True):
+    """An operator's own program, which fails by its exit status."""
+
     name: Word
     command: Annotated[tuple[Word, ...], Meta(min_length=1)]
     action: Action = Action.MOVE
@@ -41,6 +44,8 @@ class Check(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
+    """The whole file. docs/health.md describes each key."""
+
     every_s: Seconds = 2.0
     spare_every_s: Seconds = 300.0
     kernel_log: Word = "/dev/kmsg"
@@ -57,7 +62,11 @@ _TABLES: dict[str, type[Struct]] = {"": Config, "limits": Limits, "job": HealthP
 _KEY = r"""(?:[\w-]+|"[^"]*"|'[^']*')"""
 _DOTTED = rf"{_KEY}(?:\s*\.\s*{_KEY})*"
 
-Place = tuple[str | int, ...]
+# Two names of one key in [job].
+_REPAIR_KEY = "repair_replicas"
+_REPAIR_STORED_KEY = "mend_twins"
+
+KeyPath = tuple[str | int, ...]  # as in ("check", 0, "name")
 
 
 def read_config(path: str | None) -> Config:
@@ -67,70 +76,112 @@ def read_config(path: str | None) -> Config:
         data = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"can't read the health file {path}: {error.strerror}; check its path") from None
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    text = re.sub(r"\r+\n?", "\n", text).rstrip("\0\x1a")
+    # TOML forbids a lone carriage return, and the padding that some editors leave at the end.
+    text = re.sub(r"\r+\n?", "\n", _text.decode(data)).rstrip("\0\x1a")
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
-    for place, problem in _problems(document):
-        raise UsageError(f"{path}, line {_line_of(text, place)}: {problem}")
+    for key_path, problem in _problems(document):
+        raise UsageError(f"{path}, line {_line_of(text, key_path)}: {problem}")
+    return _convert(document)
+
+
+def _convert(document: dict[str, Any]) -> Config:
+    job = document.get("job")
+    if isinstance(job, dict):
+        job = {_REPAIR_STORED_KEY if key == _REPAIR_KEY else key: value for key, value in job.items()}
+        document = {**document, "job": job}
     return msgspec.convert(document, Config, str_keys=True)
 
 
-def _problems(document: dict[str, Any]) -> Iterator[tuple[Place, str]]:
-    for code, action in xids.items() if isinstance(xids := document.get("xid"), dict) else ():
-        if not re.fullmatch(r"0|[1-9][0-9]*", code) or action not in list(Action):
-            yield ("xid", code), f'give an Xid\'s number and one of {", ".join(Action)}, as in 31 = "move"'
+def _problems(document: dict[str, Any]) -> Iterator[tuple[KeyPath, str]]:
+    yield from _xid_problems(document.get("xid"))
+    yield from _job_problems(document.get("job"))
     try:
-        config = msgspec.convert(document, Config, str_keys=True)
+        config = _convert(document)
     except msgspec.ValidationError as error:
         yield _explain(str(error))
         return
-    names = [check.name for check in config.checks]
-    for index, name in enumerate(names):
-        if not shutil.which(program := config.checks[index].command[0]):
-            yield (
-                ("check", index, "command"),
-                f"there is no program {program!r}; check its path, and that it is executable",
-            )
-        if name in names[:index]:
-            yield ("check", index, "name"), f"two checks are called {name!r}; give each its own name"
+    names = set()
+    for index, check in enumerate(config.checks):
+        if not shutil.which(check.command[0]):
+            problem = f"there is no program {check.command[0]!r}; check its path, and that it is executable"
+            yield ("check", index, "command"), problem
+        if check.name in names:
+            yield ("check", index, "name"), f"two checks are called {check.name!r}; give each its own name"
+        names.add(check.name)
 
 
-def _explain(error: str) -> tuple[Place, str]:
+def _xid_problems(table: object) -> Iterator[tuple[KeyPath, str]]:
+    if not isinstance(table, dict):
+        return
+    for code, action in table.items():
+        if not re.fullmatch(r"0|[1-9][0-9]*", code) or action not in list(Action):
+            yield ("xid", code), f'give an Xid\'s number and one of {", ".join(Action)}, as in 31 = "move"'
+
+
+def _job_problems(table: object) -> Iterator[tuple[KeyPath, str]]:
+    if not isinstance(table, dict) or _REPAIR_KEY not in table:
+        return
+    if _REPAIR_STORED_KEY in table:
+        problem = f"{_REPAIR_KEY} and {_REPAIR_STORED_KEY} are two names of one setting; keep only {_REPAIR_KEY}"
+        yield ("job", _REPAIR_STORED_KEY), problem
+    if not isinstance(table[_REPAIR_KEY], bool):  # msgspec's error would give the other name
+        yield ("job", _REPAIR_KEY), f"job.{_REPAIR_KEY} is wrong: expected `bool`; use true or false"
+
+
+def _explain(error: str) -> tuple[KeyPath, str]:
+    """Rewords msgspec's error for the person who wrote the file."""
     problem, _, at = error.partition(" - at `$")
-    place: Place = tuple(int(word) if word.isdigit() else word for word in re.findall(r"\w+", at))
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        known = _TABLES[str(place[0]) if place else ""].__struct_encode_fields__
-        close = difflib.get_close_matches(unknown[1], known, n=1)
-        cure = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
-        return (*place, unknown[1]), f"there is no key {unknown[1]!r}{f' in [{place[0]}]' if place else ''}; {cure}"
-    name = ".".join(word for word in place if isinstance(word, str))
+    key_path: KeyPath = tuple(int(word) if word.isdigit() else word for word in re.findall(r"\w+", at))
+    unknown = re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL)
+    if unknown:
+        return (*key_path, unknown[1]), _explain_unknown_key(unknown[1], str(key_path[0]) if key_path else "")
+    name = ".".join(word for word in key_path if isinstance(word, str))
     cures = {"check.command": 'give a list, as in ["ping", "-c1", "nas"]', "check.action": f"use {', '.join(Action)}"}
-    return place, f"{name} is wrong: {problem[0].lower()}{problem[1:]}; {cures.get(name, 'see docs/health.md')}"
+    return key_path, f"{name} is wrong: {problem[0].lower()}{problem[1:]}; {cures.get(name, 'see docs/health.md')}"
 
 
-def _line_of(text: str, place: Place) -> int:
+def _explain_unknown_key(key: str, table: str) -> str:
+    stored = _TABLES[table].__struct_encode_fields__
+    known = [_REPAIR_KEY if name == _REPAIR_STORED_KEY else name for name in stored]
+    close = difflib.get_close_matches(key, {*known, *stored}, n=1)
+    cure = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+    where = f" in [{table}]" if table else ""
+    return f"there is no key {key!r}{where}; {cure}"
+
+
+def _line_of(text: str, key_path: KeyPath) -> int:
     """tomllib keeps no positions. This finds the first line that spells out the most of the key's path."""
-    table: Place = ()
-    best, seen = (0, 1), dict[Place, int]()
+    table: KeyPath = ()
+    best_line = 1
+    best_length = 0
+    last_index: dict[KeyPath, int] = {}  # by array of tables
     for number, line in enumerate(text.split("\n"), 1):
-        if heading := re.match(rf"\s*(\[\[?)\s*({_DOTTED})\s*\]", line):
-            here = table = _split(heading[2])
+        heading = re.match(rf"\s*(\[\[?)\s*({_DOTTED})\s*\]", line)
+        key = re.match(rf"\s*({_DOTTED})\s*=", line)
+        if heading:
+            table = _split(heading[2])
             if heading[1] == "[[":
-                seen[here] = seen.get(here, -1) + 1
-                here = table = (*here, seen[here])
-        elif key := re.match(rf"\s*({_DOTTED})\s*=", line):
-            here = table + _split(key[1])
-        else:
+                last_index[table] = last_index.get(table, -1) + 1
+                table = (*table, last_index[table])
+        elif not key:
             continue
-        shared = next(
-            (i for i, (a, b) in enumerate(zip(here, place, strict=False)) if a != b), min(len(here), len(place))
-        )
-        best = (shared, number) if shared > best[0] else best
-    return best[1]
+        here = table + _split(key[1]) if key else table
+        length = _common_prefix_length(here, key_path)
+        if length > best_length:
+            best_line = number
+            best_length = length
+    return best_line
 
 
-def _split(dotted: str) -> Place:
+def _common_prefix_length(one: KeyPath, other: KeyPath) -> int:
+    length = 0
+    while length < min(len(one), len(other)) and one[length] == other[length]:
+        length += 1
+    return length
+
+
+def _split(dotted: str) -> KeyPath:
     return tuple(word.strip("\"'") for word in re.findall(_KEY, dotted))

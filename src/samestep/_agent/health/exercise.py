@@ -14,7 +14,9 @@ _PATTERNS = (0x55555555, ~0x55555555)
 
 def compute(device: torch.device, rounds: int) -> Trial:
     """Products of small whole numbers are exact in every type, and integer arithmetic on the host can verify them."""
-    generator, size, inner = torch.Generator().manual_seed(0), 512 if device.type == "cpu" else 4096, 256
+    generator = torch.Generator().manual_seed(0)
+    size = 512 if device.type == "cpu" else 4096
+    inner = 256
     types = (torch.float32, torch.float64) if device.type == "cpu" else (torch.float32, torch.float16, torch.bfloat16)
     for dtype in types * rounds:
         left = torch.randint(-1, 2, (size, inner), generator=generator)
@@ -22,7 +24,10 @@ def compute(device: torch.device, rounds: int) -> Trial:
         weights = torch.randint(1, 1 << 20, (size,), generator=generator)
         product = (left.to(device, dtype) @ right.to(device, dtype)).cpu()
         whole = product.long()
-        if rows := int(((whole @ weights != left @ (right @ weights)) | (whole != product).any(1)).sum()):
+        has_wrong_sum = whole @ weights != left @ (right @ weights)
+        has_fraction = (whole != product).any(1)
+        rows = int((has_wrong_sum | has_fraction).sum())
+        if rows:
             return Trial("compute", False, f"a product in {dtype} has wrong values in {rows} of {size} rows")
     return Trial("compute", True, f"{len(types) * rounds} matrix products are right")
 
@@ -30,7 +35,8 @@ def compute(device: torch.device, rounds: int) -> Trial:
 def memory(device: torch.device, blocks: int) -> Trial:
     """Each word gets its own value, so that a bad address line shows too."""
     words = torch.arange(_BLOCK_BYTES // 4, dtype=torch.int32, device=device)
-    held, wrong = [torch.empty_like(words) for _ in range(blocks)], 0
+    held = [torch.empty_like(words) for _ in range(blocks)]
+    wrong = 0
     for pattern in _PATTERNS:
         for index, block in enumerate(held):
             torch.bitwise_xor(words, pattern + index, out=block)
@@ -40,7 +46,8 @@ def memory(device: torch.device, blocks: int) -> Trial:
 
 def bandwidth(device: torch.device) -> Trial:
     source = torch.ones(_BLOCK_BYTES * (1 if device.type == "cpu" else 8), dtype=torch.uint8, device=device)
-    target, best_s = torch.zeros_like(source), float("inf")
+    target = torch.zeros_like(source)
+    best_s = float("inf")
     for _ in range(8):
         began = time.perf_counter()
         target.copy_(source)[-1].item()  # which waits for a GPU
@@ -50,7 +57,7 @@ def bandwidth(device: torch.device) -> Trial:
 
 
 def _exercise(device: torch.device, is_quick: bool) -> list[Trial] | str:
-    """Or why it can't be done."""
+    """Returns the results, or why the device can't be tested."""
     if device.type == "cuda" and not torch.backends.cuda.is_built():
         return "this torch has no CUDA"
     try:

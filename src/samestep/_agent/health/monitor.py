@@ -11,7 +11,7 @@ from samestep._agent.health.config import Check, Config
 from samestep._agent.health.kernel_log import KernelLog
 from samestep._agent.health.nvml import Nvml
 from samestep._agent.health.ports import read_ports
-from samestep._agent.health.readings import Gpu, Unreadable
+from samestep._agent.health.readings import Gpu, SourceUnavailable
 from samestep._agent.health.rules import Rules
 from samestep._protocol.clock import Jam
 from samestep._protocol.health import Action, HealthVerdict
@@ -22,28 +22,43 @@ T = TypeVar("T")
 
 
 class Monitor:
+    """Polls the GPUs, the kernel log, the network ports and the operator's checks, and passes readings to `Rules`.
+
+    `on_verdict` is called once for each new verdict. A source that can't be read is noted, and never ends the job.
+    """
+
     def __init__(
         self,
         node: str,
         config: Config,
-        start: commands.Start,
+        start: commands.StartProcess,
         on_verdict: Callable[[HealthVerdict], None],
         is_once: bool = False,
     ) -> None:
-        self.node, self.config, self.start = node, config, start
-        self._on_verdict, self._is_once = on_verdict, is_once
-        self._rules, self._nvml = Rules(node, config, is_once), Nvml()
+        self.node = node
+        self.config = config
+        self.start = start
+        self._on_verdict = on_verdict
+        self._is_once = is_once
+        self._rules = Rules(node, config, is_once)
+        self._nvml = Nvml()
         self._log = KernelLog(config.kernel_log, is_following=not is_once)
         self._hung: set[str] = set()
         self.gpus: list[Gpu] = []
         self.blind_spots: dict[str, str] = {}  # by source: why it can't be read
-        self.has_looked = asyncio.Event()  # at every source once
+        self.has_looked = asyncio.Event()  # set once every source has been read
 
     def position(self) -> list[HealthVerdict]:
         return self._rules.position(time.monotonic())
 
-    def hold(self, source: str, verdicts: list[HealthVerdict]) -> None:
-        self._announce(self._rules.hold(source, verdicts))
+    def xid_pids(self, verdict: HealthVerdict) -> set[int] | None:
+        return self._rules.xid_pids(verdict)
+
+    def note_unavailable(self, source: str, why: str) -> None:
+        self.blind_spots.setdefault(source, why)
+
+    def update_verdicts(self, source: str, verdicts: list[HealthVerdict]) -> None:
+        self._announce(self._rules.update_verdicts(source, verdicts))
 
     def on_jams(self, jams: Sequence[Jam]) -> None:
         self._announce(self._rules.on_jams(jams, time.monotonic()))
@@ -54,43 +69,47 @@ class Monitor:
 
     async def look(self, with_commands: bool = True) -> None:
         checks = map(self._run_check, self.config.checks if with_commands else ())
-        await asyncio.gather(self._look_at_gpus(), self._look_at_log(), self._look_at_ports(), *checks)
+        await asyncio.gather(self._poll_gpus(), self._poll_log(), self._poll_ports(), *checks)
 
     async def run(self) -> None:
-        looks: list[tuple[Callable[[], Awaitable[None]], float]] = [
-            (look, self.config.every_s) for look in (self._look_at_gpus, self._look_at_log, self._look_at_ports)
+        polls: list[tuple[Callable[[], Awaitable[None]], float]] = [
+            (look, self.config.every_s) for look in (self._poll_gpus, self._poll_log, self._poll_ports)
         ]
-        looks += [(partial(self._run_check, check), check.every_s) for check in self.config.checks]
-        unread = len(looks)
+        polls += [(partial(self._run_check, check), check.every_s) for check in self.config.checks]
+        unread = len(polls)
 
-        async def keep(look: Callable[[], Awaitable[None]], every_s: float) -> None:
+        async def keep_polling(look: Callable[[], Awaitable[None]], every_s: float) -> None:
             nonlocal unread
             await look()
-            if not (unread := unread - 1):
+            unread -= 1
+            if not unread:
                 self.has_looked.set()
             while True:
                 await asyncio.sleep(every_s)
                 await look()
 
-        await asyncio.gather(*(keep(*pair) for pair in looks))
+        await asyncio.gather(*(keep_polling(*pair) for pair in polls))
 
     async def _read(self, source: str, read: Callable[[], T]) -> T | None:
         if source in self._hung:
             return None
-        reading, limit_s = in_thread(read), self.config.limits.probe_timeout_s
+        reading = in_thread(read)
+        limit_s = self.config.limits.probe_timeout_s
         if not await commands.ends_within(reading, limit_s):
             self._hung.add(source)
             evidence = (f"a read began {limit_s:g} s ago, and has not returned",)
             reason = f"reading {source} hangs"
-            self.hold(source, [HealthVerdict(self.node, Action.MOVE, "hung probe", reason, evidence, source)])
+            self.update_verdicts(
+                source, [HealthVerdict(self.node, Action.MOVE, "hung probe", reason, evidence, source)]
+            )
             reading.add_done_callback(partial(self._on_late, source))
             return None
-        self.hold(source, [])
+        self.update_verdicts(source, [])
         try:
             return reading.result()
         except Exception as error:  # a probe's own fault must not end a job
-            self.blind_spots.setdefault(
-                source, str(error) if isinstance(error, Unreadable) else f"{source} ({error!r})"
+            self.note_unavailable(
+                source, str(error) if isinstance(error, SourceUnavailable) else f"{source} ({error!r})"
             )
             return None
 
@@ -98,27 +117,31 @@ class Monitor:
         reading.exception()  # or asyncio would log it
         self._hung.remove(source)
 
-    async def _look_at_gpus(self) -> None:
-        if gpus := await self._read("NVML", self._nvml.read):
+    async def _poll_gpus(self) -> None:
+        gpus = await self._read("NVML", self._nvml.read)
+        if gpus:
             self.gpus = gpus
             self._announce(self._rules.on_gpus(gpus, time.monotonic()))
 
-    async def _look_at_log(self) -> None:
-        if entries := await self._read("the kernel log", self._log.read):
+    async def _poll_log(self) -> None:
+        entries = await self._read("the kernel log", self._log.read)
+        if entries:
             self._announce(self._rules.on_log(entries, time.monotonic()))
 
-    async def _look_at_ports(self) -> None:
-        if (ports := await self._read("sysfs", partial(read_ports, self.config.sysfs))) is not None:
+    async def _poll_ports(self) -> None:
+        ports = await self._read("sysfs", partial(read_ports, self.config.sysfs))
+        if ports is not None:
             self._announce(self._rules.on_ports(ports, time.monotonic()))
 
     async def _run_check(self, check: Check) -> None:
-        source, limit_s = f"check {check.name}", self.config.limits.probe_timeout_s
+        source = f"check {check.name}"
+        limit_s = self.config.limits.probe_timeout_s
         try:
             done = await commands.run(self.start, check.command, limit_s, {})
         except (OSError, UnicodeError) as error:
-            self.blind_spots.setdefault(source, f"the check {check.name!r} ({error})")
+            self.note_unavailable(source, f"the check {check.name!r} ({error})")
             return
         what = f"gave no answer in {limit_s:g} s" if done.status is None else name_exit(done.status)
         reason = f"the check {check.name!r} failed: {what}"
         verdict = HealthVerdict(self.node, check.action, source, reason, (what, *done.last_lines), check.name)
-        self.hold(source, [] if done.status == 0 else [verdict])
+        self.update_verdicts(source, [] if done.status == 0 else [verdict])

@@ -12,49 +12,58 @@ Pair = tuple[int, int]  # from, to
 
 def rounds(nodes: int) -> list[list[Pair]]:
     """A round robin: no node is in two pairs of a round. Up to eight nodes, it covers every pair."""
-    rank_slots = list(range(nodes + nodes % 2))
+    circle = list(range(nodes + nodes % 2))
     found = []
-    for _ in range(min(len(rank_slots) - 1, MOST_ROUNDS)):
-        pairs = [(rank_slots[index], rank_slots[-1 - index]) for index in range(len(rank_slots) // 2)]
+    for _ in range(min(len(circle) - 1, MOST_ROUNDS)):
+        pairs = [(circle[index], circle[-1 - index]) for index in range(len(circle) // 2)]
         found.append([pair for pair in pairs if max(pair) < nodes])
-        rank_slots.insert(1, rank_slots.pop())
+        circle.insert(1, circle.pop())
     return found
 
 
 def disjoint(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    """Puts each pair in the first round in which both of its nodes are free."""
     found: list[tuple[list[Pair], set[int]]] = []
     for pair in pairs:
-        if (free := next((round for round in found if round[1].isdisjoint(pair)), None)) is None:
-            found.append(free := ([], set()))
-        free[0].append(pair)
-        free[1].update(pair)
-    return [round for round, _ in found]
+        for members, busy in found:
+            if busy.isdisjoint(pair):
+                members.append(pair)
+                busy.update(pair)
+                break
+        else:
+            found.append(([pair], set(pair)))
+    return [members for members, _ in found]
 
 
 def find_slow(gbit_s: Mapping[Pair, float], least_gbit_s: float) -> tuple[list[Pair], float]:
-    """And the usual rate. That is the upper quartile, since one bad node among four is in half of the pairs."""
+    """Also returns the usual rate: the upper quartile, since one bad node among four is in half of the pairs."""
     usual = sorted(gbit_s.values())[3 * len(gbit_s) // 4]
     return [pair for pair, rate in gbit_s.items() if not rate or rate < max(SLOW_SHARE * usual, least_gbit_s)], usual
 
 
 def blame(names: Sequence[str], gbit_s: Mapping[Pair, float], least_gbit_s: float) -> list[HealthVerdict]:
-    """A node, if it is slow with all of its peers in one direction. Else the link."""
+    """Blames a node if it is slow with all of its peers in one direction, and otherwise the link."""
     slow, usual = find_slow(gbit_s, least_gbit_s)
-    unexplained, verdicts = set(slow), []
+    unexplained = set(slow)
+    verdicts = []
 
     def evidence(pairs: Sequence[Pair]) -> tuple[str, ...]:
         rates = [f"{names[a]} to {names[b]}: {gbit_s[a, b]:.3g} Gbit/s" for a, b in pairs]
         return *rates, f"the usual rate is {usual:.3g} Gbit/s"
 
-    for node in sorted({node for pair in slow for node in pair}) if len(slow) < len(gbit_s) else ():
+    suspects = {node for pair in slow for node in pair} if len(slow) < len(gbit_s) else set()
+    for node in sorted(suspects):
         ways = {way: [pair for pair in gbit_s if pair[end] == node] for end, way in enumerate(("sending", "receiving"))}
-        if bad := {way: pairs for way, pairs in ways.items() if len(pairs) > 1 and set(pairs) <= set(slow)}:
-            pairs, name = [pair for pairs in bad.values() for pair in pairs], names[node]
+        bad = {way: pairs for way, pairs in ways.items() if len(pairs) > 1 and set(pairs) <= set(slow)}
+        if bad:
+            pairs = [pair for pairs in bad.values() for pair in pairs]
+            name = names[node]
             reason = f"{name} is slow in {' and '.join(bad)}, whoever its peer is"
             verdicts.append(HealthVerdict(name, Action.MOVE, "slow node", reason, evidence(pairs), name))
             unexplained -= set(pairs)
     for a, b in sorted({(min(pair), max(pair)) for pair in unexplained}):
-        pairs, link = [pair for pair in ((a, b), (b, a)) if pair in unexplained], f"{names[a]} and {names[b]}"
+        pairs = [pair for pair in ((a, b), (b, a)) if pair in unexplained]
+        link = f"{names[a]} and {names[b]}"
         reason = f"the link between {link} is slow"
         verdicts.append(HealthVerdict(names[pairs[0][0]], Action.MOVE, "slow link", reason, evidence(pairs), link))
     return verdicts

@@ -8,21 +8,21 @@ from dataclasses import replace
 from typing import Any
 
 from samestep._agent.health.kernel_log import pci_address
-from samestep._agent.health.readings import Gpu, Unreadable
+from samestep._agent.health.readings import Gpu, SourceUnavailable
 
-CORRECTED, UNCORRECTED, REMAPPED, NVLINK = (
-    "corrected ECC errors",
-    "uncorrected ECC errors",
-    "remapped rows",
-    "NVLink errors",
-)
+CORRECTED = "corrected ECC errors"
+UNCORRECTED = "uncorrected ECC errors"
+REMAPPED = "remapped rows"
+NVLINK = "NVLink errors"
 
 
 class _Lost(Exception):
-    pass
+    """A GPU has stopped answering."""
 
 
 class Nvml:
+    """Loads the library at the first read. A GPU that has been seen is always listed, if only as lost."""
+
     def __init__(self) -> None:
         self._nvml: Any = None
         self._known: dict[int, Gpu] = {}  # a lost GPU no longer says who it is
@@ -31,25 +31,26 @@ class Nvml:
         try:
             ctypes.CDLL("libnvidia-ml.so.1")  # first, since the binding is slow to import
         except OSError:
-            raise Unreadable("GPUs (no NVIDIA driver)") from None
+            raise SourceUnavailable("GPUs (no NVIDIA driver)") from None
         try:
             nvml = importlib.import_module("pynvml")
         except ImportError:
-            raise Unreadable("GPUs (pip install nvidia-ml-py)") from None
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module=__name__)  # old drivers have only those
+            raise SourceUnavailable("GPUs (pip install nvidia-ml-py)") from None
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=__name__)  # old drivers need those calls
         try:
             nvml.nvmlInit()
         except nvml.NVMLError as error:
-            raise Unreadable(f"GPUs (NVML: {error})") from None
+            raise SourceUnavailable(f"GPUs (NVML: {error})") from None
         return nvml
 
     def read(self) -> list[Gpu]:
-        nvml = self._nvml = self._nvml or self._load()
+        self._nvml = self._nvml or self._load()
+        nvml = self._nvml
         try:
             count = nvml.nvmlDeviceGetCount()
         except nvml.NVMLError as error:
             if not self._known:
-                raise Unreadable(f"GPUs (NVML: {error})") from None
+                raise SourceUnavailable(f"GPUs (NVML: {error})") from None
             count = 0
         gpus = []
         for index in range(max(count, len(self._known))):
@@ -71,8 +72,10 @@ class Nvml:
             return None
 
     def _read_one(self, index: int) -> Gpu:
-        nvml, ask = self._nvml, self._ask
-        if not (device := ask(nvml.nvmlDeviceGetHandleByIndex, index)):
+        nvml = self._nvml
+        ask = self._ask
+        device = ask(nvml.nvmlDeviceGetHandleByIndex, index)
+        if not device:
             if index in self._known:
                 raise _Lost("NVML no longer opens it")
             return Gpu(index)
@@ -87,7 +90,8 @@ class Nvml:
             for counter in (nvml.NVML_NVLINK_ERROR_DL_REPLAY, nvml.NVML_NVLINK_ERROR_DL_RECOVERY)
         ]
         rows = ask(nvml.nvmlDeviceGetRemappedRows, device)
-        ecc, volatile = nvml.nvmlDeviceGetTotalEccErrors, nvml.NVML_VOLATILE_ECC
+        ecc = nvml.nvmlDeviceGetTotalEccErrors
+        volatile = nvml.NVML_VOLATILE_ECC
         counters = {
             CORRECTED: ask(ecc, device, nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, volatile),
             UNCORRECTED: ask(ecc, device, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, volatile),
@@ -95,6 +99,8 @@ class Nvml:
             NVLINK: sum(link_errors) if link_errors and None not in link_errors else None,
         }
         events = ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, device)
+        if events is None:  # older drivers have only this name
+            events = ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, device) or 0
         memory = ask(nvml.nvmlDeviceGetMemoryInfo, device)
         return replace(
             self._known[index],
@@ -103,7 +109,7 @@ class Nvml:
             has_remap_failed=bool(rows and rows[3]),
             temperature_c=ask(nvml.nvmlDeviceGetTemperature, device, nvml.NVML_TEMPERATURE_GPU),
             slowdown_c=ask(nvml.nvmlDeviceGetTemperatureThreshold, device, nvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
-            clock_events=ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, device) or 0 if events is None else events,
+            clock_events=events,
             nvlinks=links,
             used_bytes=memory and memory.used,
             free_bytes=memory and memory.free,
@@ -113,6 +119,7 @@ class Nvml:
     def _nvlinks(self, device: Any) -> dict[int, bool]:
         links = {}
         for link in range(self._nvml.NVML_NVLINK_MAX_LINKS):
-            if (state := self._ask(self._nvml.nvmlDeviceGetNvLinkState, device, link)) is not None:
+            state = self._ask(self._nvml.nvmlDeviceGetNvLinkState, device, link)
+            if state is not None:
                 links[link] = bool(state)
         return links

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from samestep._agent.health.readings import Port, Unreadable
+from samestep._agent.health.readings import Port, SourceUnavailable
 
 _INFINIBAND_ERRORS = ("symbol_error", "port_rcv_errors", "link_error_recovery", "local_link_integrity_errors")
 _ETHERNET_ERRORS = ("rx_crc_errors", "rx_frame_errors", "tx_carrier_errors")  # of the wire, not of a full queue
@@ -20,11 +20,11 @@ def read_ports(sysfs: str) -> list[Port]:
         adapters = classes / "infiniband" if classes != root or (root / "infiniband").is_dir() else root
         return [*_infiniband(adapters), *_ethernet(classes / "net")]
     except OSError as error:
-        raise Unreadable(f"network ports ({error.filename}: {error.strerror})") from None
+        raise SourceUnavailable(f"network ports ({error.filename}: {error.strerror})") from None
 
 
 def _text(path: Path) -> str:
-    """Drivers refuse to read what a port doesn't support."""
+    """Empty for what a port doesn't support, since drivers refuse to read that."""
     try:
         return " ".join(re.sub(rb"[^\s!-~]", b"", path.read_bytes()).decode().split())
     except OSError:
@@ -32,7 +32,10 @@ def _text(path: Path) -> str:
 
 
 def _number(path: Path) -> int | None:
-    return int(text, 16 if "x" in text else 10) if re.fullmatch(r"0x[0-9a-f]+|\d+", text := _text(path)) else None
+    text = _text(path)
+    if not re.fullmatch(r"0x[0-9a-f]+|\d+", text):
+        return None
+    return int(text, 16 if "x" in text else 10)
 
 
 def _counters(folder: Path, names: tuple[str, ...]) -> dict[str, int]:
@@ -41,7 +44,8 @@ def _counters(folder: Path, names: tuple[str, ...]) -> dict[str, int]:
 
 def _infiniband(adapters: Path) -> Iterator[Port]:
     for port in sorted(adapters.glob("*/ports/*")):
-        if state := _text(port / "state"):
+        state = _text(port / "state")
+        if state:
             physical = _text(port / "phys_state")
             yield Port(
                 name=f"{port.parent.parent.name}/{port.name}",
@@ -57,7 +61,8 @@ def _ethernet(interfaces: Path) -> Iterator[Port]:
         # Virtual ones come and go with containers. The coordinator sees their outages for itself.
         if "/devices/virtual/" in str(interface.resolve()) or _number(interface / "type") not in (None, _ARPHRD_ETHER):
             continue
-        state, flags = _text(interface / "operstate"), _number(interface / "flags")
+        state = _text(interface / "operstate")
+        flags = _number(interface / "flags")
         if state and (flags is None or flags & _IFF_UP):
             yield Port(
                 name=interface.name,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 
-class Unreadable(Exception):
+class SourceUnavailable(Exception):
     """Its text names the source and why it can't be read."""
 
 
@@ -37,11 +37,14 @@ class Port:
 
 
 @dataclass(frozen=True)
-class LogEntry:
+class XidEntry:
+    """An Xid or SXid line of the kernel log."""
+
     is_switch: bool  # an SXid
     code: int
     address: str
     text: str  # from the driver's first word on, and so the same in every form of the log
+    pids: tuple[int, ...] = ()  # the processes that it names
 
 
 @dataclass(frozen=True)

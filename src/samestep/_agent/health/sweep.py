@@ -1,4 +1,4 @@
-"""Measures TCP between nodes. The node that has the endpoint calls the rounds."""
+"""Measures TCP between nodes. The node that has the endpoint tells the others what to measure, round by round."""
 
 import socket
 import threading
@@ -18,14 +18,14 @@ from samestep._transport import addresses, frames
 from samestep._transport.blocking import Connection, serve_in_threads
 
 _SEND_S = 0.4
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _TRIES = 3  # for a pair that looks slow: a busy CPU slows it for a moment, and a bad link always
 _FAULTS = (OSError, frames.HandshakeRefused, msgspec.DecodeError)
 
 
-class Here(Struct, tag=True):
+class Arrival(Struct, tag=True):
     name: str
-    address: Address  # of its source
+    address: Address  # where the node sends test data from
     nodes: int
 
 
@@ -37,28 +37,29 @@ class Rate(Struct, tag=True):
     gbit_s: float
 
 
-class Link(Struct, frozen=True):
+class MeasuredLink(Struct, frozen=True):
     source: str
     target: str
     gbit_s: float
 
 
 class Result(Struct, tag=True):
-    links: tuple[Link, ...] = ()
+    links: tuple[MeasuredLink, ...] = ()
     verdicts: tuple[HealthVerdict, ...] = ()
     error: str = ""
 
 
-def _pour(connection: Connection) -> None:
+def _send_until_closed(connection: Connection) -> None:
     block = bytes(1 << 20)
-    connection.socket.settimeout(_PATIENCE_S)
+    connection.socket.settimeout(_TIMEOUT_S)
     while True:  # until the other end has had enough
         connection.socket.sendall(block)
 
 
 def _measure(source: Address, secret: str) -> float:
-    received, buffer = 0, bytearray(1 << 20)
-    with suppress(*_FAULTS), closing(Connection.open(source, secret, Rate, _PATIENCE_S)) as connection:
+    received = 0
+    buffer = bytearray(1 << 20)
+    with suppress(*_FAULTS), closing(Connection.open(source, secret, Rate, _TIMEOUT_S)) as connection:
         connection.socket.recv_into(buffer)
         began = time.monotonic()
         while (took_s := time.monotonic() - began) < _SEND_S:
@@ -67,24 +68,25 @@ def _measure(source: Address, secret: str) -> float:
     return 0.0
 
 
-def take_part(name: str, nodes: int, endpoint: Address, listen_on: str, secret: str, patience_s: float) -> Result:
-    deadline, where = time.monotonic() + patience_s, addresses.name_address(endpoint)
+def take_part(name: str, nodes: int, endpoint: Address, listen_on: str, secret: str, timeout_s: float) -> Result:
+    deadline = time.monotonic() + timeout_s
+    where = addresses.name_address(endpoint)
     while True:
         try:
-            caller = Connection.open(endpoint, secret, Fetch | Result, patience_s + 10 * _PATIENCE_S)
+            leader = Connection.open(endpoint, secret, Fetch | Result, timeout_s + 10 * _TIMEOUT_S)
             break
         except OSError as error:
             if time.monotonic() > deadline:
                 raise SamestepError(f"no node answers at {where} ({error}); run the check on that host too") from None
             time.sleep(0.2)
-    with closing(caller), addresses.bind(listen_on) as source:
-        serve_in_threads(source, secret, Rate, _pour)
+    with closing(leader), addresses.bind(listen_on) as source:
+        serve_in_threads(source, secret, Rate, _send_until_closed)
         try:
-            caller.send(Here(name, (caller.socket.getsockname()[0], addresses.port_of(source)), nodes))
-            while isinstance(order := caller.receive(), Fetch):
-                # A loopback address can only be the caller's own.
+            leader.send(Arrival(name, (leader.socket.getsockname()[0], addresses.port_of(source)), nodes))
+            while isinstance(order := leader.receive(), Fetch):
+                # A loopback address can only be the leader's own.
                 host = endpoint[0] if addresses.is_loopback(order.source[0]) else order.source[0]
-                caller.send(Rate(_measure((host, order.source[1]), secret)))
+                leader.send(Rate(_measure((host, order.source[1]), secret)))
         except _FAULTS as error:
             raise SamestepError(f"the node at {where} left the check ({error}); run it again on all nodes") from None
     assert isinstance(order, Result)
@@ -93,9 +95,10 @@ def take_part(name: str, nodes: int, endpoint: Address, listen_on: str, secret: 
     return order
 
 
-def call_rounds(listener: socket.socket, nodes: int, secret: str, patience_s: float, least_gbit_s: float) -> None:
-    members: list[tuple[Here, Connection]] = []
-    arrived, over = threading.Semaphore(0), threading.Event()
+def call_rounds(listener: socket.socket, nodes: int, secret: str, timeout_s: float, least_gbit_s: float) -> None:
+    members: list[tuple[Arrival, Connection]] = []
+    arrived = threading.Semaphore(0)
+    over = threading.Event()
 
     def admit(connection: Connection) -> None:
         members.append((connection.receive(), connection))
@@ -104,12 +107,14 @@ def call_rounds(listener: socket.socket, nodes: int, secret: str, patience_s: fl
 
     with ExitStack() as stack:
         stack.callback(over.set)
-        serve_in_threads(stack.enter_context(listener), secret, Here | Rate, admit)
-        deadline = time.monotonic() + patience_s
-        if not all(arrived.acquire(timeout=max(0.0, deadline - time.monotonic())) for _ in range(nodes)):
-            came = ", ".join(sorted(here.name for here, _ in members))
-            result = Result(error=f"only {came} of {nodes} nodes came within {patience_s:g} s; run the check on all")
-        elif others := [here.name for here, _ in members if here.nodes != nodes]:
+        serve_in_threads(stack.enter_context(listener), secret, Arrival | Rate, admit)
+        deadline = time.monotonic() + timeout_s
+        have_all_come = all(arrived.acquire(timeout=max(0.0, deadline - time.monotonic())) for _ in range(nodes))
+        others = [arrival.name for arrival, _ in members if arrival.nodes != nodes]
+        if not have_all_come:
+            came = ", ".join(sorted(arrival.name for arrival, _ in members))
+            result = Result(error=f"only {came} of {nodes} nodes came within {timeout_s:g} s; run the check on all")
+        elif others:
             result = Result(error=f"node {others[0]} has another --nnodes than {nodes}; give every node the same")
         else:
             result = _sweep(sorted(members[:nodes], key=lambda member: member[0].name), least_gbit_s)
@@ -118,14 +123,17 @@ def call_rounds(listener: socket.socket, nodes: int, secret: str, patience_s: fl
                 connection.send(result if index < nodes else Result(error=f"{nodes} nodes were there before this one"))
 
 
-def _sweep(members: Sequence[tuple[Here, Connection]], least_gbit_s: float) -> Result:
-    given = [here.name for here, _ in members]
-    names = [f"{here.name} ({here.address[0]})" if given.count(here.name) > 1 else here.name for here, _ in members]
+def _sweep(members: Sequence[tuple[Arrival, Connection]], least_gbit_s: float) -> Result:
+    given = [arrival.name for arrival, _ in members]
+    names = [
+        f"{arrival.name} ({arrival.address[0]})" if given.count(arrival.name) > 1 else arrival.name
+        for arrival, _ in members
+    ]
     gbit_s: dict[network.Pair, float] = {}
 
     def measure(pair: network.Pair) -> None:
         connection = members[pair[1]][1]
-        connection.socket.settimeout(5 * _PATIENCE_S)
+        connection.socket.settimeout(5 * _TIMEOUT_S)
         try:
             connection.send(Fetch(members[pair[0]][0].address))
             rate = connection.receive()
@@ -144,5 +152,5 @@ def _sweep(members: Sequence[tuple[Here, Connection]], least_gbit_s: float) -> R
             run(network.disjoint(network.find_slow(gbit_s, least_gbit_s)[0]))
     except SamestepError as error:
         return Result(error=str(error))
-    links = tuple(Link(names[a], names[b], round(rate, 4)) for (a, b), rate in sorted(gbit_s.items()))
+    links = tuple(MeasuredLink(names[a], names[b], round(rate, 4)) for (a, b), rate in sorted(gbit_s.items()))
     return Result(links, tuple(network.blame(names, gbit_s, least_gbit_s)))

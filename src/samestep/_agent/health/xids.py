@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from samestep._agent.health.readings import LogEntry
+from samestep._agent.health.readings import XidEntry
 from samestep._protocol.health import Action
 
 _MEANINGS = {
@@ -30,21 +30,22 @@ _RECOVERY_ACTION = 154
 _FATAL = re.compile(r"(?<!non[- ])\bfatal\b", re.IGNORECASE)
 
 
-def name(entry: LogEntry) -> str:
+def name(entry: XidEntry) -> str:
     return f"{'SXid' if entry.is_switch else 'Xid'} {entry.code}"
 
 
-def classify(entry: LogEntry, overrides: Mapping[int, Action]) -> tuple[Action, str]:
+def classify(entry: XidEntry, overrides: Mapping[int, Action]) -> tuple[Action, str]:
     action, meaning = _look_up(entry)
     return overrides.get(entry.code, action), meaning
 
 
-def _look_up(entry: LogEntry) -> tuple[Action, str]:
+def _look_up(entry: XidEntry) -> tuple[Action, str]:
     is_fatal = bool(_FATAL.search(entry.text))
     if entry.is_switch or entry.code in _NVLINK_ERRORS or (entry.code == 74 and is_fatal):
         what = "NVSwitch error" if entry.is_switch else "NVLink error"
         return (Action.LEAVE, f"fatal {what}") if is_fatal else (Action.IGNORE, what)
-    if entry.code == _RECOVERY_ACTION and (asked := re.search(r"to 0x(\w+) ?\(([^)]*)\)", entry.text)):
+    asked = re.search(r"to 0x(\w+) ?\(([^)]*)\)", entry.text)
+    if entry.code == _RECOVERY_ACTION and asked:
         if not asked[1].strip("0"):
             return Action.IGNORE, "the driver no longer asks for a recovery"
         return Action.MOVE if "P2P" in asked[2] else Action.LEAVE, f"the driver asks for: {asked[2]}"

@@ -10,7 +10,7 @@ from samestep._protocol.messages import Recalled
 from samestep._rundir.run_directory import RunDirectory
 
 
-class Cell(Protocol):
+class VersionedValue(Protocol):
     """One value, with a revision for compare-and-set."""
 
     name: str
@@ -21,10 +21,12 @@ class Cell(Protocol):
 
 
 class Scheduler:
+    """What Slurm and Kubernetes each implement. `SchedulerBridge` calls it, and training never waits for it."""
+
     node: str
-    place: str  # by which the scheduler knows this agent
-    tend_every_s: float
-    lease: Cell | None = None
+    location: str  # how the scheduler knows this agent: a pod's name, or a node and a job
+    reconcile_every_s: float
+    lease: VersionedValue | None = None
     restarts_agents = False  # so an exit status must tell a node's end from the job's
 
     def on_joined(self, run: RunDirectory) -> None:
@@ -33,31 +35,32 @@ class Scheduler:
     async def watch(self, on_change: Callable[[Recalled], None]) -> None:
         """On every node: tells when the scheduler wants this one back. Never raises."""
 
-    def tend(self, census: Census) -> dict[str, Recalled]:
-        """On the coordinator: gets the nodes that the job needs. Returns news by agent. Never raises."""
+    def reconcile(self, census: Census) -> dict[str, Recalled]:
+        """On the coordinator: gets the nodes that the job needs. Returns drain notices by agent. Never raises."""
         raise NotImplementedError
 
-    def wind_up(self, census: Census) -> None:
-        """On the coordinator, when the job has ended."""
+    def release_nodes(self, census: Census) -> None:
+        """On the coordinator: frees what the job still holds once it has ended."""
 
     def on_bad_node(self, reason: str) -> None:
-        """Returns at once."""
+        """Starts to take this node out of service, and returns at once."""
         raise NotImplementedError
 
 
-def agent_id(random: str, place: str) -> str:
-    return f"{random}@{place}"
+def agent_id(random: str, location: str) -> str:
+    return f"{random}@{location}"
 
 
-def place_of(agent: str) -> str:
+def location_of(agent: str) -> str:
     return agent.partition("@")[2]
 
 
-class Trouble:
-    """One warning for each spell of failures."""
+class FailureWarning:
+    """Prints one warning for each run of consecutive failures."""
 
     def __init__(self, consequence: str) -> None:
-        self._consequence, self._has_warned = consequence, False
+        self._consequence = consequence
+        self._has_warned = False
 
     def warn(self, error: OSError) -> None:
         if not self._has_warned:

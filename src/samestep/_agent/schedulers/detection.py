@@ -13,8 +13,9 @@ def is_in_slurm_job() -> bool:
 
 
 def kubernetes_api() -> tuple[str, int]:
-    """Its address. Checks that all is there to talk to it."""
-    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "")
+    """Returns the API server's address, after checking that this process can talk to it."""
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "")
     if not (host and port.isdigit()):
         raise UsageError("--rdzv-backend kubernetes works only in a pod; outside one, use c10d or etcd")
     if not find_spec("lightkube"):
@@ -23,6 +24,7 @@ def kubernetes_api() -> tuple[str, int]:
 
 
 def pod_field(variable: str, field: str) -> str:
-    if not (value := os.environ.get(variable)):
+    value = os.environ.get(variable)
+    if not value:
         raise UsageError(f"{variable} is not set; set it from the pod's {field} ({_CURE})")
     return value

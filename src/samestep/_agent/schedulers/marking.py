@@ -9,59 +9,66 @@ from collections.abc import Callable
 from typing import Protocol
 
 from samestep._agent.schedulers import detection
-from samestep._agent.schedulers.base import Trouble
-from samestep._agent.schedulers.slurm.marks import SlurmMarks
+from samestep._agent.schedulers.base import FailureWarning
+from samestep._agent.schedulers.slurm.drain import SlurmDrain
 from samestep._coordinator.recording import say
 from samestep._protocol.errors import UsageError
 
 LIMIT_VARIABLE = "SAMESTEP_MAX_DRAINS"
-_FIRST_RETRY_S, _LAST_RETRY_S = 2.0, 900.0
-_LOOK_EVERY_S = 5.0
+_FIRST_RETRY_S = 2.0
+_LAST_RETRY_S = 900.0
+_POLL_S = 5.0
 _LONGEST_REASON = 500
 
 
-class Marks(Protocol):
-    """Calls block, and raise OSError."""
+class DrainBackend(Protocol):
+    """How one scheduler takes a node out of service. Calls block, and raise OSError."""
 
     node: str
 
     def announce(self, reason: str) -> None: ...
 
-    def take_out(self, reason: str, limit: int) -> bool:
-        """False if that would make more than `limit`, however many nodes try at once."""
+    def take_out_of_service(self, reason: str, limit: int) -> bool:
+        """Returns False if more than `limit` nodes would then be out, however many nodes try at once."""
 
-    def tidy(self) -> bool:
-        """Removes our marks once an operator has put the node back. Returns whether none is left."""
+    def clean_up(self) -> bool:
+        """Removes our labels and conditions once an operator has put the node back. Returns whether none is left."""
 
 
-class Marker:
-    def __init__(self, marks: Marks) -> None:
+class Drainer:
+    """Retries in a thread until the node is out, then waits for an operator to put it back."""
+
+    def __init__(self, backend: DrainBackend) -> None:
         text = os.environ.get(LIMIT_VARIABLE, "1").strip()
         if not text.isdecimal():
             raise UsageError(f"{LIMIT_VARIABLE} is {text!r}; give a number of nodes from 0")
-        self._marks, self._limit = marks, int(text)
+        self._backend = backend
+        self._limit = int(text)
         self._busy = threading.Lock()
 
-    def mark(self, reason: str) -> None:
+    def drain(self, reason: str) -> None:
         """Returns at once."""
         if self._busy.acquire(blocking=False):
-            _in_background(lambda: self._mark(" ".join(reason.split())[:_LONGEST_REASON]))
+            _in_background(lambda: self._drain(" ".join(reason.split())[:_LONGEST_REASON]))
 
-    def _mark(self, reason: str) -> None:
-        marks, is_announced, has_told, wait_s = self._marks, False, False, _FIRST_RETRY_S
-        trouble = Trouble(f"node {marks.node} stays in service for now")
+    def _drain(self, reason: str) -> None:
+        backend = self._backend
+        is_announced = False
+        has_told = False
+        wait_s = _FIRST_RETRY_S
+        warning = FailureWarning(f"node {backend.node} stays in service for now")
         while True:
-            with trouble.tolerated():
+            with warning.tolerated():
                 if not is_announced:
-                    marks.announce(reason)
+                    backend.announce(reason)
                     is_announced = True
                 if not self._limit:
                     break
-                if marks.take_out(reason, self._limit):
-                    say(f"node {marks.node} is taken out of service: {reason}")
+                if backend.take_out_of_service(reason, self._limit):
+                    say(f"node {backend.node} is taken out of service: {reason}")
                     break
                 if not has_told:
-                    say(f"node {marks.node} stays in service: {LIMIT_VARIABLE} allows only {self._limit} out")
+                    say(f"node {backend.node} stays in service: {LIMIT_VARIABLE} allows only {self._limit} out")
                 has_told = True
             time.sleep(wait_s * random.uniform(0.5, 1.5))  # nodes that got in each other's way won't again
             wait_s = min(2 * wait_s, _LAST_RETRY_S)
@@ -70,12 +77,12 @@ class Marker:
         self._busy.release()
 
     def await_return(self) -> None:
-        trouble = Trouble(f"any old marks stay on node {self._marks.node} for now")
+        warning = FailureWarning(f"any old label and condition stay on node {self._backend.node} for now")
         while True:
-            with trouble.tolerated():
-                if self._marks.tidy():
+            with warning.tolerated():
+                if self._backend.clean_up():
                     return
-            time.sleep(_LOOK_EVERY_S)
+            time.sleep(_POLL_S)
 
 
 def for_monitor() -> Callable[[str], None]:
@@ -83,15 +90,15 @@ def for_monitor() -> Callable[[str], None]:
     if LIMIT_VARIABLE not in os.environ:
         return lambda reason: None
     if "KUBERNETES_SERVICE_HOST" not in os.environ:
-        return Marker(SlurmMarks(os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0])).mark
+        return Drainer(SlurmDrain(os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0])).drain
     detection.kubernetes_api()
     from samestep._agent.schedulers.kubernetes.api import Api
-    from samestep._agent.schedulers.kubernetes.marks import KubernetesMarks
+    from samestep._agent.schedulers.kubernetes.cordon import KubernetesCordon
 
-    marker = Marker(KubernetesMarks(Api(), detection.pod_field("NODE_NAME", "spec.nodeName")))
-    _in_background(marker.await_return)  # an earlier monitor may have marked it
-    return marker.mark
+    drainer = Drainer(KubernetesCordon(Api(), detection.pod_field("NODE_NAME", "spec.nodeName")))
+    _in_background(drainer.await_return)  # an earlier monitor may have cordoned it
+    return drainer.drain
 
 
 def _in_background(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="samestep-marks", daemon=True).start()
+    threading.Thread(target=work, name="samestep-drain", daemon=True).start()

@@ -1,1 +1,1 @@
-"""Kubernetes, through its API. All but `lending` need the `kubernetes` extra."""
+"""Kubernetes, through its API. All but `borrowing` need the `kubernetes` extra."""

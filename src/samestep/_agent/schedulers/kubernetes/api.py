@@ -14,7 +14,7 @@ TIMEOUT = httpx2.Timeout(5.0)
 
 
 class Unreachable(OSError):
-    pass
+    """The server is down or overloaded."""
 
 
 class Rejected(OSError):
@@ -34,8 +34,8 @@ class Api:
 
 
 @contextmanager
-def asking(to: str) -> Iterator[None]:
-    """`to` is as RBAC has it, such as "watch nodes"."""
+def api_request(to: str) -> Iterator[None]:
+    """Turns the errors of a request into ours. `to` is its verb and resource in RBAC, such as "watch nodes"."""
     try:
         yield
     except httpx2.HTTPStatusError as error:
@@ -54,7 +54,7 @@ def asking(to: str) -> Iterator[None]:
 
 
 @contextmanager
-def unless(*codes: int) -> Iterator[None]:
+def ignoring_status(*codes: int) -> Iterator[None]:
     try:
         yield
     except Rejected as error:

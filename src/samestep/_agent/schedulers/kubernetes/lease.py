@@ -7,18 +7,20 @@ import msgspec
 from lightkube.resources.coordination_v1 import Lease
 from lightkube.types import PatchType
 
-from samestep._agent.schedulers.kubernetes.api import Api, asking, unless
+from samestep._agent.schedulers.kubernetes.api import Api, api_request, ignoring_status
 
 _ANNOTATION = "samestep/lease"
 
 
-class LeaseCell:
+class LeaseAnnotation:
     def __init__(self, api: Api, name: str, pod: str) -> None:
-        self._client, self._name, self._pod = api.client, name, pod
+        self._client = api.client
+        self._name = name
+        self._pod = pod
         self.name = f"the Lease {name}"
 
     def get(self) -> tuple[bytes | None, str]:
-        with unless(HTTPStatus.NOT_FOUND), asking("get leases"):
+        with ignoring_status(HTTPStatus.NOT_FOUND), api_request("get leases"):
             metadata = self._client.get(Lease, self._name).metadata
             assert metadata and metadata.resourceVersion
             return (metadata.annotations or {}).get(_ANNOTATION, "").encode() or None, metadata.resourceVersion
@@ -28,7 +30,7 @@ class LeaseCell:
         metadata = {"name": self._name, "annotations": {_ANNOTATION: value.decode()}}
         # Only for people to read.
         spec = {"holderIdentity": self._pod, "renewTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"}
-        with unless(HTTPStatus.CONFLICT), asking("patch leases" if revision else "create leases"):
+        with ignoring_status(HTTPStatus.CONFLICT), api_request("patch leases" if revision else "create leases"):
             if revision:
                 patch = {"metadata": {**metadata, "resourceVersion": revision}, "spec": spec}
                 self._client.patch(Lease, self._name, patch, patch_type=PatchType.MERGE)

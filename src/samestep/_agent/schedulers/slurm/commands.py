@@ -11,6 +11,12 @@ _WITH_STATUS = ("/bin/sh", "-c", '"$@"; printf "\\n%d" $?', "sh")
 _USERS_DEFAULTS = ("SINFO_", "SQUEUE_", "SCANCEL_", "SCONTROL_")
 
 
+class CommandFailed(OSError):
+    def __init__(self, program: str, slurm_error: str) -> None:
+        super().__init__(f"Slurm's {program} failed ({slurm_error})")
+        self.is_denied = "Invalid user id" in slurm_error or "permission denied" in slurm_error.lower()
+
+
 def call(*command: str) -> str:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_DEFAULTS)}
     with subprocess.Popen(
@@ -31,11 +37,11 @@ def call(*command: str) -> str:
     output, _, status = output.rpartition("\n")
     if status != "0":
         cause = (errors.strip() or output.strip() or "it was killed").splitlines()[-1]
-        raise OSError(f"Slurm's {command[0]} failed ({cause})")
+        raise CommandFailed(command[0], cause)
     return output
 
 
 def drained_nodes() -> dict[str, str]:
-    """With the reason of each."""
+    """Returns the reason of each, by node."""
     lines = call("sinfo", "--all", "--noheader", "--Node", "--states=drain,fail", "--format=%N %E").splitlines()
     return {node: reason.strip() for node, _, reason in (line.partition(" ") for line in lines) if node}

@@ -2,11 +2,11 @@
 
 import os
 
-from samestep._agent.schedulers.base import Scheduler, Trouble, place_of
-from samestep._agent.schedulers.marking import Marker
+from samestep._agent.schedulers.base import FailureWarning, Scheduler, location_of
+from samestep._agent.schedulers.marking import Drainer
 from samestep._agent.schedulers.slurm import console
 from samestep._agent.schedulers.slurm.commands import call, drained_nodes
-from samestep._agent.schedulers.slurm.marks import SlurmMarks
+from samestep._agent.schedulers.slurm.drain import SlurmDrain
 from samestep._coordinator.core.departures import Census
 from samestep._coordinator.recording import say
 from samestep._protocol.messages import Recalled
@@ -14,40 +14,41 @@ from samestep._rundir.run_directory import RunDirectory
 
 
 class Slurm(Scheduler):
-    tend_every_s = 5.0
+    reconcile_every_s = 5.0
 
     def __init__(self) -> None:
         self.node = os.environ["SLURMD_NODENAME"]
-        self.place = f"{self.node}/{os.environ['SLURM_JOB_ID']}"
-        self._marker = Marker(SlurmMarks(self.node))
-        self._trouble = Trouble("training goes on, but for now a drain moves no rank")
+        self.location = f"{self.node}/{os.environ['SLURM_JOB_ID']}"
+        self._drainer = Drainer(SlurmDrain(self.node))
+        self._warning = FailureWarning("training goes on, but for now a drain moves no rank")
 
     def on_joined(self, run: RunDirectory) -> None:
-        console.keep_in(run.path / "logs", self.node)
+        console.redirect_to_files(run.path / "logs", self.node)
 
-    def tend(self, census: Census) -> dict[str, Recalled]:
-        with self._trouble.tolerated():
+    def reconcile(self, census: Census) -> dict[str, Recalled]:
+        with self._warning.tolerated():
             drained = drained_nodes()
             # Its agent stays: a job can't get a node back, and the drain may be lifted.
             return {agent: Recalled("is being drained" if _node(agent) in drained else "") for agent in census.names}
         return {}
 
-    def wind_up(self, census: Census) -> None:
+    def release_nodes(self, census: Census) -> None:
         """A job ends when its batch script does. With that gone, it would keep its nodes until its time is up."""
-        for job in filter(_is_orphaned, {place_of(agent).partition("/")[2] for agent in census.names} - {""}):
+        jobs = {location_of(agent).partition("/")[2] for agent in census.names} - {""}
+        for job in filter(_is_orphaned, jobs):
             say(f"Slurm's job {job} has lost its batch host, so it is cancelled to free its nodes")
             call("scancel", job)
 
     def on_bad_node(self, reason: str) -> None:
-        self._marker.mark(reason)
+        self._drainer.drain(reason)
 
 
 def _node(agent: str) -> str:
-    return place_of(agent).partition("/")[0]
+    return location_of(agent).partition("/")[0]
 
 
 def _is_orphaned(job: str) -> bool:
-    """And no step runs in it but ours."""
+    """Whether the job has lost its batch host, and no step runs in it but ours."""
     squeue = ("squeue", "--noheader", f"--jobs={job}")
     match call(*squeue, "--states=running", "--Format=BatchFlag:12,BatchHost:256").split():
         case [is_batch, host] if is_batch != "0" and not call(*squeue, f"--nodelist={host}").strip():

@@ -9,7 +9,7 @@ import msgspec
 from lightkube import operators
 from lightkube.resources.core_v1 import Event, Node
 
-from samestep._agent.schedulers.kubernetes.api import Api, asking
+from samestep._agent.schedulers.kubernetes.api import Api, api_request
 
 _CONDITION = "SamestepUnhealthy"
 _LABEL = "samestep/cordon"  # "done", or when the node asked for one
@@ -17,9 +17,10 @@ _DONE = "done"
 _CLAIM_LASTS_S = 120
 
 
-class KubernetesMarks:
+class KubernetesCordon:
     def __init__(self, api: Api, node: str) -> None:
-        self._client, self.node = api.client, node
+        self._client = api.client
+        self.node = node
 
     def announce(self, reason: str) -> None:
         self._set_condition("True", "BadVerdict", reason)
@@ -34,15 +35,15 @@ class KubernetesMarks:
             "lastTimestamp": _now(),
             "count": 1,
         }
-        with asking("create events in the namespace default"):
+        with api_request("create events in the namespace default"):
             self._client.create(msgspec.convert(event, Event))
 
-    def take_out(self, reason: str, limit: int) -> bool:
+    def take_out_of_service(self, reason: str, limit: int) -> bool:
         if _is_cordoned(self._get()):
             return True
         if self._count_others() >= limit:
             return False
-        # Each node claims a place before it counts, so the later of any two sees the earlier.
+        # Each node labels itself before it counts, so the later of any two sees the earlier.
         self._patch(str(int(time.time())))
         if self._count_others() >= limit:
             self._patch(None)
@@ -50,7 +51,7 @@ class KubernetesMarks:
         self._patch(_DONE, spec={"unschedulable": True})
         return True
 
-    def tidy(self) -> bool:
+    def clean_up(self) -> bool:
         node = self._get()
         if _label(node) != _DONE:
             return True
@@ -61,22 +62,22 @@ class KubernetesMarks:
         return True
 
     def _count_others(self) -> int:
-        with asking("list nodes"):
+        with api_request("list nodes"):
             nodes = list(self._client.list(Node, labels={_LABEL: operators.exists()}))
-        return sum(_holds_a_place(node) for node in nodes if node.metadata and node.metadata.name != self.node)
+        return sum(_counts_towards_limit(node) for node in nodes if node.metadata and node.metadata.name != self.node)
 
     def _get(self) -> Node:
-        with asking("get nodes"):
+        with api_request("get nodes"):
             return self._client.get(Node, self.node)
 
     def _patch(self, label: str | None, **more: Any) -> None:
-        with asking("patch nodes"):
+        with api_request("patch nodes"):
             self._client.patch(Node, self.node, {"metadata": {"labels": {_LABEL: label}}, **more})
 
     def _set_condition(self, status: str, reason: str, message: str) -> None:
         times = {"lastHeartbeatTime": _now(), "lastTransitionTime": _now()}
         condition = {"type": _CONDITION, "status": status, "reason": reason, "message": message, **times}
-        with asking("patch nodes/status"):
+        with api_request("patch nodes/status"):
             self._client.patch(Node.Status, self.node, {"status": {"conditions": [condition]}})
 
 
@@ -92,7 +93,7 @@ def _is_cordoned(node: Node) -> bool:
     return bool(node.spec and node.spec.unschedulable)
 
 
-def _holds_a_place(node: Node) -> bool:
+def _counts_towards_limit(node: Node) -> bool:
     with suppress(ValueError):
         return time.time() - int(_label(node)) < _CLAIM_LASTS_S
     return _is_cordoned(node)

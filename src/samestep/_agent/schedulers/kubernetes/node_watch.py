@@ -1,4 +1,4 @@
-"""Watches the pod's node. An eviction that a budget refuses leaves no mark on the pod, so the node must tell."""
+"""Watches the pod's node. An eviction that a budget refuses leaves no trace on the pod, so only the node shows it."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,12 +8,13 @@ from http import HTTPStatus
 from lightkube import AsyncClient
 from lightkube.resources.core_v1 import Node
 
-from samestep._agent.schedulers.base import Trouble
-from samestep._agent.schedulers.kubernetes.api import TIMEOUT, Api, Rejected, asking
+from samestep._agent.schedulers.base import FailureWarning
+from samestep._agent.schedulers.kubernetes.api import TIMEOUT, Api, Rejected, api_request
 from samestep._protocol.messages import Recalled
 
 _RENEW_S = 60.0  # a watch on a server that has lost its power would stay silent for ever
-_FIRST_RETRY_S, _LAST_RETRY_S = 1.0, 10.0
+_FIRST_RETRY_S = 1.0
+_LAST_RETRY_S = 10.0
 _TERMINATION_TAINTS = (
     "aws-node-termination-handler/",
     "cloud.google.com/impending-node-termination",
@@ -22,7 +23,8 @@ _TERMINATION_TAINTS = (
 )
 
 
-def why_recalled(node: Node) -> str:
+def drain_cause(node: Node) -> str:
+    """Why the cluster wants the node back, or "" if it does not."""
     for taint in (node.spec and node.spec.taints) or []:
         if taint.key.startswith(_TERMINATION_TAINTS):
             return f"has a termination notice ({taint.key})"
@@ -32,24 +34,24 @@ def why_recalled(node: Node) -> str:
 
 
 async def watch(api: Api, name: str, on_change: Callable[[Recalled], None]) -> None:
-    trouble = Trouble(f"training goes on, but for now a cordon of {name} moves no rank")
-    expiry = Trouble("starting another")  # never cleared: on a busy cluster that is routine
+    warning = FailureWarning(f"training goes on, but for now a cordon of {name} moves no rank")
+    expiry = FailureWarning("starting another")  # never cleared: on a busy cluster that is routine
     wait_s = _FIRST_RETRY_S
     while True:
         client = AsyncClient(api.config, timeout=TIMEOUT, trust_env=False)
         try:
-            with suppress(TimeoutError), asking("watch nodes"):
+            with suppress(TimeoutError), api_request("watch nodes"):
                 async with asyncio.timeout(_RENEW_S):
                     # From version 0, each watch begins with the node as the server has it cached.
                     async for _, node in client.watch(Node, fields={"metadata.name": name}, resource_version="0"):
-                        trouble.clear()
+                        warning.clear()
                         wait_s = _FIRST_RETRY_S
-                        on_change(Recalled(why_recalled(node), is_for_good=True))
+                        on_change(Recalled(drain_cause(node), is_for_good=True))
         except OSError as error:
             if isinstance(error, Rejected) and error.code == HTTPStatus.GONE:
                 expiry.warn(OSError(f"the watch on node {name} has expired"))
             else:
-                trouble.warn(error)
+                warning.warn(error)
             await asyncio.sleep(wait_s)
             wait_s = min(2 * wait_s, _LAST_RETRY_S)
         finally:

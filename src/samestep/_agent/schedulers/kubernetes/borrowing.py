@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from samestep._agent.schedulers.base import place_of
+from samestep._agent.schedulers.base import location_of
 from samestep._coordinator.core.departures import Census
 
 JOINS_WITHIN_S = 120.0  # once its container runs
 STARTS_WITHIN_S = 900.0  # once it has a node; images are large
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 10.0, 600.0
+_FIRST_WAIT_S = 10.0
+_LONGEST_WAIT_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -27,20 +28,23 @@ class Orders:
     give_back: tuple[str, ...] = ()
 
 
-class Lending:
+class BorrowingPolicy:
+    """Aims at the job's size plus its spares. Pods that may still join count, so none is asked for twice."""
+
     def __init__(self, spares: int) -> None:
         self._spares = spares
         self._joined: set[str] = set()  # ever; if the job doesn't know such a pod now, its node is lost
         self._since: dict[Pod, float] = {}
         self._awaited: set[str] = set()
-        self._not_before, self._wait_s = float("-inf"), _FIRST_WAIT_S
+        self._not_before = float("-inf")
+        self._wait_s = _FIRST_WAIT_S
 
-    def is_content(self, census: Census) -> bool:
-        """Then the pods need not be listed."""
-        self._joined.update(map(place_of, census.names))
-        return not census.size or (self._lack(census) == 0 and not self._awaited)
+    def is_satisfied(self, census: Census) -> bool:
+        """If so, the pods need not be listed."""
+        self._joined.update(map(location_of, census.names))
+        return not census.size or (self._shortfall(census) == 0 and not self._awaited)
 
-    def _lack(self, census: Census) -> int:
+    def _shortfall(self, census: Census) -> int:
         return census.size + self._spares - len(census.working) - len(census.spares)
 
     def decide(self, census: Census, pods: Sequence[Pod], now: float) -> Orders:
@@ -50,12 +54,12 @@ class Lending:
         stuck = [pod.name for pod in new if pod.is_borrowed and pod not in coming]
         borrowed = [pod for pod in coming if pod.is_borrowed]
         self._note_arrivals({pod.name for pod in borrowed}, now)
-        lack = self._lack(census)
-        if lack >= len(coming):
-            return Orders(lack - len(coming) if now >= self._not_before else 0, tuple(stuck))
-        # One that waits for a node is cheap to give up. One that has a node stays until the lack is truly repaired.
-        needless = [pod.name for pod in borrowed if lack <= 0 or not pod.is_placed][: len(coming) - lack]
-        return Orders(0, (*stuck, *needless, *self._surplus(census, pods, -lack)))
+        shortfall = self._shortfall(census)
+        if shortfall >= len(coming):
+            return Orders(shortfall - len(coming) if now >= self._not_before else 0, tuple(stuck))
+        # One that waits for a node is cheap to give up. One that has a node stays until the shortfall is really filled.
+        needless = [pod.name for pod in borrowed if shortfall <= 0 or not pod.is_placed][: len(coming) - shortfall]
+        return Orders(0, (*stuck, *needless, *self._surplus(census, pods, -shortfall)))
 
     def on_borrowed(self, name: str) -> None:
         self._awaited.add(name)
@@ -70,19 +74,22 @@ class Lending:
 
     def _note_arrivals(self, still_coming: set[str], now: float) -> None:
         """Pods that end before they join must not be made as fast as they fail."""
-        gone, self._awaited = self._awaited - still_coming, still_coming
+        gone = self._awaited - still_coming
+        self._awaited = still_coming
         if gone - self._joined:
-            self._not_before, self._wait_s = now + self._wait_s, min(2 * self._wait_s, _LONGEST_WAIT_S)
+            self._not_before = now + self._wait_s
+            self._wait_s = min(2 * self._wait_s, _LONGEST_WAIT_S)
         elif gone:
             self._wait_s = _FIRST_WAIT_S
 
     def _surplus(self, census: Census, pods: Sequence[Pod], extra: int) -> list[str]:
-        """One at a time. If it holds ranks, they move to one of the job's own pods, which would else sit idle."""
-        is_one_leaving = {place_of(agent) for agent in census.working | census.spares} - {pod.name for pod in pods}
+        """Gives back one pod at a time. If it holds ranks, they move to one of the job's own pods, which is idle."""
+        is_one_leaving = {location_of(agent) for agent in census.working | census.spares} - {pod.name for pod in pods}
         if extra <= 0 or is_one_leaving or not census.is_calm:
             return []
         borrowed = {pod.name for pod in pods if pod.is_borrowed}
-        if idle := borrowed.intersection(map(place_of, census.spares)):
+        idle = borrowed.intersection(map(location_of, census.spares))
+        if idle:
             return [min(idle)]
-        busy = borrowed.intersection(map(place_of, census.working))
+        busy = borrowed.intersection(map(location_of, census.working))
         return [min(busy)] if busy and census.fresh_spares else []

@@ -1,18 +1,18 @@
 """Drains a bad node."""
 
-from samestep._agent.schedulers.slurm.commands import call, drained_nodes
+from samestep._agent.schedulers.slurm.commands import CommandFailed, call, drained_nodes
 
 _PREFIX = "samestep: "
 
 
-class SlurmMarks:
+class SlurmDrain:
     def __init__(self, node: str) -> None:
         self.node = node
 
     def announce(self, reason: str) -> None:
         """The drain's reason is all that Slurm has for this."""
 
-    def take_out(self, reason: str, limit: int) -> bool:
+    def take_out_of_service(self, reason: str, limit: int) -> bool:
         drained = drained_nodes()
         if self.node in drained:
             return True
@@ -25,14 +25,14 @@ class SlurmMarks:
             return False
         return True
 
-    def tidy(self) -> bool:
+    def clean_up(self) -> bool:
         return True
 
     def _update(self, *settings: str) -> None:
         try:
             call("scontrol", "update", f"NodeName={self.node}", *settings)
-        except OSError as error:
-            if "Invalid user id" in str(error) or "permission denied" in str(error).lower():
+        except CommandFailed as error:
+            if error.is_denied:
                 raise OSError("only Slurm's administrators may drain a node, so tell one") from None
             raise
 

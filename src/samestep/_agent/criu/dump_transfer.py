@@ -1,4 +1,4 @@
-"""Carries a dump from the old cell to the new one."""
+"""Carries a dump from the old sandbox to the new one."""
 
 import socket
 from contextlib import closing, suppress
@@ -12,11 +12,14 @@ from samestep._protocol.errors import SamestepError
 from samestep._transport.blocking import Connection
 from samestep._transport.frames import HandshakeRefused
 
-_DIAL_S, _SILENCE_S = 10.0, 60.0
+_DIAL_S = 10.0
+_SILENCE_S = 60.0
 _CHUNK_BYTES = 1 << 20
 
 
-class Manifest(msgspec.Struct):
+class DumpManifest(msgspec.Struct):
+    """What a restore needs besides CRIU's image files."""
+
     pid: int
     pipes: list[int]  # their inodes
     cuda_pids: list[int]
@@ -25,27 +28,30 @@ class Manifest(msgspec.Struct):
     sizes: dict[str, int] = {}  # of the files that follow
 
 
-class Shipment:
-    def __init__(self, address: Address, secret: str) -> None:
-        self._address, self._secret = address, secret
-        self._connection: Connection | None = None
-        self.is_called_off = False
+class DumpSender:
+    """The sending end. Another thread can cancel it."""
 
-    def send(self, manifest: Manifest) -> None:
-        manifest.sizes = {path.name: path.stat().st_size for path in IMAGES.iterdir()}
+    def __init__(self, address: Address, secret: str) -> None:
+        self._address = address
+        self._secret = secret
+        self._connection: Connection | None = None
+        self.is_cancelled = False
+
+    def send(self, manifest: DumpManifest) -> None:
+        sizes = {path.name: path.stat().st_size for path in IMAGES.iterdir()}
         with closing(Connection.open(self._address, self._secret, None, _DIAL_S)) as self._connection:
-            if self.is_called_off:
+            if self.is_cancelled:
                 raise SamestepError("the move was called off")
             self._connection.socket.settimeout(_SILENCE_S)
-            self._connection.send(manifest)
-            for name in manifest.sizes:
+            self._connection.send(msgspec.structs.replace(manifest, sizes=sizes))
+            for name in sizes:
                 with (IMAGES / name).open("rb") as file:
                     self._connection.socket.sendfile(file)
                 (IMAGES / name).unlink()
 
-    def call_off(self) -> None:
+    def cancel(self) -> None:
         """The job must not wait for a spare that has gone silent."""
-        self.is_called_off = True
+        self.is_cancelled = True
         if self._connection:
             self._connection.interrupt()
 
@@ -54,15 +60,15 @@ def accept(listener: socket.socket, secret: str) -> Connection:
     with listener:
         while True:
             caller = listener.accept()[0]
-            with suppress(OSError, HandshakeRefused):  # a stranger
-                return Connection(caller, secret, Manifest, is_server=True)
+            with suppress(OSError, HandshakeRefused):  # the caller is not of this job
+                return Connection(caller, secret, DumpManifest, is_server=True)
 
 
-def receive(connection: Connection) -> Manifest:
+def receive(connection: Connection) -> DumpManifest:
     clear_images()
     with closing(connection):
         connection.socket.settimeout(_SILENCE_S)
-        manifest: Manifest = connection.receive()
+        manifest: DumpManifest = connection.receive()
         chunk = memoryview(bytearray(_CHUNK_BYTES))
         for name, size in manifest.sizes.items():
             if "/" in name:
