@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import samestep
-from samestep._worker.collectives.vote import ReplicaCheck
+from samestep._worker.replica_check import ReplicaCheck
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import train_gpt
@@ -31,8 +31,8 @@ def timed(name, native):
     return call
 
 
-for name in ("survey", "sample"):
-    setattr(ReplicaCheck, name, timed(name, getattr(ReplicaCheck, name)))
+for name, method in (("survey", "full_checksum"), ("sample", "sample_checksum")):
+    setattr(ReplicaCheck, method, timed(name, getattr(ReplicaCheck, method)))
 device = train_gpt.start_ranks()
 model = train_gpt.parallelize(train_gpt.GPT(128, 4, 64).to(device), "ddp", device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)

@@ -6,8 +6,7 @@ import threading
 import time
 from collections import Counter
 
-from samestep._worker import call, loop, session, snapshot_writer
-from samestep._worker.collectives import vote
+from samestep._worker import call, driver, loop, session, snapshot_writer
 from samestep._worker.collectives.group import StableGroup, StableWork
 from samestep._worker.collectives.ops import Op
 from samestep._worker.state import sources
@@ -46,11 +45,11 @@ def install():
         (call.Call, "after_update", "state"),
         (loop.Loop, "_advance", "state"),
         (snapshot_writer.SnapshotWriter, "_write_slot", "backups"),
-        (vote, "cast", "vote"),
+        (driver.Driver, "sum_votes", "vote"),
         (StableGroup, "_issue", "collectives"),
         (StableWork, "wait", "collectives"),
         (StableWork, "get_future", "collectives"),
-        (call.Call, "run_body", None),
+        (call.Call, "_run_body", None),
         (Op, "run", None),
         (sources.Source, "take", None),  # the loader's own work
     ]:

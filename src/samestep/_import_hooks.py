@@ -33,7 +33,8 @@ def titan_release(main_file: Path) -> str | None:
     if main_file.resolve().parts[-2:] != ("torchtitan", "train.py"):
         return None
     root = main_file.resolve().parent.parent
-    if (in_checkout := root / "assets" / "version.txt").is_file():
+    in_checkout = root / "assets" / "version.txt"
+    if in_checkout.is_file():
         return in_checkout.read_text(errors="replace").strip()
     return next((found.version for found in distributions(name="torchtitan", path=[str(root)])), "of unknown version")
 
@@ -43,13 +44,17 @@ def is_known_titan(main_file: Path) -> bool:
 
 
 def is_known_release(package: str, release: str) -> bool:
-    first, numbers = FIRST_RELEASES[package], tuple(map(int, re.findall(r"\d+", release)[:2]))
+    first = FIRST_RELEASES[package]
+    numbers = tuple(map(int, re.findall(r"\d+", release)[:2]))
     return first <= numbers < (first[0] + 1,)
 
 
 def mentions_trainer(source: Path) -> bool:
     """Whether the file uses a Trainer of Hugging Face or Lightning, in a release that we know."""
-    if not wants_integrations() or not re.search(rb"Trainer|LightningCLI", text := source.read_bytes()):
+    if not wants_integrations():
+        return False
+    text = source.read_bytes()
+    if not re.search(rb"Trainer|LightningCLI", text):
         return False
     try:
         packages = {"transformers" if name == "trl" else name for name in _owners_of_trainers(ast.parse(text))}
@@ -83,7 +88,8 @@ def is_known_trainer(main_file: Path) -> bool:
 
 class _Finder:
     def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self._name, self._action = name, action
+        self._name = name
+        self._action = action
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -109,6 +115,7 @@ class _Finder:
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:
+    """Calls `action` with the module: now if it has been imported, and else as its import ends."""
     if name in sys.modules:
         action(sys.modules[name])
     else:

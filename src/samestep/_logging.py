@@ -10,10 +10,10 @@ from samestep._protocol.errors import UsageError
 
 LEVEL_VARIABLE = "SAMESTEP_LOG_LEVEL"
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
-_FORMAT = "%(asctime)s.%(msecs)03d %(levelname)s pid %(process)d %(name)s: %(message)s"
+_FORMAT = "%(asctime)s.%(msecs)03d %(levelname)s [%(who)s] %(name)s: %(message)s"
 
 
-def configure() -> None:
+def configure(process_name: str = "") -> None:
     """Sends the trace to this process's standard error, whatever the script does with the root logger."""
     name = os.environ.get(LEVEL_VARIABLE, "").strip().lower() or "warning"
     if name not in _LEVELS:
@@ -22,8 +22,9 @@ def configure() -> None:
     logger.setLevel(_LEVELS[name])
     if name == "warning" or logger.handlers:
         return
+    who = f"{process_name} pid {os.getpid()}".strip()
     # A copy of the descriptor, because a replacement's own output is muted until it has caught up.
     handler = logging.StreamHandler(os.fdopen(os.dup(2), "w"))
-    handler.setFormatter(logging.Formatter(_FORMAT, "%H:%M:%S"))
+    handler.setFormatter(logging.Formatter(_FORMAT, "%H:%M:%S", defaults={"who": who}))
     logger.addHandler(handler)
     logger.propagate = False

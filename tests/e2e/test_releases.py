@@ -8,8 +8,7 @@ import sys
 import pytest
 import torch
 
-from samestep._compat import probe
-from samestep._worker import runtime
+from samestep._compat import probe, process
 from samestep._worker.collectives.group import StableGroup
 from tests.harness import Job, fault
 
@@ -56,7 +55,7 @@ def test_numa_binding_reaches_torch(monkeypatch):
         binding, "_bind_all_threads_in_current_process_to_logical_cpus", lambda **cpus: bound.append(cpus)
     )
     monkeypatch.setattr(binding, "_get_ranges_str_from_ints", str)
-    runtime._bind_to_numa_node("socket")
+    process.bind_to_numa_node("socket")
     assert bound == [{"logical_cpu_indices": {3, binding.NumaOptions(binding.AffinityMode.SOCKET)}}]
 
 

@@ -95,7 +95,7 @@ def everything(moment, step):
 
 
 samestep_groups = type(world) is not dist.ProcessGroup
-assert samestep_groups == (faults.client() is not None) and dist.get_backend() in ("gloo", "nccl")
+assert samestep_groups == (faults.driver() is not None) and dist.get_backend() in ("gloo", "nccl")
 job = samestep.attach()
 train_step = job.step(lambda: everything("forward", job.steps_done))
 for step in job.iterate(range(6)):

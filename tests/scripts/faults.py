@@ -24,17 +24,17 @@ gc.freeze()
 gc.enable()
 
 
-def client():
+def driver():
     from samestep._worker import runtime
 
-    return runtime.current and runtime.current.started_client
+    return runtime.current and runtime.current.started_driver
 
 
-def is_alone():
+def is_offline():
     """In a replacement's set-up, warm-up or replay."""
-    if not client():
+    if not driver():
         return False
-    return not client().has_arrived or bool(client().session and client().session.warm_up.is_running)
+    return driver().machine.is_catching_up or driver().machine.is_warming_up
 
 
 def has_fired(index):
@@ -47,13 +47,13 @@ def strike(moment, step=None):
     for index, fault in enumerate(PLAN):
         if fault["moment"] != moment or fault.get("step", step) != step:
             continue
-        if is_alone() != moment.startswith("spare") or ("after" in fault and not has_fired(fault["after"])):
+        if is_offline() != moment.startswith("spare") or ("after" in fault and not has_fired(fault["after"])):
             continue
         if RANK in fault.get("once_waiting", ()) and not has_fired(index):
             threading.Thread(target=tell_when_waiting, args=[index], daemon=True).start()
         if fault["rank"] == RANK and (fault.get("always") or not has_fired(index)):
             while not all((OUT / f"waiting-{index}-{rank}").exists() for rank in fault.get("once_waiting", ())):
-                client().progress.ticks += 1
+                driver().progress.tick()
                 time.sleep(0.01)
             (OUT / f"fired-{index}").write_text(json.dumps({"pid": os.getpid(), "time": time.time()}))
             if "with" in fault:
@@ -67,7 +67,7 @@ def strike(moment, step=None):
 def tell_when_waiting(index):
     """So that the fault finds this rank inside a collective, and not on its way there."""
     before = None
-    while (activity := client().activity()) != before or not activity.waiting:
+    while (activity := driver().activity()) != before or not activity.waiting:
         before = activity
         time.sleep(0.05)
     (OUT / f"waiting-{index}-{RANK}").touch()
@@ -75,14 +75,14 @@ def tell_when_waiting(index):
 
 def await_proposal():
     """Steps here take milliseconds, so the job would be over before a move or a checkpoint was due."""
-    while not (client().control.proposals or client().progress.step_requests or client().pool.is_cut):
-        client().progress.ticks += 1
+    while not (driver().machine.proposals or driver().machine.step_requests or driver().pool.is_aborted):
+        driver().progress.tick()
         time.sleep(0.01)
 
 
 def stop_job():
     os.kill(os.getppid(), signal.SIGTERM)
-    while not client().pool.is_cut:
+    while not driver().pool.is_aborted:
         time.sleep(0.01)
 
 
@@ -92,14 +92,14 @@ def kill_node():
 
 
 def hear_halts_late():
-    control = client().control
-    hear = control.on_halt
+    hear = driver().on_order_arrived
 
-    def hear_late(generation):
-        time.sleep(1)  # as on a busy node
-        hear(generation)
+    def hear_late(order):
+        if type(order).__name__ == "Halt":
+            time.sleep(1)  # as on a busy node
+        hear(order)
 
-    control.on_halt = hear_late
+    driver().on_order_arrived = hear_late
 
 
 def cut_simulated_nccl():
@@ -147,15 +147,15 @@ def watch_inner_moments(job):
     if "GLOO_TIMEOUT_S" in os.environ:  # stands in for half an hour
         from samestep._worker.collectives.specs import GroupSpec
 
-        GroupSpec.patience = timedelta(seconds=float(os.environ["GLOO_TIMEOUT_S"]))
+        GroupSpec.backend_timeout = timedelta(seconds=float(os.environ["GLOO_TIMEOUT_S"]))
     if not PLAN:
         return
     if "LOG_BYTES" in os.environ:  # stands in for a gigabyte of collectives between two steps
-        from samestep._worker.collectives import dispatcher
+        from samestep._worker.collectives import log
 
-        dispatcher.LOG_BYTES = int(os.environ["LOG_BYTES"])
-    from samestep._worker import recovery_client as member_module
-    from samestep._worker.collectives import nccl, vote
+        log.LOG_BYTES = int(os.environ["LOG_BYTES"])
+    from samestep._worker.collectives import nccl
+    from samestep._worker.driver import Driver
     from samestep._worker.restoring import Restorer
     from samestep._worker.state import transfer
 
@@ -171,9 +171,9 @@ def watch_inner_moments(job):
 
         setattr(owner, name, wrapped)
 
-    around(vote, "cast", "before vote", "after vote")
+    around(Driver, "sum_votes", "before vote", "after vote")
     around(nccl.Communicator, "connect", "connecting")
     around(transfer, "describe", "donating")
     around(Restorer, "install", "spare copying")
-    around(member_module.RecoveryClient, "_go_on", "rejoining")
-    around(member_module.RecoveryClient, "_report_position", "halting")
+    around(Driver, "_rejoin", "rejoining")
+    around(Driver, "_report_position", "halting")

@@ -15,11 +15,12 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import samestep
+from samestep._integrations import attributes
 from samestep._protocol.points import START
 from samestep._snapshots import slots, tensors
 from samestep._snapshots.serialization import deserialize, serialize
 from samestep._snapshots.store import SnapshotStore
-from samestep._worker.state import attributes, loaders, rng, transfer
+from samestep._worker.state import loaders, rng, transfer
 from samestep._worker.state.arguments import Arguments
 from samestep._worker.state.bulk import fill_units
 from samestep._worker.state.registry import Registry

@@ -22,7 +22,7 @@ from samestep._transport.streams import Stream
 _log = logging.getLogger(__name__)
 
 _MOST_FORK_SERVERS = 5
-_BOOTSTRAP = "samestep._worker.bootstrap"
+_BOOTSTRAP = "samestep._bootstrap"
 _SANDBOX = "samestep._agent.criu.sandbox"
 
 

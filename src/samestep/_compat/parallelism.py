@@ -1,4 +1,4 @@
-"""What we must know about DDP, FSDP2 and ZeRO. All private access to them is here."""
+"""DDP, FSDP2 and ZeRO."""
 
 import sys
 import weakref
@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep import _accelerator as accelerator
-from samestep._snapshots.tensors import is_dtensor
+from samestep._compat.tensors import is_dtensor
 
 # A script may attach the module inside a DDP wrapper, which has no way back to it.
 _live_ddps: list[weakref.ref[Any]] = []
@@ -50,6 +50,8 @@ def is_zero(optimizer: object) -> bool:
 
 
 class Wrappers:
+    """The DDP and FSDP wrappers around a set of parameters."""
+
     def __init__(self, modules: Iterable[torch.nn.Module], params: Iterable[torch.Tensor]) -> None:
         ids = {id(param) for param in params}
         live = [ddp for ref in _live_ddps if (ddp := ref()) is not None]
@@ -57,7 +59,7 @@ class Wrappers:
         self._fsdps: list[Any] = [module for module in modules if hasattr(module, "_get_fsdp_state")]
         self._replicas: dict[int, tuple[int, ...]] = {}
         for ddp in self._ddps:
-            ranks = tuple(sorted(getattr(getattr(ddp.process_group, "lane", None), "ranks", ())))
+            ranks = tuple(sorted(getattr(getattr(ddp.process_group, "spec", None), "ranks", ())))
             self._replicas.update(dict.fromkeys(map(id, ddp._module_parameters), ranks))
         self._viewing = {id(p) for ddp in self._ddps if ddp.gradient_as_bucket_view for p in ddp._module_parameters}
         self._by_placement: dict[Any, tuple[int, ...]] = {}
@@ -68,14 +70,11 @@ class Wrappers:
             ranks = self._replicas.get(id(param), ())
         elif not torch.distributed.is_initialized():  # a drill looks at the state after the script has ended
             ranks = ()
-        elif (key := (param.device_mesh, param.placements)) in self._by_placement:
-            ranks = self._by_placement[key]
         else:
-            mesh, here = param.device_mesh, param.device_mesh.get_coordinate() or []
-            index = tuple(
-                slice(None) if p.is_replicate() else at for p, at in zip(param.placements, here, strict=False)
-            )
-            ranks = self._by_placement[key] = tuple(sorted(mesh.mesh[index].flatten().tolist())) if here else ()
+            key = param.device_mesh, param.placements
+            if key not in self._by_placement:
+                self._by_placement[key] = _replicas_on_mesh(*key)
+            ranks = self._by_placement[key]
         return ranks if len(ranks) > 1 else ()
 
     def has_bucket_view(self, param: torch.Tensor) -> bool:
@@ -86,7 +85,8 @@ class Wrappers:
 
     def restore_flags(self, flags: list[tuple[bool, bool]]) -> None:
         for ddp, (forward, backward) in zip(self._ddps, flags, strict=False):
-            ddp.require_forward_param_sync, ddp.require_backward_grad_sync = forward, backward
+            ddp.require_forward_param_sync = forward
+            ddp.require_backward_grad_sync = backward
 
     def unbuilt(self) -> int:
         """How many DDP wrappers have yet to settle their buckets, and with them the order of their sums."""
@@ -117,6 +117,14 @@ class Wrappers:
         except RuntimeError:
             return False
         return True
+
+
+def _replicas_on_mesh(mesh: Any, placements: Any) -> tuple[int, ...]:
+    here = mesh.get_coordinate()
+    if not here:
+        return ()
+    index = tuple(slice(None) if each.is_replicate() else at for each, at in zip(placements, here, strict=False))
+    return tuple(sorted(mesh.mesh[index].flatten().tolist()))
 
 
 def _reset_fsdp(root: Any) -> None:

@@ -43,8 +43,9 @@ PRIVATE_NAMES = {
     f"{_FSDP}._fsdp_state:FSDPState": "_is_root _comm_ctx _state_ctx",
     f"{_FSDP}._fsdp_param_group:FSDPCommContext": "post_forward_order",
     f"{_LOADER}:DataLoader": "_iterator",
-    f"{_LOADER}:_BaseDataLoaderIter": "_sampler_iter _num_yielded _num_workers",
+    f"{_LOADER}:_BaseDataLoaderIter": "_sampler_iter _num_yielded",
     f"{_LOADER}:_MultiProcessingDataLoaderIter": "_send_idx",
+    "torch.utils._pytree": "tree_map",
     "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
 }
 # From torch 2.13 on.

@@ -17,18 +17,20 @@ from typing import Any
 
 import torch
 
-from samestep._integrations import base, lightning_state
-from samestep._integrations.base import replaced
-from samestep._worker.marked import Marked
-from samestep._worker.state import variables
+from samestep._compat.internals import count_pre_hooks
+from samestep._integrations import host, lightning_state
+from samestep._integrations.attributes import callback_states
+from samestep._integrations.patching import replaced, why_unknown
+from samestep._integrations.side_effects import SideEffects
 
-_SEAMS = ("advance", "run", "automatic_optimization", "manual_optimization", "val_loop", "_should_accumulate")
+_PATCHED = ("advance", "run", "automatic_optimization", "manual_optimization", "val_loop", "_should_accumulate")
 
 
-def watch_trainer(package: Any) -> None:
+def patch_trainer(package: Any) -> None:
     # A spare imports Lightning before it has a rank.
     package.utilities.rank_zero_only.rank = int(os.environ["RANK"])
-    if metrics := sys.modules.get("torchmetrics.utilities.prints"):
+    metrics = sys.modules.get("torchmetrics.utilities.prints")
+    if metrics:
         metrics.rank_zero_only.rank = int(os.environ["LOCAL_RANK"])
     native = package.Trainer._run
 
@@ -37,23 +39,37 @@ def watch_trainer(package: Any) -> None:
         obstacle = _obstacle(package, trainer, model)
         with ExitStack() as stack:
             if trainer.state.fn != "fit":
-                base.expect(obstacle)
-                if trainer.world_size == base.worker().assignment.world_size:
-                    _Protection.leave_training()
-            elif base.agrees_to_protect("Lightning's Trainer", obstacle):
-                _Protection(package, trainer, stack)
-                if base.is_catching_up():
+                host.announce_trainer(can_protect=not obstacle)
+                if trainer.world_size == host.assignment().world_size:
+                    _leave_training()
+            elif host.agree_to_protect("Lightning's Trainer", obstacle):
+                _FitLoop(package, trainer, stack)
+                if host.is_catching_up():
                     ckpt_path = None  # ours is newer
             return native(trainer, model, ckpt_path, *args, **kwargs)
 
     package.Trainer._run = run
 
 
+def attach_result(package: Any) -> None:
+    native = package.Trainer.fit
+
+    def fit(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        package.Trainer.fit = native
+        native(trainer, *args, **kwargs)
+        steps_done = trainer.fit_loop.epoch_loop._batches_that_stepped
+        host.attach_result(steps_done, model=trainer.lightning_module, optimizer=trainer.optimizers)
+
+    package.Trainer.fit = fit
+
+
 def _obstacle(package: Any, trainer: Any, model: Any) -> str:
-    has_seams = all(hasattr(getattr(trainer.fit_loop, "epoch_loop", None), name) for name in _SEAMS)
-    if reason := base.why_unknown(package.__name__.partition(".")[0], package.__version__, has_seams):
+    is_as_expected = all(hasattr(getattr(trainer.fit_loop, "epoch_loop", None), name) for name in _PATCHED)
+    reason = why_unknown(package.__name__.partition(".")[0], package.__version__, is_as_expected)
+    if reason:
         return reason
-    strategies, strategy = package.strategies, trainer.strategy
+    strategies = package.strategies
+    strategy = trainer.strategy
     known = (strategies.DDPStrategy, strategies.ModelParallelStrategy, strategies.SingleDeviceStrategy)
     if not isinstance(strategy, known) or isinstance(strategy, strategies.DeepSpeedStrategy):
         return f"samestep can't protect {type(strategy).__name__}; use DDP, or FSDP2 through ModelParallelStrategy"
@@ -67,8 +83,9 @@ def _obstacle(package: Any, trainer: Any, model: Any) -> str:
 class _Fetcher:
     """Lightning's fetcher, with its batches drawn through `job.iterate`."""
 
-    def __init__(self, native: Any, job: Any) -> None:
-        self._native, self._batches = native, job.iterate(self._fetch(native))
+    def __init__(self, native: Any, training: host.Training) -> None:
+        self._native = native
+        self._batches = training.iterate("__init__", self._fetch(native))
 
     @staticmethod
     def _fetch(native: Any) -> Iterator[Any]:
@@ -84,13 +101,19 @@ class _Fetcher:
         return bool(self._native.done)
 
 
-class _Protection:
-    _job: Any = None
+class _FitLoop:
+    """Wraps the methods of the Trainer's loops, for the length of one `fit()`."""
+
+    _training: host.Training
 
     def __init__(self, package: Any, trainer: Any, stack: ExitStack) -> None:
-        self._package, self._trainer, self._stack = package, trainer, stack
-        self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._ledger, self._output = base.Ledger(), dict[str, Any]()
+        self._package = package
+        self._trainer = trainer
+        self._stack = stack
+        self._fit_loop = trainer.fit_loop
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._side_effects = SideEffects()
+        self._output = dict[str, Any]()
         self._epochs: Iterator[int] | None = None
         self._fetcher: _Fetcher | None = None
         self._around(trainer, "_run_sanity_check", self._check_sanity)
@@ -98,12 +121,6 @@ class _Protection:
         self._around(self._fit_loop, "run", self._fit)
         for index, logger in enumerate(trainer.loggers):
             self._keep_logger(index, logger)
-
-    @classmethod
-    def leave_training(cls) -> None:
-        """A test may load other weights. A replacement must not run the code before it with those."""
-        if cls._job:
-            cls._job.protect(_begin_evaluation)()
 
     def _around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         native = getattr(owner, name)
@@ -113,42 +130,44 @@ class _Protection:
         self._stack.enter_context(replaced(owner, **{name: method}))
 
     def _check_sanity(self, native: Callable[[], None]) -> None:
-        if not base.is_catching_up():
-            with base.off_the_record():
+        if not host.is_catching_up():
+            with host.unrecorded():
                 native()
 
     def _set_up_validation(self, native: Callable[[], None]) -> None:
-        with base.off_the_record():  # a replacement does this at another time
+        with host.unrecorded():  # a replacement does this at another time
             native()
 
     def _keep_logger(self, index: int, logger: Any) -> None:
         loggers = self._package.loggers
         if isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger) and self._trainer.is_global_zero:
-            logger._version = base.as_at_first(f"logger {index}", logger.version)
-        if base.is_catching_up():
+            logger._version = host.same_as_first_worker(f"logger {index}", logger.version)
+        if host.is_catching_up():
             self._replace(logger, "log_hyperparams", lambda *_, **__: None)
             if isinstance(logger, loggers.CSVLogger):
                 writer = import_module(loggers.CSVLogger.__module__).ExperimentWriter
                 writer._check_log_dir_exists = lambda _: None  # it deletes the metrics that it finds
         self._around(logger, "log_metrics", functools.partial(self._log, logger))
-        self._around(logger, "save", lambda native: None if base.is_catching_up() else native())
+        self._around(logger, "save", lambda native: None if host.is_catching_up() else native())
 
     def _log(self, logger: Any, native: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self._ledger.logging() as is_news:
-            if not is_news:
+        with self._side_effects.logging() as is_new:
+            if not is_new:
                 return
             native(*args, **kwargs)
             if self._trainer.is_global_zero and isinstance(logger, self._package.loggers.TensorBoardLogger):
                 logger.experiment.flush()
             elif self._trainer.is_global_zero and isinstance(logger, self._package.loggers.CSVLogger):
-                if not logger.experiment.metrics_keys and os.path.isfile(path := logger.experiment.metrics_file_path):
+                path = logger.experiment.metrics_file_path
+                if not logger.experiment.metrics_keys and os.path.isfile(path):
                     with open(path, newline="") as file:
                         logger.experiment.metrics_keys = next(csv.reader(file), [])
                 logger.save()
 
     def _fit(self, native: Callable[[], None]) -> None:
-        loop, trainer = self._fit_loop, self._trainer
-        resumed = base.as_at_first("loaders", (loop.restarting, loop._combined_loader_states_to_load))
+        loop = self._fit_loop
+        trainer = self._trainer
+        resumed = host.same_as_first_worker("loaders", (loop.restarting, loop._combined_loader_states_to_load))
         loop._restarting, loop._combined_loader_states_to_load = resumed
         # Lightning would stop the job, where we move the rank or save the step.
         with suppress(ValueError, KeyError):
@@ -161,44 +180,46 @@ class _Protection:
         native()
 
     def _attach(self) -> None:
-        trainer, loop = self._trainer, self._epoch_loop
-        job = _Protection._job = base.attach(
+        trainer = self._trainer
+        loop = self._epoch_loop
+        training = host.Training(
+            loop._batches_that_stepped,  # global_step counts each optimizer
             model=trainer.strategy.model,
             optimizer=trainer.optimizers,
             lr_scheduler=[config.scheduler for config in trainer.lr_scheduler_configs],
             scaler=getattr(trainer.precision_plugin, "scaler", None),
-            trainer=[*lightning_state.parts(self._package, trainer), self._ledger.logs, self._output],
-            callbacks=base.callback_states(trainer.callbacks, trainer.lightning_module, self._package.__name__),
+            trainer=[*lightning_state.parts(self._package, trainer), self._side_effects.logs, self._output],
+            callbacks=callback_states(trainer.callbacks, trainer.lightning_module, self._package.__name__),
         )
-        job.steps_done = loop._batches_that_stepped  # global_step counts each optimizer
+        self._training = training
         is_automatic = trainer.lightning_module.automatic_optimization
         optimization = loop.automatic_optimization if is_automatic else loop.manual_optimization
         self._optimize = optimization.run
-        self._update = job._mark(Marked(self.train_step, is_step=True, has_small_tail=is_automatic))
-        self._accumulate = job._mark(Marked(self.accumulate, is_step=True, is_partial=True))
+        self._update = training.step("train_step", self.train_step, has_small_tail=is_automatic)
+        self._accumulate = training.step("accumulate", self.train_step, is_partial=True)
         self._replace(optimization, "run", self._run_batch)
         if is_automatic:
             self._around(optimization, "_training_step", self._keep_output)
         for optimizer in trainer.optimizers:
-            has_only_our_hook = len(optimizer._optimizer_step_pre_hooks) == 1
+            has_only_our_hook = count_pre_hooks(optimizer) == 1
             is_stock = type(optimizer).__module__.startswith("torch.optim.") and has_only_our_hook
             if is_stock and not isinstance(optimizer, torch.optim.LBFGS):
                 self._around(optimizer, "step", _step_after_closure)
         for owner, name in ((loop.val_loop, "run"), (self._fit_loop, "on_advance_end"), (trainer, "save_checkpoint")):
-            self._replace(owner, name, job.protect(getattr(owner, name)))
+            self._replace(owner, name, training.protect(getattr(owner, name)))
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, self._package.callbacks.ModelCheckpoint):
                 self._replace(callback, "file_exists", functools.partial(self._file_exists, callback))
 
     def _file_exists(self, callback: Any, path: str, trainer: Any) -> bool:
         """Or a save that is done again would go beside its first try, under another name."""
-        exists = trainer.is_global_zero and self._ledger.was_there(str(path), callback._fs.exists(path))
+        exists = trainer.is_global_zero and self._side_effects.existed_before_call(str(path), callback._fs.exists(path))
         return bool(trainer.strategy.reduce_boolean_decision(exists, all=False))
 
     def _begin_epoch(self, native: Callable[[], None]) -> None:
         if self._epochs is None:
             self._attach()
-            self._epochs = self._job.iterate(range(sys.maxsize))
+            self._epochs = self._training.iterate("_begin_epoch", range(sys.maxsize))
         next(self._epochs)
         native()
 
@@ -207,7 +228,7 @@ class _Protection:
         native()
 
     def _run_epoch(self, native: Callable[[Any], None], fetcher: Any) -> None:
-        self._fetcher = _Fetcher(fetcher, self._job)
+        self._fetcher = _Fetcher(fetcher, self._training)
         native(fetcher)
         self._fetcher = None
 
@@ -223,29 +244,34 @@ class _Protection:
 
     def train_step(self, args: tuple[Any, ...], ready: int, is_last: bool, batches: float) -> Any:
         progress = self._epoch_loop.batch_progress
-        progress.current.ready, progress.is_last_batch = ready, is_last  # for a warm-up, which comes before the loops
+        progress.current.ready = ready
+        progress.is_last_batch = is_last  # for a warm-up, which comes before the loops
         self._fit_loop.max_batches = batches
         is_automatic = self._trainer.lightning_module.automatic_optimization
         self._output.clear()
         output = self._optimize(*self._trainer.optimizers[:is_automatic], *args)
-        if kept := self._output.get("small"):
-            call = base.worker().client().session.call  # type: ignore[union-attr]
-            if call and call.tail and len(kept) < len(output):
-                call.client.remark_inexact("training_step() returned large tensors, which were not kept")
+        kept = self._output.get("small")
+        if kept:
+            if self._training.is_finishing_lost_step and len(kept) < len(output):
+                host.report_inexact("training_step() returned large tensors, which were not kept")
             return output | kept
         return output
 
-    def accumulate(self, *args: Any) -> Any:
-        return self.train_step(*args)
-
     def _keep_output(self, native: Callable[..., Any], *args: Any) -> Any:
         """Attached, since a replacement that finishes a committed step can't compute its loss again."""
-        result, carried = native(*args), variables.Carried()
-        self._output["small"] = {name: value for name, value in result.asdict().items() if carried.take_whole(value)}
+        result = native(*args)
+        self._output["small"] = {name: value for name, value in result.asdict().items() if host.is_small(value)}
         return result
 
 
-def _begin_evaluation() -> None:
+def _leave_training() -> None:
+    """A test may load other weights. A replacement must not run the code before it with those."""
+    training = host.current_training()
+    if training:
+        training.protect(_do_nothing, "_begin_evaluation")()
+
+
+def _do_nothing() -> None:
     pass
 
 

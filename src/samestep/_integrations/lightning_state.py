@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from samestep._worker.state.attributes import Attributes
+from samestep._integrations.attributes import Attributes
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _OF_A_RESULT = ("value", "cumulated_batch_size", "_forward_cache", "_computed", "_update_count", "has_reset")
@@ -15,7 +15,8 @@ _OF_A_SYNC = ("_should", "rank_zero_only", "_op")
 
 
 def parts(package: Any, trainer: Any) -> list[Any]:
-    epoch_loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
+    epoch_loop = trainer.fit_loop.epoch_loop
+    module = trainer.lightning_module
     loops = [trainer.fit_loop, epoch_loop, epoch_loop.automatic_optimization, epoch_loop.manual_optimization]
     counters = [counter for loop in [*loops, epoch_loop.val_loop] for counter in _counters(loop)]
     metric = sys.modules["torchmetrics"].Metric
@@ -75,7 +76,8 @@ class _Results:
     """What `self.log` has gathered in this epoch, in the order in which it will be reduced."""
 
     def __init__(self, results: Any, trainer: Any) -> None:
-        self._results, self._trainer = results, trainer
+        self._results = results
+        self._trainer = trainer
         self._known: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,7 +102,8 @@ class _Results:
             self._results[key] = result
 
     def _make(self, is_tensor: bool, meta: dict[str, Any], sync: dict[str, Any]) -> Any:
-        kinds, module = sys.modules[type(self._results).__module__], self._trainer.lightning_module
+        kinds = sys.modules[type(self._results).__module__]
+        module = self._trainer.lightning_module
         metadata = kinds._Metadata(**meta)
         metadata.sync = kinds._Sync(fn=self._trainer.strategy.reduce, **sync)
         result = kinds._ResultMetric(metadata, is_tensor).to(module.device)

@@ -5,51 +5,46 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from samestep._import_hooks import TITAN_RELEASES, is_known_titan, titan_release, wants_integrations
-from samestep._protocol import messages as m
+import torch
+
+from samestep._import_hooks import TITAN_RELEASES, is_known_titan, titan_release
+from samestep._integrations import host
 from samestep._protocol.errors import SamestepError
-from samestep._worker import runtime
-from samestep._worker.marked import Marked
 
-if TYPE_CHECKING:
-    from samestep._worker.api import Job
-
-_SEAMS = (
+_NEEDED = (
     "train_step", "batch_generator", "model_parts", "optimizers", "lr_schedulers", "dataloader", "checkpointer",
     "metrics_processor", "gradient_accumulation_steps", "step",
 )  # fmt: skip
 
 
-def watch_for_trainer(distributed_utils: Any) -> None:
+def patch_trainer(distributed_utils: Any) -> None:
     """The Trainer's class may be defined in `__main__`, so it is found when it asks for its process group."""
     native = distributed_utils.init_distributed
 
     @functools.wraps(native)
     def init_distributed(*args: Any, **kwargs: Any) -> Any:
         trainer: Any = sys._getframe(1).f_locals.get("self")
-        worker, main_file = runtime.current, Path(getattr(sys.modules["__main__"], "__file__", ""))
-        assert worker
+        main_file = Path(getattr(sys.modules["__main__"], "__file__", ""))
+        release = titan_release(main_file)
         if is_known_titan(main_file):
-            trainer.train = functools.partial(_train, worker, trainer, trainer.train)
-        elif release := titan_release(main_file):
+            trainer.train = functools.partial(_train, trainer, trainer.train)
+        elif release:
             known = " and ".join(name.removesuffix(".") for name in TITAN_RELEASES)
-            worker.control.send(
-                m.WorkerNotice(f"warning: TorchTitan {release} is not protected; samestep knows {known}")
-            )
+            host.warn(f"TorchTitan {release} is not protected; samestep knows {known}")
         return native(*args, **kwargs)
 
     distributed_utils.init_distributed = init_distributed
 
 
-def parse_ahead() -> None:
+def parse_ahead(module: Any) -> None:
     """In a spare. Reading the config is half of a small model's set-up, and needs no rank.
 
     Unless it takes a module of the user's: those may keep anything, so they wait for the real run.
     """
-    module, arguments = sys.modules.get("torchtitan.config.manager"), sys.argv[1:]
-    if module is None or not wants_integrations() or hasattr(module.ConfigManager.parse_args, "__wrapped__"):
+    arguments = sys.argv[1:]
+    if sys.argv[0] != "torchtitan.train" or hasattr(module.ConfigManager.parse_args, "__wrapped__"):
         return
     native = module.ConfigManager.parse_args
     sys.meta_path.insert(0, _OnlyInstalled)
@@ -72,82 +67,84 @@ class _OnlyInstalled:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> None:
         spec = PathFinder.find_spec(name, path)
-        if spec and not runtime.is_installed(spec.origin or ""):
+        if spec and not host.is_installed(spec.origin or ""):
             raise RuntimeError(f"{name} is the user's")
 
 
-def _train(worker: runtime.Runtime, trainer: Any, native: Callable[[], None]) -> None:
-    if missing := [name for name in _SEAMS if not hasattr(trainer, name)]:
+def _train(trainer: Any, native: Callable[[], None]) -> None:
+    missing = [name for name in _NEEDED if not hasattr(trainer, name)]
+    if missing:
         raise SamestepError(
             f"samestep can't protect this TorchTitan trainer, which has no `{missing[0]}`; use a released one, or "
             "set SAMESTEP_INTEGRATIONS=0 to run it unprotected"
         )
-    _Protection(worker, trainer).install()
+    _TitanLoop(trainer).install()
     native()
 
 
-class _Protection:
-    def __init__(self, worker: runtime.Runtime, trainer: Any) -> None:
-        self._worker, self._trainer = worker, trainer
-        self._load, self._save = trainer.checkpointer.load, trainer.checkpointer.save
-        self._generate, self._train_step = trainer.batch_generator, trainer.train_step
+class _TitanLoop:
+    """Replaces the methods that the Trainer's loop calls to load, fetch, step, log and save."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._load = trainer.checkpointer.load
+        self._save = trainer.checkpointer.save
+        self._generate = trainer.batch_generator
+        self._train_step = trainer.train_step
         self._log = trainer.metrics_processor.log
         self._unlogged: list[Callable[[], None]] = []
 
     def install(self) -> None:
         trainer = self._trainer
-        trainer.checkpointer.load, trainer.batch_generator = self._resume, self._begin
+        trainer.checkpointer.load = self._resume
+        trainer.batch_generator = self._begin
         trainer.metrics_processor.log = self._hold_back_log
         mode = getattr(trainer.checkpointer, "async_mode", None)
         if mode is not None and mode != type(mode).DISABLED:
             # A replacement could not take the lost rank's part in a save that other ranks have left to a thread.
             trainer.checkpointer.async_mode = type(mode).DISABLED
             trainer.checkpointer.enable_staging = False
-            self._remark("TorchTitan's checkpoints are saved in the foreground, where a failure can't break one")
+            host.say("TorchTitan's checkpoints are saved in the foreground, where a failure can't break one")
         if hasattr(trainer, "fwd_bwd_fn") and trainer.fwd_bwd_fn != trainer._forward_backward_body:
             trainer.fwd_bwd_fn = trainer._forward_backward_body
-            self._remark("TorchTitan's CUDA graphs are off: they would go on using groups that a recovery replaces")
-
-    def _remark(self, text: str) -> None:
-        self._worker.control.send(m.WorkerNotice(text))
+            host.say("TorchTitan's CUDA graphs are off: they would go on using groups that a recovery replaces")
 
     def _resume(self, *args: Any, **kwargs: Any) -> Any:
         """A replacement needs no checkpoint, only the step that the job began at."""
-        import torch
-
         trainer = self._trainer
-        loaded = self._worker.client().has_arrived and self._load(*args, **kwargs)
+        loaded = not host.is_catching_up() and self._load(*args, **kwargs)
         first_step = torch.tensor([trainer.step], device=trainer.device)
         torch.distributed.broadcast(first_step, 0)  # the lost rank's result is played to its replacement
         trainer.step = int(first_step)
         return loaded
 
     def _begin(self, loader: Any) -> Iterator[Any]:
-        from samestep._worker.api import attach
-
-        trainer, parts = self._trainer, self._trainer.model_parts
-        job = attach(
+        trainer = self._trainer
+        parts = self._trainer.model_parts
+        training = host.Training(
+            trainer.step,
             model=parts[0] if len(parts) == 1 else parts,
             optimizer=list(trainer.optimizers),
             lr_scheduler=list(trainer.lr_schedulers),
             train_state=trainer,
         )
-        job.steps_done = trainer.step
-        self._step = job._mark(Marked(self.train_step, is_step=True, has_small_tail=True))
+        self._step = training.step("train_step", self.train_step, has_small_tail=True)
         trainer.train_step = self._fetch_and_step
-        self._protect_side_work(job)
-        batches: Iterator[Any] = self._generate(job.iterate(loader))
+        self._protect_side_work(training)
+        batches: Iterator[Any] = self._generate(training.iterate("_begin", loader))
         return batches
 
-    def _protect_side_work(self, job: "Job") -> None:
-        checkpointer, protected = self._trainer.checkpointer, job.protect(self._save)
+    def _protect_side_work(self, training: host.Training) -> None:
+        checkpointer = self._trainer.checkpointer
+        protected = training.protect(self._save)
 
         def save(step: int, last_step: bool = False) -> Any:
             return (protected if checkpointer._should_save(step, last_step) else self._save)(step, last_step)
 
         checkpointer.save = save
-        if validator := getattr(self._trainer, "validator", None):
-            validator.validate = job.protect(validator.validate)
+        validator = getattr(self._trainer, "validator", None)
+        if validator:
+            validator.validate = training.protect(validator.validate)
 
     def _fetch_and_step(self, data: Iterator[Any]) -> None:
         trainer = self._trainer
@@ -159,9 +156,10 @@ class _Protection:
             log()
 
     def train_step(self, step: int, batches: list[Any]) -> None:
-        self._trainer.step, self._unlogged = step, []
+        self._trainer.step = step
+        self._unlogged = []
         self._train_step(iter(batches))
 
     def _hold_back_log(self, *args: Any, **kwargs: Any) -> None:
-        """A step may be rehearsed or done again, and TensorBoard should hear of it once."""
+        """A step may run in a warm-up or be done again, and TensorBoard should hear of it once."""
         self._unlogged.append(functools.partial(self._log, *args, **kwargs))

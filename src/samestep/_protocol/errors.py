@@ -5,5 +5,9 @@ class SamestepError(RuntimeError):
     """Something that trying again would not repair."""
 
 
+class AttachError(TypeError):
+    """`samestep.attach` was given something that it can't protect."""
+
+
 class UsageError(SamestepError):
     """A wrong command line. The exit status is 2."""

@@ -5,6 +5,8 @@ that followed it. A loop that has ended is one event. Checkpoints hold these rec
 defaults.
 """
 
+from collections.abc import Iterable
+
 import msgspec
 from msgspec import Struct
 
@@ -149,21 +151,27 @@ def last_moment(events: list[Event]) -> Moment:
 class ReplayLog:
     """The events to replay, with a cache of their encodings, so that a snapshot encodes only the new ones.
 
-    After changing the last event, call `amend`. Earlier events must not change.
+    Only the last event may change, through `note_item`.
     """
 
     def __init__(self) -> None:
         self.events: list[Event] = []
         self._frames: list[bytes] = []  # of a prefix of the events
 
+    def append(self, event: Event) -> None:
+        self.events.append(event)
+
+    def extend(self, events: Iterable[Event]) -> None:
+        self.events += events
+
     def frames(self) -> list[bytes]:
         self._frames += [frame(encode(event)) for event in self.events[len(self._frames) :]]
         return list(self._frames)
 
-    def amend(self, event: Event) -> None:
-        """Drops the cached encoding of `event`, which has changed, if it is the last one."""
+    def note_item(self, event: Advanced, item: str) -> None:
+        event.item = item
         if self.events and self.events[-1] is event:
-            del self._frames[len(self.events) - 1 :]
+            del self._frames[len(self.events) - 1 :]  # its cached encoding lacks the item
 
     def begin_iteration(self, loop: int) -> bool:
         """Forgets the loop's earlier iterations if a step has used them. Returns whether none is left."""

@@ -1,1 +1,1 @@
-"""What runs inside the user's training process."""
+"""What runs inside the user's training process. CONTRIBUTING.md follows a step and a recovery through it."""

@@ -11,10 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.messages import Start
-from samestep._snapshots.replay_log import Counters
 from samestep._worker import runtime
 from samestep._worker.loop import Loop
-from samestep._worker.marked import Marked
+from samestep._worker.machine.progress import RankProgress
+from samestep._worker.marked import Marked, name_of
 from samestep._worker.session import Session
 from samestep._worker.state.registry import Registry
 
@@ -24,42 +24,39 @@ T = TypeVar("T")
 
 
 class Job:
-    """The state that must survive a failure, and the marks that say where a step is. Made by `attach`."""
+    """The state that must survive a failure, and the functions and loops that use it. Made by `attach`."""
 
     def __init__(self, _session: Session | None) -> None:
         self._session = _session
-        self._plain_counters = Counters()
+        self._progress = _session.driver.progress if _session else RankProgress()
         self._in_plain_step = False
         self._first_step = 0
 
     @property
-    def _counters(self) -> Counters:
-        return self._session.progress.counters if self._session else self._plain_counters
-
-    @property
     def steps_done(self) -> int:
         """How many step calls have returned in this job. A script that resumes by itself may set it."""
-        return self._counters.steps_done
+        return self._progress.counters.steps_done
 
     @steps_done.setter
     def steps_done(self, count: int) -> None:
         if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
             raise ValueError(f"job.steps_done must be a whole number from 0, not {count!r}")
-        self._counters.steps_done = self._first_step = int(count)
+        self._first_step = int(count)
+        self._progress.count_steps_from(int(count))
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
         """Marks one whole optimizer step. The call returns once, with the result of an undisturbed step.
 
         The body may run more than once, so printing and saving belong outside it.
         """
-        return self._mark(Marked(function, is_step=True))
+        return self._mark(Marked(function, name_of(function), is_step=True))
 
     def protect(self, function: Callable[P, R]) -> Callable[P, R]:
         """Marks a function that communicates but changes no attached state, such as an evaluation or a save.
 
         All ranks call it. After a failure it runs again, whole, on every rank.
         """
-        return self._mark(Marked(function, is_step=False))
+        return self._mark(Marked(function, name_of(function), is_step=False))
 
     def iterate(self, iterable: Iterable[T]) -> Iterator[T]:
         """Yields the iterable's items. On a replacement it goes on from where the lost rank was."""
@@ -72,7 +69,7 @@ class Job:
             raise TypeError("@job.step and @job.protect take a function; write them without parentheses")
         session = self._session
         if session:
-            session.functions[marked.name] = marked
+            session.mark(marked)
 
         @functools.wraps(marked.body)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -88,7 +85,7 @@ class Job:
             result = marked.body(*args, **kwargs)
         finally:
             self._in_plain_step = False
-        self._plain_counters.steps_done += 1
+        self._progress.count_steps_from(self.steps_done + 1)
         return result
 
 
@@ -115,16 +112,18 @@ def attach(**state: Any) -> Job:
     Takes modules, optimizers, anything with `state_dict` and `load_state_dict`, tensors, `torch.Generator`s, lists of
     these, a dict of plain values, and None. The RNG states of torch, CUDA, Python and NumPy are always included.
     """
-    registry, worker = Registry(state), runtime.current
+    registry = Registry(state)
+    worker = runtime.current
     if worker is None or worker.is_forked_child:
         job = Job(None)
     elif worker.has_native_groups:
         raise SamestepError("samestep was imported after init_process_group(); import it at the top of the script")
-    elif worker.client().session:
+    elif worker.driver().attached:
         raise SamestepError("samestep.attach() was called twice; attach everything in one call")
     else:
-        job = Job(Session(worker.client(), registry))
-    if folder := os.environ.get("SAMESTEP_DIGESTS"):
+        job = Job(Session(worker, registry))
+    folder = os.environ.get("SAMESTEP_DIGESTS")
+    if folder:
         atexit.register(_write_digest, Path(folder), registry, job, os.getpid())
     return job
 

@@ -1,338 +1,376 @@
-"""One marked call: entry, any number of tries, commit, return."""
+"""One marked call: its entry, any number of tries, its commit, and its return."""
 
 import sys
 import time
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from samestep._compat.parallelism import is_zero
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
-from samestep._protocol.points import Phase, Point, Policy
-from samestep._snapshots.replay_log import Called, Committing, Entered, Moment, Returned
+from samestep._protocol.points import Policy
+from samestep._snapshots.replay_log import Committing, Entered, Moment, Returned
 from samestep._snapshots.serialization import try_serialize
 from samestep._snapshots.tensors import dtype_name
-from samestep._worker import commit, stamps
-from samestep._worker.collectives import vote
-from samestep._worker.collectives.dispatcher import Dropped, Mode, is_inside_model
+from samestep._worker import stamps
+from samestep._worker.attached import Attached
+from samestep._worker.collectives.dispatcher import Dropped, is_inside_model
 from samestep._worker.collectives.ops import Op
-from samestep._worker.commit import FIRST_CALLS
+from samestep._worker.machine.progress import FIRST_CALLS
+from samestep._worker.machine.votes import Vote, call_id
 from samestep._worker.marked import Marked
-from samestep._worker.recorded_results import GAP_BYTES, RECORDED_STEP_BYTES
+from samestep._worker.recorded_results import GAP_BYTES
 from samestep._worker.state import variables
 from samestep._worker.state.arguments import Arguments
 from samestep._worker.updates import Updates
-
-if TYPE_CHECKING:
-    from samestep._worker.session import Session
-    from samestep._worker.tail import Tail
+from samestep._worker.warm_up import WarmUp
 
 STEP_RESULT_BYTES = 4 << 20
 PROTECTED_RESULT_BYTES = 256 << 20
+MOST_UNSETTLED_STEPS = 16
 
 
 class Call:
-    def __init__(self, session: "Session", marked: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.session, self.marked = session, marked
-        self.progress, self.client, self.dispatcher = session.progress, session.client, session.dispatcher
-        self.registry, self.writer = session.registry, session.writer
-        self.arguments = Arguments(marked.name, args, kwargs, session.attached_ids)
-        self.frame: FrameType | None = None
-        self.tail: Tail | None = None  # set in a replacement that finishes the lost worker's call
-        self.is_logged = self.commits_at_end = self.has_committed = self._is_whole = False
+    """Runs a marked function's body so that it takes effect exactly once.
 
-    def run(self, is_resumed: bool = False) -> Any:
-        session, progress = self.session, self.progress
-        session.close_gap(None)
-        session.warm_up.catch_up(self)
-        if self.registry.wrappers.uses_join():
+    Until the commit, a failure anywhere drops the try: the state goes back to the snapshot of the entry, and the body
+    runs again. The commit is a vote of all ranks, just before the first optimizer update or else at the body's end.
+    Before a rank votes, its snapshot store holds all that a replacement needs to finish the call in its place.
+    """
+
+    _updates: Updates
+
+    def __init__(self, attached: Attached, warm_up: WarmUp, marked: Marked, arguments: Arguments) -> None:
+        self.marked = marked
+        self.frame: FrameType | None = None  # while the body runs: the frame that called it
+        self._kind = attached.functions.kind_of(marked)
+        self._arguments = arguments
+        self._attached = attached
+        self._warm_up = warm_up
+        self._registry = attached.registry
+        self._writer = attached.writer
+        self._driver = attached.driver
+        self._machine = attached.driver.machine
+        self._dispatcher = attached.driver.dispatcher
+        self._progress = attached.progress
+        self._is_clean = True  # DDP and FSDP can run this call again
+
+    # The entry.
+
+    def enter(self, is_resumed: bool) -> None:
+        """`is_resumed` in a replacement that was restored from this very entry."""
+        self._attached.log_results(next_budget_bytes=None)
+        self._warm_up.run_late(self.marked, self._arguments)
+        if self._registry.wrappers.uses_join():
             raise SamestepError("samestep can't protect DDP's join(); give every rank the same number of batches")
-        calls = progress.counters.calls
-        if not progress.policy & Policy.SETTLED or calls & (calls - 1) == 0:
-            self.registry.scan()
-        self.registry.scan_if_grown()
-        self.registry.wrappers.reshard()
-        self.point = progress.at = Point(calls, Phase.ENTRY)
-        self.dispatcher.reach(self.point)
-        progress.function, progress.ran_out, progress.dirty = self.marked.name, False, False
-        moment, self._own = session.capture()
-        self._entered = Entered(self.marked.name, self.arguments.fingerprint, moment)
-        self._enter(is_resumed)
-        if session.replacement:
-            session.replacement.check_replica_state()
-        try:
-            while True:
-                self._await_clear_way()
-                try:
-                    return self._try()
-                except Dropped:
-                    pass
-                self._roll_back()
-        finally:
-            self.close()
+        # Often at first, and then rarely.
+        if not self._progress.is_settled or _is_power_of_two(self._progress.counters.calls):
+            self._registry.scan()
+        self._registry.scan_if_grown()
+        self._registry.wrappers.reshard()
+        self._machine.enter_call(self._kind)
+        self._dispatcher.log.reach(self._progress.at)
+        moment, self._small_state = self._attached.capture()
+        self._entered = Entered(self.marked.name, self._arguments.fingerprint, moment)
+        self._save_entry(is_resumed)
 
-    def _enter(self, is_resumed: bool) -> None:
-        progress, is_step = self.progress, self.marked.is_step
-        earlier = progress.counters.by_function.get(self.marked.name, 0)
-        self._policy = progress.policy
-        self.is_logged = is_step and (earlier < FIRST_CALLS or not progress.policy & Policy.SETTLED)
-        self.commits_at_end = self.is_logged or not is_step or bool(progress.policy & Policy.UNDO)
-        # An evaluation may swap other weights in for a while. One that runs every step can't afford a copy for that.
-        is_rare = earlier < FIRST_CALLS or 2 * earlier < progress.counters.steps_done
-        self._is_whole = self.commits_at_end if is_step else is_rare
-        progress.region = m.Region.FIRST_STEPS if self.is_logged else m.Region.STEP if is_step else m.Region.PROTECTED
-        self.writer.enter(self.point, self._entered, self._own, self._is_whole, is_resumed)
+    def _save_entry(self, is_resumed: bool) -> None:
+        self._policy_at_entry = self._progress.policy
+        self._writer.save_entry(self._entered, self._small_state, self._machine.plan.copies_all_state, is_resumed)
 
-    def _await_clear_way(self) -> None:
-        progress = self.progress
+    def run(self) -> Any:
         while True:
-            self.writer.mirror_entry()
+            self._wait_until_job_runs()
+            try:
+                return self._try()
+            except Dropped:
+                pass
+            self._roll_back()
+
+    def _wait_until_job_runs(self) -> None:
+        while True:
+            self._writer.send_entry()
             if self.marked.is_step:
-                if m.StepRequest.CHECKPOINT in progress.step_requests:
-                    progress.step_requests.discard(m.StepRequest.CHECKPOINT)
-                    self.writer.stage_checkpoint(self._entered, self._own, self.client.assignment.rank)
-                self.client.hold_at_boundary()
-            if not self.client.pool.is_cut:
+                if self._machine.take_checkpoint_request():
+                    self._writer.stage_checkpoint(self._entered, self._small_state)
+                self._driver.hold_if_asked()
+            if not self._driver.pool.is_aborted:
                 return
-            self.client.recover()
-            self.dispatcher.settle()
-            # Another policy means that it missed the result of the last vote.
-            if self.session.audit.take_repaired() or progress.policy != self._policy:
-                self._enter(is_resumed=False)
-                self.writer.report()
+            self._driver.recover()
+            self._dispatcher.wait_for_all()
+            # Another policy means that this rank missed the result of the last vote.
+            if self._attached.replica_check.take_repaired() or self._progress.policy != self._policy_at_entry:
+                self._machine.plan_call()
+                self._save_entry(is_resumed=False)
+                self._writer.report()
+
+    # One try.
 
     def _try(self) -> Any:
-        session, dispatcher = self.session, self.dispatcher
-        started, generation = time.monotonic(), self.client.pool.generation
-        self.updates = Updates(self.registry, dispatcher, look_closely=self.is_logged)
-        self.progress.dirty = self.is_logged
-        dispatcher.mode = Mode.LOGGED if self.is_logged else Mode.DROPPABLE
-        dispatcher.drop_at_once = not self.marked.is_step
-        if self.is_logged:
-            self.client.recorder.restart(RECORDED_STEP_BYTES, is_recorded_step=True)
-            self._recorded_step = session.warm_up.begin_recorded_step(self)
-        elif self.marked.is_step:
-            session.workload.begin_step()
+        began_at = time.monotonic()
+        generation = self._driver.pool.generation
+        is_logged = self._machine.plan.is_logged
+        self._updates = Updates(self._registry, self._dispatcher, look_closely=is_logged)
+        self._machine.begin_body()
+        if is_logged:
+            self._progress.begin_weight_change()
+            self._warm_up.begin_recording(self._arguments)
+        else:
+            self._dispatcher.use_droppable_mode(drops_at_once=not self.marked.is_step)
+            if self.marked.is_step:
+                self._attached.workload.begin_step()
         try:
-            result = self.run_body()
+            result = self._run_body()
         except Dropped:
             raise
         except BaseException as error:
             stamps.of_error(error)
-            if isinstance(error, Exception) and self._is_poisoned():
-                # Made-up values can trip anything, so this is part of the failure.
-                self.client.await_device()
-                self._is_clean = self.registry.wrappers.clean_after_exception()
+            if isinstance(error, Exception) and self._must_drop():
+                # Placeholder values can trip anything, so this exception is part of the failure.
+                self._driver.await_device()
+                self._is_clean = self._registry.wrappers.clean_after_exception()
                 raise Dropped from None
-            self._note_raise(error)
+            self._record_exception(error)
             raise
-        self.finish(result)
-        if self.marked.is_step and not self.is_logged and generation == self.client.pool.generation:
-            self.progress.longest_step_s = max(self.progress.longest_step_s, time.monotonic() - started)
+        self._finish(result)
+        if self.marked.is_step and not is_logged and generation == self._driver.pool.generation:
+            self._progress.note_step_time(time.monotonic() - began_at)
         return result
 
-    def run_body(self) -> Any:
-        self.session.call, self.frame, self._is_clean = self, sys._getframe(), True
+    def _run_body(self) -> Any:
+        self.frame = sys._getframe()
         try:
-            return self.marked.body(*self.arguments.args, **self.arguments.kwargs)
+            return self.marked.body(*self._arguments.args, **self._arguments.kwargs)
         finally:
-            self.session.call = self.frame = None
-            self.dispatcher.inputs_stand_still = False
+            self.frame = None
+            self._dispatcher.log.refer_to_inputs(False)
 
-    def _is_poisoned(self) -> bool:
-        return self.client.pool.is_cut and not self.has_committed and not self.is_logged
+    def _must_drop(self) -> bool:
+        return self._driver.pool.is_aborted and not (self._machine.has_committed or self._machine.plan.is_logged)
 
     def _roll_back(self) -> None:
-        self.client.await_device()  # the dropped try's kernels may still be writing, on any stream
-        self.dispatcher.settle()
-        self.dispatcher.mode = Mode.LOGGED
-        changed = bool(self.updates.begun and self.commits_at_end) or self.updates.weights_changed()
-        shelf = self.writer.undo_shelf(self.point)
-        if changed and not (self._is_whole and shelf):
-            self.progress.dirty = True
-            self.client.resign("could not undo a step that had changed its weights")
-        if self._own.large and shelf is None:
-            self.client.resign("had no copy to undo a step from")
-        self.registry.wrappers.reshard()
-        self.registry.restore_all(self._entered.moment.own, shelf, self.registry.units if self._is_whole else {})
-        self.arguments.restore()
-        self.progress.dirty = False
+        plan = self._machine.plan
+        self._driver.await_device()  # the dropped try's kernels may still be writing, on any stream
+        self._dispatcher.wait_for_all()
+        self._dispatcher.use_logged_mode()
+        has_changed_weights = bool(self._updates.begun and plan.commits_at_end) or self._updates.weights_changed()
+        saved = self._writer.saved_entry()
+        if has_changed_weights and not (plan.copies_all_state and saved):
+            self._progress.begin_weight_change()
+            self._driver.give_up("could not undo a step that had changed its weights")
+        if self._small_state.large and saved is None:
+            self._driver.give_up("had no copy to undo a step from")
+        self._registry.wrappers.reshard()
+        units = self._registry.units if plan.copies_all_state else {}
+        self._registry.restore_all(self._entered.moment.own, saved, units)
+        self._arguments.restore()
+        self._progress.end_weight_change()
         if not self._is_clean:
-            self.client.resign("could not leave a failed step cleanly")
+            self._driver.give_up("could not leave a failed step cleanly")
+        self._machine.redo_call()
 
-    def _note_raise(self, error: BaseException) -> None:
-        """The script may catch this and go on, so the call counts, and a replacement must raise it too."""
-        counters = self.progress.counters
-        self.progress.dirty |= not self.has_committed and (bool(self.updates.begun) or self.updates.weights_changed())
-        if self.has_committed:
-            counters.steps_done += self.marked.counts
-        self.dispatcher.abandon_open()
-        self.dispatcher.forget()  # a replacement would not repeat what this call issued
-        counters.calls += 1
-        moment, _ = self.session.capture()
-        frozen = try_serialize(error, STEP_RESULT_BYTES)
-        self.session.replay_log.events.append(
-            Returned(*self._heading(moment), self.marked.is_step, frozen, raised=True)
-        )
+    def _record_exception(self, error: BaseException) -> None:
+        """The script may catch it and go on, and then a replacement must raise it too."""
+        if not self._machine.has_committed and (self._updates.begun or self._updates.weights_changed()):
+            self._progress.begin_weight_change()
+        self._dispatcher.abandon_open()
+        self._progress.raise_from_call()
+        moment, _ = self._attached.capture()
+        pickled = try_serialize(error, STEP_RESULT_BYTES)
+        self._attached.replay_log.append(Returned(*self._heading(moment), self.marked.is_step, pickled, raised=True))
 
-    def close(self) -> None:
-        self.dispatcher.mode, self.dispatcher.drop_at_once = Mode.LOGGED, False
-        self.dispatcher.listener = self.client.recorder.listen
-        self.client.recorder.restart(GAP_BYTES)
-        self.progress.region, self.progress.function = m.Region.BETWEEN, ""
-        self.progress.in_tail_of_step = False
-        self.progress.ticks += 1
+    def leave(self) -> None:
+        """However the call ended."""
+        self._dispatcher.use_logged_mode()
+        self._driver.recorder.restart(GAP_BYTES)
+        self._machine.leave_call()
 
     def _heading(self, moment: Moment) -> tuple[str, int, Moment]:
-        return self.marked.name, self.arguments.fingerprint, moment
+        return self.marked.name, self._arguments.fingerprint, moment
 
     # The optimizer's hooks.
 
     def before_update(self, optimizer: Any, has_closure: bool) -> None:
-        updates = self.updates
-        updates.depth += 1
-        if updates.depth > 1:
-            return
-        if self.tail and not self.has_committed:
-            self.tail.reach_commit()
-        updates.begin(optimizer, has_closure)
-        if not self.has_committed and not self.commits_at_end:
-            self._commit_before_update()
-        if self.has_committed:
-            self.progress.dirty = not is_zero(optimizer) or len(updates.begun) < self.progress.counters.updates
-            self.dispatcher.inputs_stand_still = is_zero(optimizer)
-            if updates.is_tangled:
-                self.dispatcher.forget()
-        if self.tail:
-            self.tail.hide_replica_gradients()
+        if self._updates.enter_step():
+            self._begin_update(optimizer, has_closure)
 
     def after_update(self, optimizer: Any) -> None:
-        updates = self.updates
-        updates.depth -= 1
-        if updates.depth:
-            return
-        updates.end(optimizer)
-        self.dispatcher.inputs_stand_still = False
-        if self.has_committed:
-            self.progress.dirty = len(updates.begun) < self.progress.counters.updates
-        if self.tail:
-            self.tail.show_replica_gradients()
+        if self._updates.leave_step():
+            self._end_update(optimizer)
 
-    def _hear_in_tail(self, op: Op) -> None:
-        if self.dispatcher.inputs_stand_still:
+    def _begin_update(self, optimizer: Any, has_closure: bool) -> None:
+        self._updates.begin(optimizer, has_closure)
+        if not (self._machine.has_committed or self._machine.plan.commits_at_end):
+            self._commit_before_update()
+        if self._machine.has_committed:
+            # While ZeRO broadcasts its finished shards, a replacement may copy them.
+            self._note_weights(are_whole=is_zero(optimizer))
+            self._dispatcher.log.refer_to_inputs(is_zero(optimizer))
+            if self._updates.needs_peers:
+                self._dispatcher.log.clear()
+
+    def _end_update(self, optimizer: Any) -> None:
+        self._updates.end(optimizer)
+        self._dispatcher.log.refer_to_inputs(False)
+        if self._machine.has_committed:
+            self._note_weights(are_whole=True)
+
+    def _note_weights(self, are_whole: bool) -> None:
+        """Whole weights can be copied once every optimizer of the step has had its turn."""
+        if are_whole and len(self._updates.begun) >= self._progress.counters.updates:
+            self._progress.end_weight_change()
+        else:
+            self._progress.begin_weight_change()
+
+    def _on_collective_after_commit(self, op: Op) -> None:
+        if not self._dispatcher.log.copies_inputs:
             return
-        if self.updates.depth or is_inside_model():
+        if self._updates.is_in_step or is_inside_model():
             # More training after the commit. A replacement could not do its part, and our weights are in between.
-            self.updates.is_tangled = self.progress.dirty = True
-            self.dispatcher.forget()
-        elif self.tail:
-            self.tail.check(op.inputs, "a collective after the update")
+            self._updates.note_need_of_peers()
+            self._progress.begin_weight_change()
+            self._dispatcher.log.clear()
+        else:
+            self.check_exact(op.inputs, "a collective after the update")
+
+    def check_exact(self, value: Any, what: str) -> None:
+        """Only a replacement that finishes a committed step can have a doubt about a value."""
 
     # The commit.
 
     def _commit_before_update(self) -> None:
         assert self.frame
         self._await_results()
-        moment, own = self.session.capture()
-        carried = variables.take(variables.frames_below(self.frame), self.arguments.holds)
-        event = Committing(*self._heading(moment), try_serialize(vars(carried), STEP_RESULT_BYTES))
-        self.writer.commit(event, own, at_end=False, weights_changed=self.updates.changed_early)
-        self._vote(event, at_end=False)
+        moment, small_state = self._attached.capture()
+        carried = variables.take(variables.frames_below(self.frame), self._arguments.holds)
+        event = Committing(*self._heading(moment), try_serialize(carried.as_stored(), STEP_RESULT_BYTES))
+        self._writer.save_commit(event, small_state, at_end=False, weights_changed=self._updates.changed_early)
+        self._commit(self._make_vote(moment, at_end=False))
 
     def _await_results(self) -> None:
-        self.dispatcher.stopwatch.stop()
-        self.client.await_device()
-        self.dispatcher.settle()
-        if self._is_poisoned():
+        self._dispatcher.stopwatch.stop()
+        self._driver.await_device()
+        self._dispatcher.wait_for_all()
+        if self._must_drop():
             raise Dropped
 
-    def finish(self, result: Any) -> None:
-        progress, is_step = self.progress, self.marked.is_step
-        if self.has_committed:
-            self.dispatcher.settle()
+    def _make_vote(self, moment: Moment, at_end: bool) -> Vote:
+        progress = self._progress
+        check = self._attached.replica_check
+        call = progress.at.call
+        checks_replicas = Policy.REPLICAS_DIFFER not in progress.policy
+        is_full_due = self._machine.is_full_checksum_due or not progress.is_settled or _is_power_of_two(call)
+        checks_in_full = checks_replicas and is_full_due
+        return Vote(
+            call=call_id(call, self.marked.name),
+            at_end=at_end,
+            pause=m.StepRequest.PAUSE in self._machine.proposals,
+            checkpoint=m.StepRequest.CHECKPOINT in self._machine.proposals,
+            wants_undo=moment.counters.wants_undo,
+            unsettled=self._may_build_lazy_state(moment),
+            has_full_checksum=checks_in_full,
+            full_checksum=check.full_checksum() if checks_in_full else 0,
+            sample_checksum=check.sample_checksum(call) if checks_replicas else 0,
+            can_afford_full_checksum=check.can_afford_full_checksum(),
+        )
+
+    def _may_build_lazy_state(self, moment: Moment) -> bool:
+        """Whether torch may do so in a later step."""
+        counters = moment.counters
+        functions = self._attached.functions
+        steps = sum(
+            calls for key, calls in counters.by_function.items() if (functions.get(key) or self.marked).counts_as_step
+        )
+        if not self.marked.is_step or steps < FIRST_CALLS:
+            return True
+        is_unfinished = self._registry.wrappers.unbuilt() or len(counters.stepped) < len(self._registry.optimizers)
+        return bool(is_unfinished) and steps < MOST_UNSETTLED_STEPS
+
+    def _commit(self, vote: Vote) -> None:
+        """Returns once the call has committed, or raises Dropped."""
+        policy_before = self._progress.policy
+        while not self._machine.has_committed:
+            self._writer.send_commit()
+            if self._must_drop():
+                raise Dropped
+            if self._driver.pool.is_aborted:  # a logged step is not dropped: its collectives are repeated
+                self._driver.recover()
+                self._dispatcher.wait_for_all()
+            else:
+                self._driver.vote(vote)
+        self._restart_log()
+        if not self._driver.pool.is_aborted:
+            self._attached.workload.on_commit()
+            self._driver.pool.free_old_links()
+        if self._progress.policy != policy_before:
+            self._writer.report()
+
+    def _restart_log(self) -> None:
+        """No recovery goes back beyond a commit."""
+        self._dispatcher.log.clear()
+        self._dispatcher.log.reach(self._progress.at)
+        self._dispatcher.use_logged_mode(self._on_collective_after_commit)
+
+    # The return.
+
+    def _finish(self, result: Any) -> None:
+        had_committed = self._machine.has_committed
+        if had_committed:
+            self._dispatcher.wait_for_all()
         else:
             self._await_results()
-        changes = self._counters_after()
-        moment, own = self.session.capture(**changes)
-        limit = STEP_RESULT_BYTES if is_step else PROTECTED_RESULT_BYTES
-        frozen = try_serialize(result, limit, self.session.warm_up.refer_to_attached)
-        event = Returned(*self._heading(moment), is_step, frozen or try_serialize(result, limit, _hollow), bool(frozen))
-        was_committed = self.has_committed
-        if not was_committed:
-            if self.is_logged:
-                self.session.warm_up.end_recorded_step(
-                    self._recorded_step, self.client.recorder.restart(None), moment.counters
-                )
-            changed = bool(self.updates.begun) or self.updates.weights_changed()
-            self.writer.commit(event, own, at_end=True, weights_changed=changed)
-            self._vote(event, at_end=True)
-        progress.in_tail_of_step = progress.dirty = False
-        self.session.adopt(moment)
-        self.session.replay_log.events.append(event)
-        if was_committed:
-            self.writer.leave(event, own, event.is_exact)
-        progress.at = Point(progress.committed, Phase.RETURN)
-        self.dispatcher.reach(progress.at)
-        self.writer.report_if_changed()
-        self.session.warn_of_long_replay_log()
+        moment, small_state = self._attached.capture(**self._counters_after_return())
+        event = self._describe_return(moment, result)
+        if not had_committed:
+            if self._machine.plan.is_logged:
+                self._warm_up.end_recording(self._kind.key, moment.counters)
+            has_changed_weights = bool(self._updates.begun) or self._updates.weights_changed()
+            self._writer.save_commit(event, small_state, at_end=True, weights_changed=has_changed_weights)
+            self._commit(self._make_vote(moment, at_end=True))
+        self._progress.return_from_call(moment.counters)
+        self._attached.replay_log.append(event)
+        if had_committed:
+            self._writer.save_return(event, small_state)
+        self._dispatcher.log.reach(self._progress.at)
+        self._writer.report_if_changed()
 
-    def _counters_after(self) -> dict[str, Any]:
-        counters, name, begun = self.progress.counters, self.marked.name, self.updates.begun
+    def _describe_return(self, moment: Moment, result: Any) -> Returned:
+        limit_bytes = STEP_RESULT_BYTES if self.marked.is_step else PROTECTED_RESULT_BYTES
+        whole = try_serialize(result, limit_bytes, self._attached.refer_to)
+        pickled = whole or try_serialize(result, limit_bytes, _refer_to_large_tensor)
+        return Returned(*self._heading(moment), self.marked.is_step, pickled, is_exact=bool(whole))
+
+    def _counters_after_return(self) -> dict[str, Any]:
+        counters = self._progress.counters
+        key = self._kind.key
         changes: dict[str, Any] = {
             "calls": counters.calls + 1,
             "committed": counters.calls,
-            "commits": counters.commits + (not self.has_committed),
-            "by_function": {**counters.by_function, name: counters.by_function.get(name, 0) + 1},
+            "commits": counters.commits + (not self._machine.has_committed),
+            "by_function": {**counters.by_function, key: counters.by_function.get(key, 0) + 1},
         }
         if self.marked.is_step:
-            stepped = [
-                index for index, part in enumerate(self.registry.optimizers) if any(part.optimizer is o for o in begun)
-            ]
+            begun = {id(optimizer) for optimizer in self._updates.begun}
+            stepped = [index for index, part in enumerate(self._registry.optimizers) if id(part.optimizer) in begun]
             changes |= {
-                "steps_done": counters.steps_done + self.marked.counts,
+                "steps_done": counters.steps_done + self.marked.counts_as_step,
                 "stepped": sorted({*counters.stepped, *stepped}),
-                "updates": len(begun) or counters.updates,
-                "wants_undo": counters.wants_undo or self.updates.needs_undo(),
-                "gradients_pending": not begun and self.registry.has_gradients(),
+                "updates": len(self._updates.begun) or counters.updates,
+                "wants_undo": counters.wants_undo or self._updates.needs_undo(),
+                "gradients_pending": not begun and self._registry.has_gradients(),
             }
         return changes
 
-    def _vote(self, event: Called, at_end: bool) -> None:
-        client, ballot = self.client, commit.fill(self.session, self.marked, event.moment.counters, at_end)
-        while True:
-            self.writer.secure_commit()
-            if self._is_poisoned():
-                raise Dropped
-            if client.pool.is_cut:
-                client.recover()
-                self.dispatcher.settle()
-                continue
-            tally = vote.cast(self.dispatcher, self.session.vote_spec, ballot)
-            if tally is None:
-                if client.await_verdict():
-                    break
-            elif tally.call != ballot.call * client.assignment.world_size:
-                client.await_halt()
-            elif self.is_logged or not self.session.audit.objects_to(tally) or client.await_verdict():
-                break
-        self.pass_commit()
-        if tally:
-            commit.apply(self.session, ballot, tally)
 
-    def pass_commit(self) -> None:
-        progress, dispatcher = self.progress, self.dispatcher
-        self.has_committed = True
-        progress.counters.committed, progress.counters.commits = progress.counters.calls, progress.counters.commits + 1
-        progress.at, progress.in_tail_of_step = Point(progress.committed, Phase.COMMIT), self.marked.counts
-        dispatcher.forget()
-        dispatcher.reach(progress.at)
-        dispatcher.mode, dispatcher.listener = Mode.LOGGED, self._hear_in_tail
+def _is_power_of_two(count: int) -> bool:
+    """Zero counts too."""
+    return count.bit_count() <= 1
 
 
-def _hollow(obj: object) -> object | None:
-    """Leaves out a result's large tensors; a replacement gets zeros of their shape, and says so."""
+def _refer_to_large_tensor(obj: object) -> object | None:
+    """Leaves out a result's large tensors. A replacement gets zeros of their shape, and says so."""
     if isinstance(obj, torch.Tensor) and obj.nbytes > variables.SMALL_BYTES:
         return dtype_name(obj.dtype), tuple(obj.shape), not obj.is_cpu
     return None

@@ -11,7 +11,8 @@ from samestep._protocol.errors import SamestepError
 from samestep._snapshots.replay_log import Advanced, Ended, Fetched, Moment, RecordedResult
 from samestep._snapshots.serialization import deserialize, serialize, try_serialize
 from samestep._worker.collectives.ops import Op
-from samestep._worker.recorded_results import GAP_BYTES, Answers
+from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
+from samestep._worker.replacement import Replacement
 from samestep._worker.session import Session
 from samestep._worker.state import rng, variables
 from samestep._worker.state.sources import Source, describe_item, length_of
@@ -22,20 +23,31 @@ _checked_sites: set[str] = set()
 
 
 class Loop:
-    def __init__(self, session: Session, iterable: Iterable[Any], caller: FrameType) -> None:
-        self._session, self._iterable = session, iterable
+    """Notes each iteration in the replay log. In a replacement it jumps to the lost worker's iteration instead.
+
+    The log keeps only the current iteration, so its size does not grow with the job. What the skipped iterations did
+    comes back as attached state, and as the small local variables that they bound.
+    """
+
+    def __init__(self, session: Session, iterable: Iterable[Any], caller: FrameType, site: str = "") -> None:
+        self._session = session
+        self._attached = session.attached
+        self._driver = session.driver
+        self._iterable = iterable
         self._code: CodeType = caller.f_code
-        self._site = caller.f_code.co_name  # not the line: a run may resume after its script has been repaired
+        self._site = site or caller.f_code.co_name  # not the line: a run may resume after its script has been edited
         self._line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         self._source = Source(iterable, self._line)
         self._plain: Iterator[Any] | None = None
         self._number: int | None = None
-        self._is_in_for = self._has_ended = False
+        self._is_in_for = False
+        self._has_ended = False
         self._variables_before: dict[str, Any] = {}
         self._fetched: list[Fetched] = []
 
     def __len__(self) -> int:
-        if (length := length_of(self._iterable)) is None:
+        length = length_of(self._iterable)
+        if length is None:
             raise TypeError("the iterable given to job.iterate() has no length")
         return length
 
@@ -58,128 +70,142 @@ class Loop:
                 return next(self._plain)
             self._refuse_enumerate()
             session.leave_setup()
-            if frame := self._frame():
-                # The objects and not their ids, which are used again; but no large one, which this would keep alive.
-                self._variables_before = {n: v for n, v in frame.f_locals.items() if variables.Carried().take_whole(v)}
+            # The objects and not their ids, which are used again; but no large one, which this would keep alive.
+            self._variables_before = {name: value for name, value in self._locals() if variables.is_small(value)}
         elif session.passes_through:
             raise SamestepError(
                 f"the loop from job.iterate() at {self._line} was advanced inside a marked function or another "
                 "thread, where a redo would lose items; take them out first, and pass them as arguments"
             )
-        return self._replay() if session.is_replaying else self._advance()
+        if session.replacement and self._driver.machine.is_catching_up:
+            return self._replay(session.replacement)
+        return self._advance()
 
     def __del__(self) -> None:
         # A `break` drops the last reference at once.
-        if self._number is not None and not self._has_ended and not sys.is_finalizing():
-            session = self._session
-            if not (session.passes_through or session.is_replaying):
-                self._source.leave_unfinished()
-                self._end()
+        if self._number is None or self._has_ended or sys.is_finalizing():
+            return
+        if not (self._session.passes_through or self._driver.machine.is_catching_up):
+            self._source.leave_unfinished()
+            self._end()
 
     def _advance(self) -> Any:
-        session, source = self._session, self._source
-        session.close_gap()
+        attached = self._attached
+        source = self._source
+        attached.log_results()
         if self._number is None:
-            self._number = session.progress.counters.loops = session.progress.counters.loops + 1
-            self._start, _ = session.capture()
+            self._number = attached.progress.begin_loop()
+            self._start, _ = attached.capture()
             self._opened = source.open()
-        event = Advanced(self._number, self._site, source.index)
-        if session.replay_log.begin_iteration(self._number):
-            event.moment, _ = session.capture()
-            event.start, event.source, event.place = self._start, self._opened, source.place()
-            event.fetched = self._fetched
-            if source.index:  # the loop may end here, and the code after it may use its last loss
-                event.variables = self._take_variables()
-        session.replay_log.events.append(event)
-        if event.moment and session.dispatcher.is_quiet_since(session.progress.at):
-            session.writer.pass_loop_head(event)
+        if attached.replay_log.begin_iteration(self._number):
+            event = self._describe_iteration(self._number)
+        else:
+            event = Advanced(self._number, self._site, source.index)
+        attached.replay_log.append(event)
+        if event.moment and self._driver.dispatcher.log.is_empty_since(attached.progress.at):
+            attached.writer.save_loop_head(event)
         return self._fetch(event)
 
+    def _describe_iteration(self, number: int) -> Advanced:
+        """With all that a replacement needs to begin here."""
+        return Advanced(
+            number,
+            self._site,
+            self._source.index,
+            moment=self._attached.capture()[0],
+            start=self._start,
+            source=self._opened,
+            place=self._source.place(),
+            # The loop may end here, and the code after it may use its last loss.
+            variables=self._take_variables() if self._source.index else None,
+            fetched=self._fetched,
+        )
+
     def _fetch(self, event: Advanced) -> Any:
-        recorder = self._session.client.recorder
-        random_states, recorded = self._random_states(), recorder.count()
+        recorder = self._driver.recorder
+        random_states = self._random_states()
+        recorded_before = recorder.count()
         try:
             item = self._source.take()
         except StopIteration:
-            self._session.progress.ran_out = True
+            self._attached.progress.run_out()
             self._end()
             raise
-        self._note_fetch(random_states, recorder.since(recorded))
-        event.item = describe_item(item)
-        self._session.replay_log.amend(event)
+        self._note_fetch(random_states, recorder.since(recorded_before))
+        self._attached.replay_log.note_item(event, describe_item(item))
         return item
 
     def _random_states(self) -> bytes:
         return serialize(rng.capture()) if self._source.may_look_ahead else b""
 
-    def _note_fetch(self, random_states: bytes, replies: list[RecordedResult]) -> None:
+    def _note_fetch(self, random_states: bytes, results: list[RecordedResult]) -> None:
         if random_states:  # those of the first fetch are in the loop's start
-            first = self._fetched[0] if self._fetched else Fetched(b"", replies)
-            self._fetched = [first, Fetched(random_states, replies)]
+            first = self._fetched[0] if self._fetched else Fetched(b"", results)
+            self._fetched = [first, Fetched(random_states, results)]
 
     def _end(self) -> None:
         """A replacement skips a loop that has ended, so it is given the small variables that the loop set."""
         assert self._number is not None
-        session, self._has_ended = self._session, True
-        session.client.recorder.restart(GAP_BYTES)
-        if session.replay_log.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
-            session.replay_log.events.append(Ended(self._site, session.capture()[0], self._take_variables()))
-
-    def _take_variables(self) -> bytes | None:
-        carried = variables.Carried()
-        if frame := self._frame():
-            rebound = {n: v for n, v in frame.f_locals.items() if self._variables_before.get(n, self) is not v}
-            carried.frames = [{name: tree for name, value in rebound.items() if (tree := carried.take_whole(value))}]
-        return try_serialize(vars(carried), _VARIABLE_BYTES)
-
-    def _put_variables(self, frozen: bytes | None, only_unbound: bool) -> None:
-        if frozen and (frame := self._frame()):
-            carried, bound = variables.Carried(**deserialize(frozen)), frame.f_locals if only_unbound else {}
-            carried.frames = [{name: trees[name] for name in trees.keys() - bound.keys()} for trees in carried.frames]
-            variables.put([frame], carried)
-
-    def _replay(self) -> Any:
-        session = self._session
-        assert session.replacement
-        event = session.replacement.replay_loop(self._site, self._line)
-        if isinstance(event, Ended):
-            self._has_ended = True
-            session.restore(event.moment)
-            self._put_variables(event.variables, only_unbound=False)
-            raise StopIteration
-        self._number = event.loop
-        self._put_variables(event.variables, only_unbound=True)
-        if event.start and event.moment:
-            self._seek(event, event.start)
-            session.restore(event.moment)
-        if session.replacement.join_if_last(event):
-            return self._fetch(event)
-        while self._source.index < event.index:
-            self._source.take_again("")
-        self._note_fetch(self._random_states(), session.replacement.replies_of_gap)
-        return self._source.take_again(event.item)
-
-    def _seek(self, event: Advanced, start: Moment) -> None:
-        dispatcher = self._session.dispatcher
-        self._start, self._opened = start, event.source
-        self._session.restore(start)  # iter(loader) draws its seeds from the generators as they stood then
-        answer, dispatcher.answer = dispatcher.answer, Op.fake
-        self._fetched = event.fetched
-
-        def prepare_fetch(left: int) -> None:
-            # The collectives of the fetches in between were not kept. The first one's have the right form.
-            dispatcher.answer = Answers(event.fetched[left == 1].replies)
-            if left == 1:
-                rng.restore(deserialize(event.fetched[1].random_states))
-
-        self._source.seek(event.source, event.index, event.place, prepare_fetch if event.fetched else None)
-        dispatcher.answer = answer
+        self._has_ended = True
+        self._driver.recorder.restart(GAP_BYTES)
+        replay_log = self._attached.replay_log
+        if replay_log.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
+            replay_log.append(Ended(self._site, self._attached.capture()[0], self._take_variables()))
 
     def _frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code is not self._code:
             frame = frame.f_back
         return frame
+
+    def _locals(self) -> Iterable[tuple[str, Any]]:
+        frame = self._frame()
+        return frame.f_locals.items() if frame else ()
+
+    def _take_variables(self) -> bytes | None:
+        rebound = {name: value for name, value in self._locals() if self._variables_before.get(name, self) is not value}
+        return try_serialize(variables.take_whole(rebound).as_stored(), _VARIABLE_BYTES)
+
+    def _put_variables(self, stored: bytes | None, only_unbound: bool) -> None:
+        frame = self._frame()
+        if stored and frame:
+            variables.put([frame], variables.Carried.from_stored(stored), only_unbound)
+
+    def _replay(self, replacement: Replacement) -> Any:
+        event = replacement.next_loop_event(self._site, self._line)
+        if isinstance(event, Ended):
+            self._has_ended = True
+            self._attached.restore(event.moment)
+            self._put_variables(event.variables, only_unbound=False)
+            raise StopIteration
+        self._number = event.loop
+        self._put_variables(event.variables, only_unbound=True)
+        if event.start and event.moment:
+            self._seek(event, event.start)
+            self._attached.restore(event.moment)
+        if replacement.join_if_last(event):
+            return self._fetch(event)
+        while self._source.index < event.index:
+            self._source.take_again("")
+        self._note_fetch(self._random_states(), replacement.next_results)
+        return self._source.take_again(event.item)
+
+    def _seek(self, event: Advanced, start: Moment) -> None:
+        dispatcher = self._driver.dispatcher
+        self._start = start
+        self._opened = event.source
+        self._fetched = event.fetched
+        self._attached.restore(start)  # iter(loader) draws its seeds from the generators as they stood then
+
+        def prepare_fetch(left: int) -> None:
+            # The collectives of the fetches in between were not kept. The first one's have the right form.
+            first, last = event.fetched
+            dispatcher.go_offline(ResultPlayer((last if left == 1 else first).replies))
+            if left == 1:
+                rng.restore(deserialize(last.random_states))
+
+        with dispatcher.offline(Op.fill_placeholders):
+            self._source.seek(event.source, event.index, event.place, prepare_fetch if event.fetched else None)
 
     def _refuse_enumerate(self) -> None:
         if self._is_in_for or self._line in _checked_sites:

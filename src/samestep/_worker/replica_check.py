@@ -1,9 +1,8 @@
-"""A worker's part in finding silent corruption: when replicas are compared in full, and what follows if they differ."""
+"""Finds silent corruption by comparing what replicas share, and repairs it on the coordinator's order."""
 
 import time
 from collections import defaultdict
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import xxhash
 
@@ -11,85 +10,100 @@ from samestep._protocol import messages as m
 from samestep._protocol.points import CHECKSUM_SLICES, Phase, ranks_in, to_spans
 from samestep._snapshots import tensors
 from samestep._snapshots.slots import Corrupt
+from samestep._worker.driver import Driver
 from samestep._worker.state import transfer
 from samestep._worker.state.bulk import Unit
+from samestep._worker.state.registry import Registry
 
-if TYPE_CHECKING:
-    from samestep._worker.collectives.vote import Ballot
-    from samestep._worker.session import Session
+FULL_CHECKSUM_SHARE = 0.001  # of the time
+_SAMPLED_ELEMENTS = 1024
+_HASH_MASK = (1 << 32) - 1  # so that a sum over any number of ranks fits
 
-SURVEY_SHARE = 0.001  # of the time
+Ranks = tuple[int, ...]
 
 
-class Audit:
-    def __init__(self, session: "Session") -> None:
-        self._session, self._progress = session, session.progress
+class ReplicaCheck:
+    """Each rank adds to its vote the checksum of what it shares with its replicas, and the first of them subtracts it
+    once for each of the others. So the sum is zero when all agree, and comparing costs no further message.
+    """
+
+    def __init__(self, driver: Driver, registry: Registry) -> None:
+        self._driver = driver
+        self._registry = registry
+        self._progress = driver.progress
+        self._units: dict[str, Unit] | None = None
+        self._sets: dict[Ranks, list[Unit]] = {}
         self._affordable_at = 0.0
-        self._agreed_steps: int | None = None  # the steps done with the last call whose vote compared everything
         self._was_repaired = False
 
-    def survey(self) -> int:
-        began = time.monotonic()
-        checksum = self._session.replica_check.survey()
-        self._affordable_at = began + (time.monotonic() - began) / SURVEY_SHARE
-        return checksum
+    def _shared(self) -> dict[Ranks, list[Unit]]:
+        """By set of replicas. Under ZeRO they share a parameter, but not its optimizer state."""
+        if self._units is not self._registry.units:
+            self._units = self._registry.units
+            self._sets = defaultdict(list)
+            for unit in self._units.values():
+                if unit.param_replicas:
+                    self._sets[unit.param_replicas].append(Unit(unit.name, unit.param) if unit.is_zero else unit)
+        return self._sets
 
-    def can_afford_survey(self) -> bool:
+    def _weigh(self, ranks: Ranks, checksum: int) -> int:
+        weight = 1 - len(ranks) if self._driver.assignment.rank == ranks[0] else 1
+        return (checksum & _HASH_MASK) * weight
+
+    def sample_checksum(self, call: int) -> int:
+        """Cheap enough for every step: the start of one parameter, another each time."""
+        total = 0
+        for ranks, units in self._shared().items():
+            data = tensors.local(units[call % len(units)].param)
+            piece = data.view(-1)[:_SAMPLED_ELEMENTS] if data.is_contiguous() else data[:1]
+            total += self._weigh(ranks, tensors.digest([piece]))
+        return total
+
+    def full_checksum(self) -> int:
+        began_at = time.monotonic()
+        total = 0
+        for ranks, units in self._shared().items():
+            entries = self._registry.entries(units)
+            names = xxhash.xxh3_64_intdigest(" ".join(entry.name for entry in entries).encode())
+            total += self._weigh(ranks, names ^ tensors.digest(entry.tensor for entry in entries))
+        self._affordable_at = began_at + (time.monotonic() - began_at) / FULL_CHECKSUM_SHARE
+        return total
+
+    def can_afford_full_checksum(self) -> bool:
         return time.monotonic() >= self._affordable_at
 
-    def on_commit(self, tally: "Ballot") -> None:
-        world_size = self._session.client.assignment.world_size
-        if tally.surveyed == world_size:
-            self._agreed_steps = self._progress.committed_steps
-        self._progress.survey_due |= tally.can_survey == world_size
-
-    def objects_to(self, tally: "Ballot") -> bool:
-        """All ranks read the same from the tally, so none commits a step that replicas began with different weights."""
-        world_size = self._session.client.assignment.world_size
-        differ = tally.sample or (tally.surveyed == world_size and tally.survey)
-        if not (differ and tally.at_end in (0, world_size) and self._progress.trusts_replicas):
-            return False
-        self._session.control.send(m.ReplicasDiffer(self._progress.at.call))
-        return True
-
-    def _shared(self) -> dict[tuple[int, ...], list[Unit]]:
-        sets = defaultdict(list)
-        for unit in self._session.registry.units.values():
-            if unit.param_replicas:
-                sets[unit.param_replicas].append(Unit(unit.name, unit.param) if unit.is_zero else unit)
-        return sets
-
-    def checksums(self) -> m.Checksums | None:
-        """Only at a call's entry: anywhere else the script may be half way through changing weights."""
+    def sliced_checksums(self, has_tried: bool) -> m.Checksums | None:
+        """For the coordinator. Only at a call's entry: anywhere else the script may be half way through a change."""
+        machine = self._driver.machine
         progress = self._progress
-        at_entry = progress.function and progress.at.phase == Phase.ENTRY and not (progress.undecided or progress.dirty)
-        if not (at_entry and progress.trusts_replicas):
+        is_at_entry = machine.call.name and progress.at.phase == Phase.ENTRY and not machine.is_undecided
+        if not is_at_entry or progress.are_weights_in_flux or not progress.trusts_replicas:
             return None
-        sets = tuple((to_spans(ranks), self._slice(units)) for ranks, units in self._shared().items())
-        unchecked = None if self._agreed_steps is None else progress.committed_steps - self._agreed_steps
-        return m.Checksums(
-            sets, unchecked, self._session.is_replacement, self._session.workload.begun_call == progress.at.call
-        )
+        sets = tuple((to_spans(ranks), self._slices(units)) for ranks, units in self._shared().items())
+        checked_at = machine.steps_at_last_full_checksum
+        unchecked_steps = None if checked_at is None else progress.committed_steps - checked_at
+        return m.Checksums(sets, unchecked_steps, machine.is_new_to_job, has_tried)
 
-    def _slice(self, units: list[Unit]) -> tuple[int, ...]:
+    def _slices(self, units: list[Unit]) -> tuple[int, ...]:
         sums = [xxhash.xxh3_64() for _ in range(CHECKSUM_SLICES)]
-        for entry in self._session.registry.entries(units):
+        for entry in self._registry.entries(units):
             for chunk in tensors.read_chunks(tensors.local(entry.tensor)):
-                self._progress.ticks += 1
+                self._progress.tick()
                 for index, checksum in enumerate(sums):
                     checksum.update(chunk[len(chunk) * index // len(sums) : len(chunk) * (index + 1) // len(sums)])
         return tuple(checksum.intdigest() for checksum in sums)
 
     def repair(self, order: m.Repair) -> None:
         """The checksums that follow show whether it worked."""
-        shared, self._was_repaired = self._shared(), True
+        self._was_repaired = True
         with suppress(OSError, Corrupt):
             for replicas, donor in order.donors:
-                for unit in shared[tuple(sorted(ranks_in(replicas)))]:
-                    transfer.fetch(donor.address, self._session.client.runtime.secret, [unit])
-                    self._progress.ticks += 1
+                for unit in self._shared().get(tuple(sorted(ranks_in(replicas))), []):
+                    transfer.fetch(donor.address, self._driver.secret, [unit])
+                    self._progress.tick()
 
     def take_repaired(self) -> bool:
-        """If so, the snapshot store's copy of this call's entry is wrong."""
-        was_repaired, self._was_repaired = self._was_repaired, False
+        """Whether it has been repaired since this was last asked. If so, the snapshot of this call's entry is wrong."""
+        was_repaired = self._was_repaired
+        self._was_repaired = False
         return was_repaired

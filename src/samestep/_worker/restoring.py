@@ -20,6 +20,8 @@ from samestep._worker.state.bulk import Unit, fill_units
 
 @dataclass
 class Restorer:
+    """Fills each unit in place: from several donors at once if it has replicas, and else from the rank's backup."""
+
     secret: str
     label: SnapshotLabel
     shelf: Shelf
@@ -31,9 +33,11 @@ class Restorer:
 
     def install(self, units: dict[str, Unit], resume: m.Resume) -> dict[str, int]:
         """Returns each tensor's checksum. Raises OSError if a donor fails."""
-        started, from_replicas = time.monotonic(), self.replica_held(units)
+        started = time.monotonic()
+        from_replicas = self.replica_held(units)
         own = {name: unit for name, unit in units.items() if unit.replicas not in self.label.replica_sets}
-        if differing := (own.keys() - self.shelf.units.keys()) | (self.shelf.units.keys() - units.keys()):
+        differing = (own.keys() - self.shelf.units.keys()) | (self.shelf.units.keys() - units.keys())
+        if differing:
             raise SamestepError(
                 f"the saved state is from another model: only one of them has {min(differing)}; use the same model"
             )

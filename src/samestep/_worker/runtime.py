@@ -1,6 +1,5 @@
-"""What `samestep run` has set up in this process. It imports torch no sooner than the script does."""
+"""What `samestep run` has set up in this process."""
 
-import inspect
 import os
 import random
 import signal
@@ -13,18 +12,19 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from samestep._compat import probe
-from samestep._import_hooks import after_import, mentions_samestep, mentions_trainer, wants_integrations
+from samestep._compat.process import bind_to_numa_node
+from samestep._import_hooks import after_import, mentions_samestep, mentions_trainer
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
 
 if TYPE_CHECKING:
-    from samestep._worker.recovery_client import RecoveryClient
+    from samestep._worker.driver import Driver
 
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
-current: "Runtime | None" = None
+current: "Runtime | None" = None  # None under plain Python or torchrun
 
 
 def is_installed(path: str) -> bool:
@@ -32,39 +32,49 @@ def is_installed(path: str) -> bool:
 
 
 class Runtime:
+    """Exists before the script starts, and imports torch no sooner than the script does.
+
+    A script that never uses samestep must run as under torchrun. So the driver starts only at the first process group
+    or at `attach`, and only if the script or its trainer will be protected.
+    """
+
     def __init__(self, assignment: m.Assignment, control: Control, secret: str) -> None:
-        self.assignment, self.control, self.secret = assignment, control, secret
+        self.assignment = assignment
+        self.control = control
         self.console = Console(assignment.muted_log)
         self.uses_samestep = assignment.uses_samestep
         self.has_native_groups = False
-        self.expects_trainer = self._has_declined = False
         self.is_forked_child = False
-        self.started_client: RecoveryClient | None = None
+        self.started_driver: Driver | None = None
+        self._secret = secret
+        self._expects_trainer = False
+        self._has_declined = False
         self._environment = dict(os.environ)
-        self._reported: set[str] = set()
+        self._reported_modules: set[str] = set()
         self._torch_refusal = ""
+        self._at_end: list[Callable[[], None]] = []
 
     def install(self) -> None:
+        global current
+        current = self
         os.register_at_fork(after_in_child=self._after_fork)
         # Every process of a rank starts from the same seeds, so a set-up that never seeds still repeats itself.
         random.seed(self.assignment.entropy)
         after_import("numpy.random", lambda module: module.seed(self.assignment.entropy % 2**32))
         after_import("torch", self._on_torch)
-        if wants_integrations():
-            _watch_for_trainers()
         if self.assignment.start != m.Start.FIRST:
             self.console.mute()
 
-    def client(self) -> "RecoveryClient":
-        if self.started_client is None:
+    def driver(self) -> "Driver":
+        if self.started_driver is None:
             self.uses_samestep = True
             self._check_torch()
-            from samestep._worker.recovery_client import RecoveryClient
+            from samestep._worker.driver import Driver
 
             self.control.send(m.UsesSamestep())
-            self.started_client = RecoveryClient(self)
-            self.started_client.join()
-        return self.started_client
+            self.started_driver = Driver(self.assignment, self.control, self.console, self._secret)
+            self.started_driver.start()
+        return self.started_driver
 
     def _check_torch(self) -> None:
         release = import_module("torch").__version__
@@ -73,40 +83,51 @@ class Runtime:
         if not probe.is_tested(release):
             self.control.send(m.WorkerNotice(probe.describe_untested(release)))
 
+    def expect_trainer(self) -> None:
+        """A trainer that we can protect is about to make the process group."""
+        self._expects_trainer = True
+
     def decline(self) -> None:
-        """For a Trainer that we can't protect. If it is not too late, the script keeps torch's own groups."""
-        self.uses_samestep, self._has_declined = False, True
+        """For a trainer that we can't protect. If it is not too late, the script keeps torch's own groups."""
+        self.uses_samestep = False
+        self._has_declined = True
         self.control.send(m.UsesSamestep(after_all=False))
+
+    def call_at_end(self, check: Callable[[], None]) -> None:
+        self._at_end.append(check)
+
+    def finish(self) -> None:
+        """The script has ended well."""
+        if self.started_driver and not self.is_forked_child:
+            for check in self._at_end:
+                check()
+            self.started_driver.finish()
 
     def _on_torch(self, torch: Any) -> None:
         torch.manual_seed(self.assignment.entropy)
         if self.assignment.numa_binding:
-            _bind_to_numa_node(self.assignment.numa_binding)
+            bind_to_numa_node(self.assignment.numa_binding)
         self._torch_refusal = probe.why_refused(torch.__version__)
         if self._torch_refusal:
             return  # a script that does not use samestep can still run
-        from samestep._compat import parallelism
+        from samestep._compat import c10d, parallelism
         from samestep._worker.state import loaders
 
         parallelism.track_ddp()
-        loaders.track()
-        loaders.on_inexact = lambda text: self.control.send(m.WorkerNotice(text, inexact=True))
-        after_import("torchdata.stateful_dataloader.stateful_dataloader", loaders.track_stateful)
-        c10d = torch.distributed.distributed_c10d
-        native = c10d._new_process_group_helper
-
-        def choose_helper(*args: Any, **kwargs: Any) -> Any:
-            is_expected = self.uses_samestep or self.expects_trainer or script_mentions_samestep()
-            is_expected = is_expected or _script_mentions(mentions_trainer)
-            if "samestep._worker.api" in sys.modules or (not self._has_declined and is_expected):
-                c10d._new_process_group_helper = self.client().install_groups(native)
-            else:
-                self.has_native_groups, c10d._new_process_group_helper = True, native
-            return c10d._new_process_group_helper(*args, **kwargs)
-
-        c10d._new_process_group_helper = choose_helper
+        loaders.track(self.control.report_inexact)
+        c10d.before_first_group(self._choose_groups)
         if self.uses_samestep:
             self.report_imports(attached=False)
+
+    def _choose_groups(self) -> None:
+        if "samestep._worker.api" in sys.modules or (not self._has_declined and self._expects_protection()):
+            self.driver().install_groups()
+        else:
+            self.has_native_groups = True
+
+    def _expects_protection(self) -> bool:
+        is_announced = self.uses_samestep or self._expects_trainer
+        return is_announced or script_mentions_samestep() or _script_mentions(mentions_trainer)
 
     def report_imports(self, attached: bool) -> None:
         """Tells the agent what spares should import. The script's own modules may read the rank, so not those."""
@@ -115,10 +136,10 @@ class Runtime:
         names = [
             name
             for name, module in list(sys.modules.items())
-            if name not in self._reported and not name.startswith("__")
+            if name not in self._reported_modules and not name.startswith("__")
             if name.startswith("samestep.") or is_installed(getattr(module, "__dict__", {}).get("__file__") or "")
         ]
-        self._reported.update(names)
+        self._reported_modules.update(names)
         changed = {name: value for name, value in os.environ.items() if self._environment.get(name) != value}
         uses_gpu = attached and import_module("samestep._accelerator").is_in_use()
         self.control.send(m.Imports(tuple(names), changed, attached, uses_gpu))
@@ -128,7 +149,7 @@ class Runtime:
             signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def _on_sigterm(self, number: int, _frame: FrameType | None) -> None:
-        if self.control.dismissed:
+        if self.control.is_terminating:
             flush_files()
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -138,25 +159,6 @@ class Runtime:
         self.is_forked_child = True
         if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _watch_for_trainers() -> None:
-    def hook(integration: str, function: str) -> Callable[[Any], None]:
-        return lambda module: getattr(import_module(f"samestep._integrations.{integration}"), function)(module)
-
-    after_import("transformers.training_args", hook("huggingface", "watch_arguments"))
-    after_import("transformers.trainer", hook("huggingface", "watch_trainer"))
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        after_import(package, hook("lightning", "watch_trainer"))
-
-
-def _bind_to_numa_node(mode: str) -> None:
-    from torch.numa import binding
-
-    options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
-    bind: Any = binding._maybe_apply_numa_binding_to_current_process
-    keyword = next(iter(inspect.signature(bind).parameters))  # gpu_index until torch 2.13, then device_index
-    bind(**{keyword: int(os.environ["LOCAL_RANK"])}, numa_options=options)
 
 
 def script_mentions_samestep() -> bool:

@@ -1,190 +1,176 @@
-"""One attached job inside a supervised worker: what its marked calls and its loops share."""
+"""Routes a protected script's marked calls and optimizer updates."""
 
-import copy
 import threading
 from typing import Any
 
 import torch
-from msgspec import structs
 
-from samestep import _accelerator as accelerator
-from samestep._protocol import messages as m
+from samestep._compat import internals
 from samestep._protocol.errors import SamestepError
-from samestep._snapshots import replay_log
-from samestep._snapshots.replay_log import Moment, ReplayLog
-from samestep._transport.addresses import EVERYWHERE, is_loopback
+from samestep._snapshots.replay_log import Committing, Returned
+from samestep._worker.attached import Attached
 from samestep._worker.call import Call
-from samestep._worker.collectives import group
-from samestep._worker.collectives.vote import ReplicaCheck
+from samestep._worker.committed_call import CommittedCall
 from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import GAP_BYTES
-from samestep._worker.recovery_client import RecoveryClient
 from samestep._worker.replacement import Replacement
-from samestep._worker.replica_check import Audit
-from samestep._worker.snapshot_writer import SnapshotWriter
-from samestep._worker.state.registry import Own, Registry
-from samestep._worker.state.transfer import DonorServer
+from samestep._worker.runtime import Runtime
+from samestep._worker.state.arguments import Arguments
+from samestep._worker.state.registry import Registry
 from samestep._worker.warm_up import WarmUp
-from samestep._worker.workload import Workload
 
 _LONG_REPLAY_LOG = 1000
 
 
 class Session:
-    def __init__(self, client: RecoveryClient, registry: Registry) -> None:
-        self.client, self.registry = client, registry
-        registry.scan_sharded()
-        self.progress, self.dispatcher, self.control = client.progress, client.dispatcher, client.control
-        self._claim_gpu()
-        self.replay_log = ReplayLog()
-        self.writer = SnapshotWriter(client, registry, self.replay_log)
-        host = self.control.routes.host
-        self.donor = DonorServer(
-            host if is_loopback(host) else EVERYWHERE, client.runtime.secret, lambda: registry.units
-        )
-        self.functions: dict[str, Marked] = {}
-        self.attached_ids = {id(obj) for obj in registry.attached.values()}
-        self.warm_up = WarmUp(self)
-        self.audit, self.workload = Audit(self), Workload(self)
-        self.replacement = None if client.has_arrived else Replacement(self)
-        self.is_replacement = client.assignment.start != m.Start.FIRST  # until its first commit
-        self.call: Call | None = None
-        self.vote_spec = client.add_vote_spec()
-        self._in_setup, self._is_retired = True, False
-        self._replica_check = ReplicaCheck({}, 0)
-        self._hooks = [
-            (part.optimizer, part.optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update)))
-            for part in registry.optimizers
-        ]
-        for part in registry.optimizers:
-            hook = part.optimizer.register_step_post_hook(torch.compiler.disable(self._after_update))
-            part.optimizer._optimizer_step_post_hooks.move_to_end(hook.id, last=False)
-        client.session = self
-        self.dispatcher.owner = threading.current_thread()
-        if threading.current_thread() is threading.main_thread():
-            client.runtime.move_on_sigterm()
-        client.runtime.report_imports(attached=True)
-        if client.has_arrived:
-            self.writer.report()
+    """Stands behind the `Job` that `attach` returns under `samestep run`.
 
-    def _claim_gpu(self) -> None:
-        params = [unit.param for unit in self.registry.units.values()]
-        gpus = accelerator.claim_for([*params, *self.registry.buffers().values()])
-        if len(gpus) > 1:
-            text = (
-                f"warning: this rank's state is on {len(gpus)} GPUs, and samestep follows only {accelerator.device()}, "
-                "so a recovery may change the bits; use one GPU for each rank"
-            )
-            self.control.send(m.WorkerNotice(text))
+    It decides whether a marked call runs as plain Python, under protection, or from a replacement's replay log. At
+    most one protected call is under way at a time, and only in the thread that attached.
+    """
+
+    def __init__(self, runtime: Runtime, registry: Registry) -> None:
+        self._runtime = runtime
+        self.driver = runtime.driver()
+        self._machine = self.driver.machine
+        self.attached = Attached(self.driver, registry)
+        self._warm_up = WarmUp(self.attached)
+        self.replacement = Replacement(self.attached, self._warm_up) if self._machine.is_catching_up else None
+        self._call: Call | None = None
+        self._is_retired = False
+        self._pre_hook_ids: list[tuple[Any, int]] = []
+        for part in registry.optimizers:
+            self._hook(part.optimizer)
+        self.driver.dispatcher.bind_to_this_thread()
+        if threading.current_thread() is threading.main_thread():
+            runtime.move_on_sigterm()
+        runtime.report_imports(attached=True)
+        if self.replacement:
+            runtime.call_at_end(self.leave_setup)
+            runtime.call_at_end(self.replacement.check_at_end)
+        else:
+            self.attached.writer.report()
+
+    def _hook(self, optimizer: Any) -> None:
+        pre_hook = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update))
+        post_hook = optimizer.register_step_post_hook(torch.compiler.disable(self._after_update))
+        internals.run_post_hook_first(optimizer, post_hook.id)
+        self._pre_hook_ids.append((optimizer, pre_hook.id))
+
+    @property
+    def running_call(self) -> Call | None:
+        """The protected call whose body is running."""
+        return self._call if self._call and self._call.frame else None
+
+    @property
+    def _is_unprotected(self) -> bool:
+        return self._is_retired or self._machine.is_warming_up or self._runtime.is_forked_child
 
     @property
     def passes_through(self) -> bool:
-        """Inside a marked call, or in another process or thread, marks and loops are plain Python."""
+        """Inside a marked call, or in another process or thread, marked calls and loops are plain Python."""
         return (
-            self.call is not None
-            or self._is_retired
-            or self.warm_up.is_running
-            or self.client.runtime.is_forked_child
-            or threading.current_thread() is not self.dispatcher.owner
-            or self.progress.region == m.Region.FINISHED
+            self.running_call is not None
+            or self._is_unprotected
+            or threading.current_thread() is not self.driver.dispatcher.owner
+            or self._machine.has_finished
         )
 
-    @property
-    def is_replaying(self) -> bool:
-        return not self.client.has_arrived
-
-    @property
-    def replica_check(self) -> ReplicaCheck:
-        if self._replica_check.units is not self.registry.units:
-            self._replica_check = ReplicaCheck(self.registry.units, self.client.assignment.rank)
-        return self._replica_check
-
-    def run(self, marked: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.passes_through:
-            if marked.is_step and self.call and not self.call.marked.is_step:
-                raise SamestepError(
-                    f"{marked.name}() is a step, but was called inside the protected function "
-                    f"{self.call.marked.name}(), which must change no state; call it outside"
-                )
-            return marked.body(*args, **kwargs)
-        call = Call(self, marked, args, kwargs)
-        self.leave_setup()
-        for optimizer, hook in self._hooks:
-            optimizer._optimizer_step_pre_hooks.move_to_end(hook.id)  # the script's hooks may communicate
-        if self.replacement and self.is_replaying:
-            return self.replacement.replay_call(call)
-        return call.run()
+    def mark(self, marked: Marked) -> None:
+        self.attached.functions.add(marked, self._machine.is_in_setup)
 
     def leave_setup(self) -> None:
         """At the first loop or marked call."""
-        if not self._in_setup:
+        if not self._machine.is_in_setup:
             return
-        self._in_setup = False
-        self.registry.scan()
-        self._claim_gpu()
-        self.client.runtime.report_imports(attached=True)
+        self.attached.registry.scan()
+        self.attached.claim_gpu()
+        self._runtime.report_imports(attached=True)
         if self.replacement:
             self.replacement.prepare()
-        else:
-            self.dispatcher.settle()
-            self.extend_setup_log(self.client.recorder.restart(GAP_BYTES))
-            self.client.runtime.console.unmute()
-            self.progress.region = m.Region.BETWEEN
+            return
+        self.driver.dispatcher.wait_for_all()
+        self.attached.extend_setup_log(self.driver.recorder.restart(GAP_BYTES))
+        self.driver.console.unmute()
+        self.driver.run(self._machine.end_setup())
 
-    def extend_setup_log(self, records: list[Any]) -> None:
-        try:
-            self.client.snapshot_store.extend_setup_log([replay_log.encode(record) for record in records])
-        except OSError as error:
-            self.control.send(
-                m.WorkerNotice(f"warning: no memory is left to record the set-up ({error}); it may not repeat")
+    def run(self, marked: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.passes_through:
+            self._refuse_step_in_protected(marked)
+            return marked.body(*args, **kwargs)
+        arguments = Arguments(marked.name, args, kwargs, self.attached.object_ids)
+        self.leave_setup()
+        for optimizer, hook_id in self._pre_hook_ids:
+            internals.run_pre_hook_last(optimizer, hook_id)  # the script's hooks may communicate
+        if self.replacement and self._machine.is_catching_up:
+            return self._replay(self.replacement, marked, arguments)
+        return self._run(Call(self.attached, self._warm_up, marked, arguments))
+
+    def _refuse_step_in_protected(self, marked: Marked) -> None:
+        outer = self.running_call
+        if marked.is_step and outer and not outer.marked.is_step:
+            raise SamestepError(
+                f"{marked.name}() is a step, but was called inside the protected function "
+                f"{outer.marked.name}(), which must change no state; call it outside"
             )
 
-    def close_gap(self, budget_bytes: int | None = GAP_BYTES) -> None:
-        """Moves the results of the collectives since the last event onto the replay log."""
-        self.dispatcher.settle()
-        self.replay_log.events += self.client.recorder.restart(budget_bytes)
-        self.progress.ticks += 1
+    def _run(self, call: Call, is_resumed: bool = False) -> Any:
+        policy_before = self.driver.progress.policy
+        self._call = call
+        try:
+            if not isinstance(call, CommittedCall):
+                call.enter(is_resumed)
+                if self.replacement:
+                    self.replacement.check_at_entry()
+            result = call.run()
+        finally:
+            self._call = None
+            call.leave()
+        if self.driver.progress.policy != policy_before:
+            self._runtime.report_imports(attached=True)  # the first steps import much of torch
+        self._warn_of_long_replay_log()
+        return result
 
-    def warn_of_long_replay_log(self) -> None:
-        if len(self.replay_log.events) >= _LONG_REPLAY_LOG and self.progress.counters.calls % _LONG_REPLAY_LOG == 0:
-            text = (
-                "warning: many marked calls run outside job.iterate(), so each is kept in memory for a replacement to "
+    def _replay(self, replacement: Replacement, marked: Marked, arguments: Arguments) -> Any:
+        event = replacement.next_call_event(marked, arguments)
+        if isinstance(event, Returned):
+            if not replacement.join_if_last(event):
+                self.attached.restore(event.moment)
+            return replacement.result_of(event)
+        # The lost worker was inside this call.
+        self.attached.adopt_counters(event.moment)
+        self._warm_up.run_late(marked, arguments)
+        if isinstance(event, Committing):
+            return self._run(CommittedCall(self.attached, self._warm_up, marked, arguments, replacement, event))
+        replacement.join_if_last(event)
+        return self._run(Call(self.attached, self._warm_up, marked, arguments), is_resumed=True)
+
+    def _warn_of_long_replay_log(self) -> None:
+        is_long = len(self.attached.replay_log.events) >= _LONG_REPLAY_LOG
+        if is_long and self.driver.progress.counters.calls % _LONG_REPLAY_LOG == 0:
+            self.driver.control.warn(
+                "many marked calls run outside job.iterate(), so each is kept in memory for a replacement to "
                 "pass through again; wrap the loop's iterable in job.iterate()"
             )
-            self.control.send(m.WorkerNotice(text))
-
-    def capture(self, **changes: Any) -> tuple[Moment, Own]:
-        own, counters = self.registry.capture(), self.progress.counters
-        return Moment(structs.replace(counters, groups=group.group_count(), **changes), own.blob), own
-
-    def adopt(self, moment: Moment) -> None:
-        self.progress.counters = copy.copy(moment.counters)
-        group.catch_up_group_count(moment.counters.groups)
-
-    def restore(self, moment: Moment) -> None:
-        self.registry.restore(moment.own)
-        self.adopt(moment)
 
     def retire(self) -> None:
         """The script trains on where we can't follow, so no one may go on from this worker's weights any more."""
-        self.dispatcher.settle()
-        self.dispatcher.forget()
-        self.client.recorder.restart(None)
-        self._is_retired = self.progress.dirty = True
-
-    def check_at_end(self) -> None:
-        if self.replacement:
-            self.replacement.check_at_end()
+        self.driver.dispatcher.wait_for_all()
+        self.driver.stop_recording()
+        self.driver.progress.begin_weight_change()
+        self._is_retired = True
 
     def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.call and self.call.marked.is_step:
-            self.call.before_update(optimizer, has_closure=any([*args[1:], kwargs.get("closure")]))
-        elif not (self.warm_up.is_running or self.client.runtime.is_forked_child or self._is_retired):
+        call = self.running_call
+        if call and call.marked.is_step:
+            call.before_update(optimizer, has_closure=any([*args[1:], kwargs.get("closure")]))
+        elif not self._is_unprotected:
             raise SamestepError(
                 "an attached optimizer stepped outside @job.step, where a failure could lose the update or apply it "
                 "twice; move optimizer.step() into the step function"
             )
 
     def _after_update(self, optimizer: Any, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
-        if self.call:
-            self.call.after_update(optimizer)
+        call = self.running_call
+        if call:
+            call.after_update(optimizer)

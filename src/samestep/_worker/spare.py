@@ -1,6 +1,7 @@
 """A process with no rank yet. It imports what the workers did, and forks more like itself on request.
 
-Forking makes a used spare anew in milliseconds, where importing torch again would take seconds of CPU from training.
+A used spare is replaced by a fork in milliseconds, where importing torch again would take seconds of CPU from training.
+A spare never runs the script: what that left in libraries' globals, a rank or a group, would reach the real run unseen.
 """
 
 import gc
@@ -8,20 +9,20 @@ import importlib
 import os
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from samestep._integrations import titan
+from samestep._compat.process import fill_compiler_tables, has_started_cuda
 from samestep._protocol import messages as m
 from samestep._transport.blocking import Connection
-from samestep._worker import preloading
 from samestep._worker.console import Console
 
 _RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK"})
 # torch only asks whether there is one, and the integration with Lightning corrects the others.
 _TOLD_RANK_LATER = ("torch", "lightning", "lightning_fabric", "torchmetrics")
-_CALM_S = 0.5  # a spare may be wanted at once, and the recovery that used the last one comes first
+_IDLE_AFTER_FORK_S = 0.5  # a spare may be wanted at once, and the recovery that used the last one comes first
+_BLOCK_BYTES = 30 << 20
 
 _has_chosen_gpu = False
 
@@ -30,26 +31,32 @@ class _NeedsRank(BaseException):
     pass
 
 
-def await_assignment(address: tuple[str, int], secret: str, name: str) -> tuple[Connection, str, m.Assignment]:
+def await_assignment(
+    address: tuple[str, int], secret: str, name: str, prepare_frameworks: Callable[[], None]
+) -> tuple[Connection, str, m.Assignment]:
+    """Returns the connection to the agent, the name of this process, which may be a fork, and its rank."""
     connection = _introduce(address, secret, name)
     while True:
-        match message := connection.receive():
+        message = connection.receive()
+        match message:
             case m.Assignment():
                 return connection, name, message
             case m.Imports():
-                _warm(message)
+                _import_ahead(message, prepare_frameworks)
                 connection.send(m.Warmed())
             case m.StartGpu():
                 _start_gpu(message)
                 connection.send(m.Warmed())
             case m.Fork():
-                if pid := _fork_for_agent():
+                pid = _fork_for_agent()
+                if pid:
                     connection.send(m.Forked(message.worker, pid))
                 else:
                     connection.close()
-                    connection, name = _introduce(address, secret, message.worker), message.worker
-                    if not select.select([connection.socket], [], [], _CALM_S)[0]:
-                        preloading.touch_heap()
+                    connection = _introduce(address, secret, message.worker)
+                    name = message.worker
+                    if not select.select([connection.socket], [], [], _IDLE_AFTER_FORK_S)[0]:
+                        _touch_heap()
 
 
 def _introduce(address: tuple[str, int], secret: str, name: str) -> Connection:
@@ -62,7 +69,8 @@ def _fork_for_agent() -> int:
     """Forks twice, so that the agent inherits the child and sees its exit status. Returns 0 in the child."""
     gc.freeze()  # or the child's first collection would copy every page
     reader, writer = os.pipe()
-    if middle := os.fork():
+    middle = os.fork()
+    if middle:
         os.close(writer)
         with open(reader) as pipe:
             pid = int(pipe.read())
@@ -77,7 +85,7 @@ def _fork_for_agent() -> int:
     return 0
 
 
-def _warm(imports: m.Imports) -> None:
+def _import_ahead(imports: m.Imports, prepare_frameworks: Callable[[], None]) -> None:
     # With this set, asking whether CUDA is there doesn't start it, which would tie us to a GPU.
     variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **imports.environment}
     console = Console(os.devnull)
@@ -88,13 +96,19 @@ def _warm(imports: m.Imports) -> None:
             if name not in sys.modules:
                 with suppress(Exception, SystemExit, _NeedsRank):  # the script will import it itself
                     importlib.import_module(name)
-        preloading.fill_compiler_tables()
-        if imports.attached and sys.argv[0] == "torchtitan.train":
+        fill_compiler_tables()
+        if imports.attached:
             with suppress(Exception, SystemExit, _NeedsRank):
-                titan.parse_ahead()
+                prepare_frameworks()
     gc.freeze()
     gc.enable()
     console.unmute()
+
+
+def _touch_heap() -> None:
+    """Saves the first steps their page faults. Once glibc has freed a block, it keeps up to twice that for reuse."""
+    bytearray(_BLOCK_BYTES)
+    [b"1" * (_BLOCK_BYTES - (1 << 20)) for _ in range(2)]
 
 
 def _start_gpu(order: m.StartGpu) -> None:
@@ -112,8 +126,7 @@ def _start_gpu(order: m.StartGpu) -> None:
 
 def has_started_gpu_blindly() -> bool:
     """Whether some import started CUDA before this process knew its GPU."""
-    torch = sys.modules.get("torch")
-    return bool(torch and not _has_chosen_gpu and (torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork()))
+    return not _has_chosen_gpu and has_started_cuda()
 
 
 def _without_rank(variables: dict[str, str]) -> dict[str, str]:

@@ -24,11 +24,13 @@ def copy_lines(pipe: str, rank: int) -> None:
 
 
 def _tap(stream: TextIO, fd: int, source: bytes) -> None:
-    native, unfinished = stream.write, ""
+    native = stream.write
+    unfinished = ""
 
     def write(text: str, /) -> int:
         nonlocal unfinished
-        now_ns, written = time.monotonic_ns(), native(text)
+        now_ns = time.monotonic_ns()
+        written = native(text)
         *lines, rest = (unfinished + text).split("\n")
         unfinished = rest[-_LONGEST_LINE_BYTES:]
         for line in filter(None, lines):

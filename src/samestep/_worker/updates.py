@@ -6,29 +6,44 @@ job changes over to committing at the step's end, with a copy to undo from.
 
 from typing import Any
 
+from samestep._compat.internals import version
 from samestep._compat.parallelism import is_zero
 from samestep._snapshots import tensors
 from samestep._worker.collectives.dispatcher import Dispatcher
 from samestep._worker.state.registry import Registry
 
 
-def _gradient_marks(optimizer: Any) -> list[Any]:
+def _gradient_versions(optimizer: Any) -> list[Any]:
     grads = (param.grad for group in optimizer.param_groups for param in group["params"])
-    return [None if grad is None else (id(grad), grad._version) for grad in grads]
+    return [None if grad is None else (id(grad), version(grad)) for grad in grads]
 
 
 class Updates:
     def __init__(self, registry: Registry, dispatcher: Dispatcher, look_closely: bool) -> None:
-        self._registry, self._dispatcher = registry, dispatcher
+        self._registry = registry
+        self._dispatcher = dispatcher
         self._versions = registry.versions()
         # Writes through `.data` leave the version alone. Only the first steps can afford to look for those.
         self._digest = self._weights_digest() if look_closely else None
-        self._gradients: dict[int, list[Any]] = {}
-        self._issued = 0
-        self.depth = 0  # an optimizer's step() may call its base class's
+        self._gradients: dict[int, list[Any]] = {}  # of the other optimizers, as the first update began
+        self._issued_count = 0
+        self._depth = 0  # an optimizer's step() may call its base class's
         self.begun: list[Any] = []
-        self.changed_early = False
-        self.is_tangled = False
+        self.changed_early = False  # the weights changed before the first update
+        self.needs_peers = False  # after the first update began, so a replacement could not finish the step alone
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._depth > 0
+
+    def enter_step(self) -> bool:
+        """Returns whether this is the outermost `step()`."""
+        self._depth += 1
+        return self._depth == 1
+
+    def leave_step(self) -> bool:
+        self._depth -= 1
+        return self._depth == 0
 
     def restart(self) -> None:
         self._versions = self._registry.versions()
@@ -42,27 +57,33 @@ class Updates:
         return self._digest is not None and self._digest != self._weights_digest()
 
     def begin(self, optimizer: Any, has_closure: bool) -> None:
-        registry = self._registry
-        if not self.begun:
-            self.changed_early = self.weights_changed()
-            others = [part.optimizer for part in registry.optimizers if part.optimizer is not optimizer]
-            self._gradients = {id(other): _gradient_marks(other) for other in others}
-            if self._digest is not None:
-                self.is_tangled |= any(entry.tensor.is_sparse for entry in registry.gradients(registry.units.values()))
-        elif self._dispatcher.issued != self._issued or self._gradients.get(id(optimizer)) != _gradient_marks(
-            optimizer
-        ):
-            self.is_tangled = True
-        self.is_tangled |= has_closure
+        if self.begun:
+            has_communicated = self._dispatcher.issued_count != self._issued_count
+            has_new_gradients = self._gradients.get(id(optimizer)) != _gradient_versions(optimizer)
+            self.needs_peers |= has_communicated or has_new_gradients
+        else:
+            self._begin_first(optimizer)
+        self.needs_peers |= has_closure
         self.begun.append(optimizer)
-        self._issued = self._dispatcher.issued
+        self._issued_count = self._dispatcher.issued_count
+
+    def _begin_first(self, optimizer: Any) -> None:
+        registry = self._registry
+        self.changed_early = self.weights_changed()
+        others = [part.optimizer for part in registry.optimizers if part.optimizer is not optimizer]
+        self._gradients = {id(other): _gradient_versions(other) for other in others}
+        if self._digest is not None:  # a snapshot can't hold sparse gradients
+            self.needs_peers |= any(entry.tensor.is_sparse for entry in registry.gradients(registry.units.values()))
 
     def end(self, optimizer: Any) -> None:
         # ZeRO's broadcasts only spread finished weights, and can be repeated.
-        self.is_tangled |= self._dispatcher.issued != self._issued and not is_zero(optimizer)
-        self._issued = self._dispatcher.issued
+        self.needs_peers |= self._dispatcher.issued_count != self._issued_count and not is_zero(optimizer)
+        self._issued_count = self._dispatcher.issued_count
+
+    def note_need_of_peers(self) -> None:
+        self.needs_peers = True
 
     def needs_undo(self) -> bool:
         if not self.begun:
             return not self._registry.optimizers or self.weights_changed()
-        return self.changed_early or self.is_tangled
+        return self.changed_early or self.needs_peers

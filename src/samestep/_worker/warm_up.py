@@ -3,121 +3,109 @@
 That is optimizer slots, DDP's final buckets (which set the order of its sums), pipeline shapes and compiled graphs.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
 
-import torch
-
-from samestep._protocol.messages import Region
-from samestep._snapshots.replay_log import Counters, RecordedResult, RecordedStep, read_setup_log
+from samestep._snapshots.replay_log import Counters, RecordedStep, read_setup_log
 from samestep._snapshots.serialization import deserialize, try_serialize
-from samestep._snapshots.tensor_records import allocate, blank_record
-from samestep._worker.call import Call
-from samestep._worker.collectives.dispatcher import Mode
-from samestep._worker.commit import FIRST_CALLS
-from samestep._worker.recorded_results import Answers
-
-if TYPE_CHECKING:
-    from samestep._worker.session import Session
+from samestep._worker.attached import Attached
+from samestep._worker.machine.progress import FIRST_CALLS
+from samestep._worker.marked import Marked
+from samestep._worker.recorded_results import RECORDED_STEP_BYTES, ResultPlayer
+from samestep._worker.state.arguments import Arguments
 
 ARGUMENT_BYTES = 64 << 20
 
+_log = logging.getLogger(__name__)
+
 
 class WarmUp:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._pending: dict[int, RecordedStep] = {}
-        self._taken: set[int] = set()
+    """A warm-up step reaches no other rank. The weights that it leaves are wrong, and are overwritten or put back."""
+
+    def __init__(self, attached: Attached) -> None:
+        self._attached = attached
+        self._driver = attached.driver
+        self._pending: dict[int, RecordedStep] = {}  # by call
+        self._done: set[int] = set()
         self._needs_real_call: set[str] = set()
+        self._arguments: bytes | None = None
         self._unbuilt = 0
-        self.is_running = False
 
-    def refer_to_attached(self, obj: object) -> object | None:
-        if not isinstance(obj, torch.Tensor) and id(obj) in self._session.attached_ids:
-            return next(key for key, attached in self._session.registry.attached.items() if attached is obj)
-        if isinstance(obj, torch.nn.Module | torch.optim.Optimizer):
-            raise TypeError("a copy of it would be of no use")
-        return None
+    # In the rank's first worker.
 
-    def resolve(self, reference: Any) -> Any:
-        if isinstance(reference, str):
-            return self._session.registry.attached[reference]
-        return allocate(blank_record(*reference))
+    def begin_recording(self, arguments: Arguments) -> None:
+        self._driver.recorder.restart(RECORDED_STEP_BYTES, is_recorded_step=True)
+        self._unbuilt = self._attached.registry.wrappers.unbuilt()
+        self._arguments = try_serialize((arguments.args, arguments.kwargs), ARGUMENT_BYTES, self._attached.refer_to)
 
-    def begin_recorded_step(self, call: Call) -> RecordedStep:
-        counters, arguments = self._session.progress.counters, call.arguments
-        self._unbuilt = self._session.registry.wrappers.unbuilt()
-        frozen = try_serialize((arguments.args, arguments.kwargs), ARGUMENT_BYTES, self.refer_to_attached)
-        return RecordedStep(counters.calls, call.marked.name, counters.steps_done, frozen, [])
+    def end_recording(self, key: str, after: Counters) -> None:
+        """Keeps the step if it built something."""
+        attached = self._attached
+        before = attached.progress.counters
+        step = RecordedStep(before.calls, key, before.steps_done, self._arguments, self._driver.recorder.restart(None))
+        self._arguments = None
+        is_first = before.by_function.get(key, 0) < FIRST_CALLS
+        if is_first or after.stepped != before.stepped or attached.registry.wrappers.unbuilt() != self._unbuilt:
+            attached.extend_setup_log([step])
 
-    def end_recorded_step(self, recorded_step: RecordedStep, replies: list[RecordedResult], after: Counters) -> None:
-        session = self._session
-        before = session.progress.counters
-        is_first = before.by_function.get(recorded_step.function, 0) < FIRST_CALLS
-        if is_first or after.stepped != before.stepped or session.registry.wrappers.unbuilt() != self._unbuilt:
-            recorded_step.replies = replies
-            session.extend_setup_log([recorded_step])
+    # In a replacement.
 
     def run_early(self, committed: int) -> None:
-        """Before the script's loops begin, with the lost rank's own arguments."""
-        for record in read_setup_log(self._session.client.snapshot_store):
-            if isinstance(record, RecordedStep) and record.call <= committed and record.call not in self._taken:
-                self._pending[record.call] = record
-        for recorded_step in list(self._pending.values()):
-            marked = self._session.functions.get(recorded_step.function)
-            if marked is None or recorded_step.arguments is None or recorded_step.function in self._needs_real_call:
-                self._needs_real_call.add(recorded_step.function)
+        """Before the script's loops begin, with the lost worker's own arguments."""
+        attached = self._attached
+        for entry in read_setup_log(self._driver.snapshot_store):
+            if isinstance(entry, RecordedStep) and entry.call <= committed and entry.call not in self._done:
+                self._pending[entry.call] = entry
+        for step in list(self._pending.values()):
+            marked = attached.functions.get(step.function)
+            if marked is None or step.arguments is None or step.function in self._needs_real_call:
+                self._needs_real_call.add(step.function)
                 continue
             try:
-                args, kwargs = deserialize(recorded_step.arguments, self.resolve)
-                with self._rehearsing(recorded_step):
+                args, kwargs = deserialize(step.arguments, attached.resolve)
+                with self._running(step):
+                    attached.progress.count_steps_from(step.steps_done)
                     marked.body(*args, **kwargs)
-                self._session.registry.scan()  # replicate() makes its DDP in the first forward pass
-            except Exception:
-                # It needs something that the loop's head sets.
-                self._needs_real_call.add(recorded_step.function)
-                if not self._session.registry.wrappers.clean_after_exception():
+                attached.registry.scan()  # replicate() makes its DDP in the first forward pass
+            except Exception as error:
+                _log.debug("the warm-up of %s waits for its first real call: %r", step.function, error)
+                self._needs_real_call.add(step.function)  # it needs something that the loop's head sets
+                if not attached.registry.wrappers.clean_after_exception():
                     raise
 
-    def catch_up(self, call: Call) -> None:
-        """At a function's first real call, for what could not be rehearsed early."""
-        recorded_steps = [
-            recorded_step for recorded_step in self._pending.values() if recorded_step.function == call.marked.name
-        ]
-        if not recorded_steps:
+    def run_late(self, marked: Marked, arguments: Arguments) -> None:
+        """At a function's first real call, for the steps that could not run early."""
+        if not self._pending:
             return
-        console, client = self._session.client.runtime.console, self._session.client
-        if not client.has_arrived:
-            self._run_late(recorded_steps, call)
+        keys = self._attached.functions.keys_in_logs(marked)
+        steps = [step for step in self._pending.values() if step.function in keys]
+        if not steps:
             return
-        console.mute()
-        with self._session.writer.stashed():
-            self._run_late(recorded_steps, call)
-        console.unmute()
+        if self._driver.machine.is_catching_up:
+            self._run_with(steps, marked, arguments)
+            return
+        self._driver.console.mute()
+        with self._attached.writer.stashed():
+            self._run_with(steps, marked, arguments)
+        self._driver.console.unmute()
 
-    def _run_late(self, recorded_steps: list[RecordedStep], call: Call) -> None:
-        for recorded_step in recorded_steps:
-            with self._rehearsing(recorded_step, is_late=True):
-                call.marked.body(*call.arguments.args, **call.arguments.kwargs)
-            call.arguments.restore()
+    def _run_with(self, steps: list[RecordedStep], marked: Marked, arguments: Arguments) -> None:
+        for step in steps:
+            with self._running(step):
+                marked.body(*arguments.args, **arguments.kwargs)
+            arguments.restore()
 
     @contextmanager
-    def _rehearsing(self, recorded_step: RecordedStep, is_late: bool = False) -> Iterator[None]:
-        session = self._session
-        dispatcher, progress = session.dispatcher, session.progress
-        moment, _ = session.capture()
-        before = dispatcher.mode, dispatcher.answer, progress.region
-        dispatcher.mode, dispatcher.answer, progress.region = Mode.ALONE, Answers(recorded_step.replies), Region.SETUP
-        if not is_late:
-            progress.counters.steps_done = recorded_step.steps_done
-        self.is_running = True
+    def _running(self, step: RecordedStep) -> Iterator[None]:
+        before, _ = self._attached.capture()
+        self._driver.machine.begin_warm_up()
         try:
-            yield
-            del self._pending[recorded_step.call]
-            self._taken.add(recorded_step.call)
+            with self._driver.dispatcher.offline(ResultPlayer(step.replies)):
+                yield
+            del self._pending[step.call]
+            self._done.add(step.call)
         finally:
-            self.is_running = False
-            dispatcher.mode, dispatcher.answer, progress.region = before
-            progress.ticks += 1
-            session.restore(moment)
+            self._driver.machine.end_interruption()
+            self._attached.progress.tick()
+            self._attached.restore(before)

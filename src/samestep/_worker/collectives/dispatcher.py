@@ -1,14 +1,16 @@
-"""What becomes of a collective when the groups are cut. That depends on the mode that it was issued in.
+"""Issues collectives and waits for them, so that an abort never reaches the script as an error or a wrong result.
+
+What an abort does to a collective depends on the mode that it was issued in:
 
 LOGGED    Its inputs are kept. After a recovery every rank issues again all that it issued since the chosen point, so
           a rank that waits gets the true result. For set-up, the first steps, and everything after a commit.
-DROPPABLE It returns at once with made-up outputs, so that the call runs out and leaves DDP and FSDP clean. The call
-          never commits, and is done again.
-ALONE     A replacement that has not joined yet gets what the lost rank got, or made-up outputs.
+DROPPABLE It returns at once with placeholder outputs, so that the call runs to its end and leaves DDP and FSDP clean.
+          The call never commits, and is done again.
+OFFLINE   It reaches no other rank. A replacement that has not joined yet gets recorded results, or placeholders.
 
 An aborted NCCL kernel looks like success and leaves garbage. Its result is known to be valid only once the host has
-waited for it and has then found the groups uncut. That wait is made at once, unless the result is floating point and
-inside a step: such a result can reach nothing but the step's own tensors, and the commit waits for the whole device.
+waited for it and has then found the groups not aborted. That wait is made at once, unless the result is floating point
+and inside a step: such a result can reach nothing but the step's own tensors, and the commit waits for the whole device.
 """
 
 import re
@@ -16,7 +18,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from types import FrameType
 from typing import Any
@@ -24,29 +27,30 @@ from typing import Any
 import torch
 
 from samestep import _accelerator as accelerator
+from samestep._compat.c10d import is_connection_error
+from samestep._compat.internals import count_bytes
 from samestep._protocol.errors import SamestepError
-from samestep._protocol.points import START, Point
+from samestep._protocol.points import Point
 from samestep._worker.collectives import nccl
-from samestep._worker.collectives.ops import Op, count_bytes
+from samestep._worker.collectives.link import Aborted, Link
+from samestep._worker.collectives.log import CollectiveLog
+from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.pool import CommunicatorPool
-from samestep._worker.collectives.specs import Cut, GroupSpec, Link
+from samestep._worker.collectives.specs import GroupSpec
 from samestep._worker.collectives.stopwatch import Stopwatch
 
-LOG_BYTES = 1 << 30
-LOG_ENTRIES = 100_000
 SCRATCH_BYTES = 64 << 20
-_LINK_ERROR = re.compile(
-    r"gloo/transport|[Cc]onnection|[Ss]ocket|[Tt]imed out|Broken pipe|[Aa]bort"
-    r"|NCCL (error|communicator|timeout|could not connect)"
-)
+_POLL_S = 0.001
 _LOST_IN_A_THREAD = "samestep is replacing a rank, and can't resume a collective of this thread"
-_MID_MODEL = ("torch.nn.modules", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.pipelining")
+_MODEL_PACKAGES = ("torch.nn.modules", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.pipelining")
+
+OpHandler = Callable[[Op], None]
 
 
 class Mode(Enum):
     LOGGED = auto()
     DROPPABLE = auto()
-    ALONE = auto()
+    OFFLINE = auto()
 
 
 class Dropped(BaseException):
@@ -54,73 +58,113 @@ class Dropped(BaseException):
 
 
 class Dispatcher:
-    def __init__(self, pool: CommunicatorPool, mode: Mode, recover: Callable[[], None]) -> None:
+    """One for all groups of a worker, since a recovery must repeat their collectives in one order.
+
+    `recover` blocks until the job goes on. `recorder` hears of each logged collective as it is issued.
+    """
+
+    def __init__(self, pool: CommunicatorPool, recover: Callable[[], None], recorder: OpHandler | None) -> None:
         self.pool = pool
-        self.mode = mode
-        self.owner = threading.current_thread()
-        self.listener: Callable[[Op], None] | None = None  # hears of each logged collective as it is issued
-        self.answer: Callable[[Op], None] = Op.fake  # in ALONE mode
-        self.drop_at_once = False  # in a protected function, which may write files with what it gets
-        self.inputs_stand_still = False  # so the log can refer to them instead of copying
-        self._error, self._failed_ns = "", 0
-        self.issued = 0
-        self.ticks = 0
-        self.waits = 0
+        self.log = CollectiveLog()
         self.stopwatch = Stopwatch()
+        self.mode = Mode.LOGGED
+        self.owner = threading.current_thread()
+        self.error = ""  # the latest since the last recovery
+        self.issued_count = 0
+        self.ticks = 0
         self._recover = recover
-        self._log: list[Op] = []
-        self._log_bytes = 0
-        self._sections: dict[Point, int] = {START: 0}
-        self._open: dict[Op, None] = {}
+        self._recorder = recorder
+        self._listener = recorder
+        self._answer: OpHandler = Op.fill_placeholders  # in OFFLINE mode
+        self._drops_at_once = False
+        self._first_error_ns = 0
+        self._wait_count = 0
+        self._open: dict[Op, None] = {}  # in the order of issue
         self._scratch: deque[Op] = deque()
         self._busy_streams: set[torch.Stream] = set()  # they may be waiting for a collective that the host is not
         self._ticks_at_last_look = -1
 
-    @property
-    def error(self) -> str:
-        return self._error
+    # The mode.
 
-    @error.setter
-    def error(self, text: str) -> None:
-        self._failed_ns, self._error = self.failed_ns, text
+    def bind_to_this_thread(self) -> None:
+        self.owner = threading.current_thread()
 
-    @property
-    def failed_ns(self) -> int:
-        """The monotonic time of the first error since the last recovery, or now."""
-        return self._failed_ns if self._error else time.monotonic_ns()
+    def use_droppable_mode(self, drops_at_once: bool) -> None:
+        """A protected function may write files with what it gets, so it must be unwound before it sees a placeholder."""
+        self.mode = Mode.DROPPABLE
+        self._drops_at_once = drops_at_once
+
+    def use_logged_mode(self, listener: OpHandler | None = None) -> None:
+        """`listener` takes the recorder's place."""
+        self.mode = Mode.LOGGED
+        self._drops_at_once = False
+        self._listener = listener or self._recorder
+
+    def go_offline(self, answer: OpHandler) -> None:
+        self.mode = Mode.OFFLINE
+        self._answer = answer
+
+    @contextmanager
+    def offline(self, answer: OpHandler) -> Iterator[None]:
+        mode_before = self.mode
+        answer_before = self._answer
+        self.go_offline(answer)
+        try:
+            yield
+        finally:
+            self.mode = mode_before
+            self._answer = answer_before
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """For collectives whose results no later code depends on. A replacement gets placeholders for them."""
+        listener_before = self._listener
+        answer_before = self._answer
+        self._listener = None
+        self._answer = Op.fill_placeholders
+        try:
+            yield
+        finally:
+            self._listener = listener_before
+            self._answer = answer_before
+
+    # Issuing and waiting.
 
     def issue(self, op: Op) -> None:
+        is_foreign = self._is_foreign_thread()
         self.ticks += 1
-        self.issued += not self._is_foreign_thread()
+        self.issued_count += not is_foreign
         if op.is_cuda and torch.cuda.is_current_stream_capturing():
             raise SamestepError(
                 "a collective is being captured in a CUDA graph, which would keep using a group that a recovery "
                 "replaces; keep collectives outside the graph"
             )
         if op.is_nccl:
-            op.carrier = self.pool.nccl_spec(op.spec, op.device, op.peer)
-        if self.mode is Mode.ALONE:
-            self.answer(op)
-            op.done = True
+            op.send_through(self.pool.nccl_carrier(op.spec, op.device, op.peer))
+        if self.mode is Mode.OFFLINE:
+            self._answer(op)
+            op.finish()
             return
-        if self._is_foreign_thread():
+        if is_foreign:
             # An asynchronous save, say. It has no place in the order of collectives, so a failure is its own.
             try:
                 op.run(self._link_for(op))
-            except Cut:
+            except Aborted:
                 raise RuntimeError(_LOST_IN_A_THREAD) from None
             return
         if self.mode is Mode.LOGGED:
-            self._keep(op)
+            op.mark_logged()
+            if self._listener:
+                self._listener(op)
+            self.log.append(op)
         elif self._must_check(op):
             op.prepare_undo()
         self._open[op] = None
         try:
-            self.start(op)
+            self._start(op)
         except BaseException:
             del self._open[op]
-            if self._log and self._log[-1] is op:
-                self._log.pop()
+            self.log.remove_if_last(op)
             raise
 
     def _link_for(self, op: Op) -> Link:
@@ -130,116 +174,109 @@ class Dispatcher:
         """Whether the host must know that an NCCL result is valid before the script gets it."""
         if not (op.is_nccl and op.outputs):
             return False
-        if op.is_logged or self.drop_at_once or nccl.checks_every_result():
+        if op.is_logged or self._drops_at_once or nccl.checks_every_result():
             return True
         # A wrong index or size is a device-side assert, which no process survives. FSDP gathers weights as bytes.
         kinds = {output.dtype for output in op.outputs if not output.is_floating_point()}
         return bool(kinds) and not (kinds == {torch.uint8} and _is_called_from("torch.distributed.fsdp"))
 
-    def start(self, op: Op) -> None:
-        self.waits += 1
+    def _start(self, op: Op) -> None:
+        self._wait_count += 1
         if op.is_nccl:
             self.stopwatch.pause(op)  # a synchronous collective runs on the caller's stream
             self._busy_streams.add(torch.accelerator.current_stream(op.device))
         try:
             op.run(self._link_for(op))
-        except Cut:
+        except Aborted:
             pass
         except RuntimeError as error:
-            self._blame_link_or_raise(error)
+            if not self._is_link_failure(error):
+                raise  # a wrong argument, say: the script's to see
         finally:
             self.stopwatch.resume()
-            self.waits -= 1
+            self._wait_count -= 1
 
-    def succeeds(self, op: Op, on_host: bool) -> bool:
+    def _succeeds(self, op: Op, on_host: bool) -> bool:
         """Waits for a collective. On NCCL only `on_host` waits long enough to know."""
-        self.waits += 1
+        self._wait_count += 1
         self.stopwatch.pause(op)
         try:
             op.wait_native()
-            if op.is_nccl and op.issued:
+            if op.is_nccl and op.is_valid:
                 if on_host:
                     self._busy_streams.discard(_await_stream(op))
                 else:
                     self._busy_streams.add(torch.accelerator.current_stream(op.device))
-                op.issued = not self.pool.is_cut
+                if self.pool.is_aborted:
+                    op.invalidate()
         except RuntimeError as error:
-            op.issued = False
-            self._blame_link_or_raise(error)
+            op.invalidate()
+            if not self._is_link_failure(error):
+                raise
         finally:
             self.stopwatch.resume()
-            self.waits -= 1
+            self._wait_count -= 1
             self.ticks += 1
-        return op.issued
-
-    def add_up(self, spec: GroupSpec, numbers: Sequence[int]) -> Sequence[int] | None:
-        """Over a lane with no backend. Returns None if the groups were cut first."""
-        self.waits += 1
-        try:
-            tree = self.pool.connected(spec).tree
-            return tree.add_up(numbers) if tree else None
-        except (Cut, OSError, RuntimeError) as error:
-            if not self.pool.is_cut:
-                self.error = f"the vote failed: {error}"
-            self.pool.cut()
-            return None
-        finally:
-            self.waits -= 1
-            self.ticks += 1
+        return op.is_valid
 
     def wait(self, op: Op) -> None:
-        if op.done:
+        if op.is_done:
             return
         if op not in self._open:
-            self._wait_outside_log(op)
+            _wait_unprotected(op)
             return
         must_check = self._must_check(op)
         try:
-            while not self.succeeds(op, on_host=must_check):
-                if not op.is_logged:
-                    if must_check:
-                        op.undo()
-                    op.fake()
-                    if self.drop_at_once and not is_inside_model():
-                        raise Dropped
-                    break
-                self._recover()
-            if op.on_done:
-                op.on_done(op)
+            while not self._succeeds(op, on_host=must_check):
+                if op.is_logged:
+                    self._recover()
+                    continue
+                if must_check:
+                    op.undo()
+                op.fill_placeholders()
+                if self._drops_at_once and not is_inside_model():
+                    raise Dropped
+                break
+            op.announce_result()
         finally:
-            op.done = True
+            op.finish()
             self._open.pop(op, None)
-            if op.is_logged:
-                op.let_go()
 
-    def _wait_outside_log(self, op: Op) -> None:
-        op.wait_native()
-        op.done = True
-        if op.is_nccl:
-            _await_stream(op)
-            if op.link.abandoned.is_set():
-                raise RuntimeError(_LOST_IN_A_THREAD)
+    def completes_by(self, op: Op, deadline: float) -> bool:
+        """False if the deadline passes first. An abort counts as completion, since `wait` then deals with it."""
+        self._make_pollable(op)
+        with self.waiting():
+            self.stopwatch.pause(op)
+            while not (is_over := self.pool.is_aborted or op.has_completed()) and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+            self.stopwatch.resume()
+        return is_over
+
+    def _make_pollable(self, op: Op) -> None:
+        op.make_pollable()
 
     def future(self, op: Op, outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
-        devices: Any = list({tensor.device for tensor in outputs if tensor.is_cuda})
         is_unchecked = op in self._open and not (op.is_p2p or self._must_check(op))
-        if op.done or op.is_logged or len(op.works) != 1 or (op.is_nccl and not is_unchecked):
+        if op.is_done or op.is_logged or len(op.works) != 1 or (op.is_nccl and not is_unchecked):
             self.wait(op)  # a recovery needs a thread that it can block
-            ready: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
-            ready.set_result(outputs)
-            return ready
-        op.has_future = True
+            return finished_future(outputs)
         self.stopwatch.hand_off(op)
-        native: torch.futures.Future[Any] = op.works[0].get_future()
+        native = op.native_future()
         if op not in self._open or op.is_nccl:
             return native  # NCCL's never fails: an abort completes it
-        ours: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
-        link, once = op.link, threading.Lock()
+        return self._shielded(native, op.link, outputs)
+
+    def _shielded(
+        self, native: torch.futures.Future[Any], link: Link, outputs: list[torch.Tensor]
+    ) -> torch.futures.Future[Any]:
+        """A future that follows `native`, but that an abort completes without an error."""
+        ours = _new_future(outputs)
+        once = threading.Lock()
 
         def complete(future: torch.futures.Future[Any] | None = None) -> None:
             if not once.acquire(blocking=False):
                 return
-            link.on_rest.pop(once, None)
+            link.cancel_callback(once)
             self.ticks += 1
             try:
                 ours.set_result(future.value() if future else outputs)
@@ -249,125 +286,147 @@ class Dispatcher:
                 else:
                     ours.set_exception(error)
 
-        link.on_rest[once] = complete
+        link.call_when_quiet(once, complete)
         native.add_done_callback(complete)
-        if link.at_rest.is_set():
-            complete()
         return ours
 
-    def settle(self) -> None:
-        """Waits for every collective that is still open."""
-        self.drop_at_once = False
+    def sum_over_ranks(self, spec: GroupSpec, numbers: Sequence[int]) -> Sequence[int] | None:
+        """Over a group with no backend. Returns None if the groups were aborted first."""
+        self._wait_count += 1
+        try:
+            tree = self.pool.connected(spec).tree
+            return tree.sum(numbers) if tree else None
+        except (Aborted, OSError, RuntimeError) as error:
+            if not self.pool.is_aborted:
+                self.fail(f"the vote failed: {error}")
+            return None
+        finally:
+            self._wait_count -= 1
+            self.ticks += 1
+
+    def wait_for_all(self) -> None:
+        self._drops_at_once = False
         for op in list(self._open):
             self.wait(op)
+        self._wait_for_scratch()
+
+    def _wait_for_scratch(self) -> None:
         while self._scratch:
-            self.succeeds(self._scratch.popleft(), on_host=True)
+            self._succeeds(self._scratch.popleft(), on_host=True)
 
     def abandon_open(self) -> None:
-        """After an exception: peers may never join what the call had begun."""
+        """After an exception: peers may never join what the call had begun, and a replacement would not repeat it."""
         self._open.clear()
+        self.log.clear()
 
     def await_device(self) -> None:
-        """Only after this does `is_cut` say whether all went well, and do tensors stand still for other streams."""
-        self.waits += 1
+        """Only after this does `is_aborted` say whether all went well, and do tensors stand still for other streams."""
+        self._wait_count += 1
         try:
             accelerator.synchronize()
             self._busy_streams.clear()
         finally:
-            self.waits -= 1
+            self._wait_count -= 1
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for another process, so that this rank is not taken for stuck."""
+        self._wait_count += 1
+        try:
+            yield
+        finally:
+            self._wait_count -= 1
 
     def is_waiting(self) -> bool:
-        """Whether this rank waits for others. Called from the heartbeat's thread, which must never block."""
+        """Whether this rank waits for others. Called from the control thread, which must never block."""
         is_stalled = self.ticks == self._ticks_at_last_look
         self._ticks_at_last_look = self.ticks
-        if self.waits:
+        if self._wait_count:
             return True
         try:
             # NCCL's Work can't be asked: that holds the GIL, and needs a lock that an abort holds.
-            if is_stalled and not self.pool.is_cut and not all(stream.query() for stream in self._busy_streams.copy()):
+            may_query = is_stalled and not self.pool.is_aborted
+            if may_query and not all(stream.query() for stream in self._busy_streams.copy()):
                 return True
-            with_futures = [op for op in list(self._open) if op.has_future and not op.is_nccl]
-            return any(not work.is_completed() for op in with_futures for work in op.works)
+            return not all(op.has_completed() for op in list(self._open) if op.has_future and not op.is_nccl)
         except RuntimeError:
             return False
 
-    # The log.
+    # A failure, and the recovery from it.
 
-    def reach(self, point: Point) -> None:
-        self._sections[point] = len(self._log)
+    @property
+    def failed_ns(self) -> int:
+        """The monotonic time of the first error since the last recovery, or now."""
+        return self._first_error_ns if self.error else time.monotonic_ns()
 
-    def is_quiet_since(self, point: Point) -> bool:
-        return self._sections.get(point) == len(self._log)
+    def fail(self, error: str) -> None:
+        self._first_error_ns = self.failed_ns
+        self.error = error
+        self.pool.abort()
 
-    def forget(self) -> None:
-        self._log, self._log_bytes, self._sections = [], 0, {}
-
-    def repeats_from(self) -> Point | None:
-        return min(self._sections, default=None)
-
-    def _keep(self, op: Op) -> None:
-        op.is_logged = True
-        if self.listener:
-            self.listener(op)
-        if op.needs_inputs_saved() and self._sections:
-            if self.inputs_stand_still:
-                op.saved_inputs = op.inputs
-            elif (self._log_bytes + count_bytes(op.inputs)) <= LOG_BYTES:
-                self._log_bytes += count_bytes(op.inputs)
-                op.saved_inputs = [tensor.detach().to("cpu", copy=True) for tensor in op.inputs]
-            else:
-                self.forget()
-        if len(self._log) >= LOG_ENTRIES:
-            self.forget()
-        if self._sections:
-            self._log.append(op)
-
-    def drain(self) -> None:
-        """After a cut: makes sure that no backend still writes to a tensor."""
-        for op in list(self._open):
-            if not op.is_logged:
-                continue
-            self.succeeds(op, on_host=True)
-            op.issued = False  # even if it got through, it is issued again with the rest
-        while self._scratch:
-            self.succeeds(self._scratch.popleft(), on_host=True)
-
-    def repeat(self, point: Point) -> None:
-        scratch_bytes = 0
-        for op in self._log[self._sections[point] :]:
-            if self.pool.is_cut:
-                return
-            if not op.done:
-                op.restore_inputs()
-                self.start(op)
-                continue
-            replica = op.replica()
-            self.start(replica)
-            self._scratch.append(replica)
-            scratch_bytes += count_bytes(replica.outputs + replica.inputs)
-            # Its peer may have yet to issue the other half of a send or a receive, so those are left open.
-            if scratch_bytes > SCRATCH_BYTES and not replica.is_p2p:
-                for waited in [queued for queued in self._scratch if not queued.is_p2p]:
-                    self._scratch.remove(waited)
-                    self.succeeds(waited, on_host=True)
-                scratch_bytes = 0
-
-    def _blame_link_or_raise(self, error: RuntimeError) -> None:
-        if not self._is_link_failure(error):
-            raise error  # a wrong argument, say: the script's to see
+    def clear_error(self) -> None:
+        self.error = ""
 
     def _is_link_failure(self, error: RuntimeError) -> bool:
-        if not self.pool.is_cut:
-            if not _LINK_ERROR.search(str(error)):
-                return False
-            self.error = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])[:200]
-        self.pool.cut()
-        return True
+        """If so, the groups are aborted."""
+        if not self.pool.is_aborted and is_connection_error(error):
+            first_line = str(error).partition("\n")[0]
+            self.fail(re.sub(r"^\[.*?\] ", "", first_line)[:200])
+        return self.pool.is_aborted
+
+    def drain(self) -> None:
+        """After an abort: makes sure that no backend still writes to a tensor."""
+        for op in list(self._open):
+            if op.is_logged:
+                self._succeeds(op, on_host=True)
+                op.invalidate()  # even if it got through, it is issued again with the rest
+        self._wait_for_scratch()
+
+    def repeat_from(self, point: Point) -> None:
+        """Issues the log again. What has already finished here runs on scratch tensors, for the peers' sake."""
+        scratch_bytes = 0
+        for op in self.log.since(point):
+            if self.pool.is_aborted:
+                return
+            if not op.is_done:
+                op.restore_inputs()
+                self._start(op)
+                continue
+            copy = op.on_scratch_tensors()
+            self._start(copy)
+            self._scratch.append(copy)
+            scratch_bytes += count_bytes(copy.outputs + copy.inputs)
+            # Its peer may have yet to issue the other half of a send or a receive, so those are left open.
+            if scratch_bytes > SCRATCH_BYTES and not copy.is_p2p:
+                for waited in [queued for queued in self._scratch if not queued.is_p2p]:
+                    self._scratch.remove(waited)
+                    self._succeeds(waited, on_host=True)
+                scratch_bytes = 0
 
     def _is_foreign_thread(self) -> bool:
         thread = threading.current_thread()
         # Autograd's and the backends' threads are not Python's, and work on behalf of the owner.
         return thread is not self.owner and not isinstance(thread, threading._DummyThread)
+
+
+def _new_future(outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
+    devices: Any = list({tensor.device for tensor in outputs if tensor.is_cuda})
+    return torch.futures.Future(devices=devices)
+
+
+def finished_future(outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
+    future = _new_future(outputs)
+    future.set_result(outputs)
+    return future
+
+
+def _wait_unprotected(op: Op) -> None:
+    op.wait_native()
+    op.finish()
+    if op.is_nccl:
+        _await_stream(op)
+        if op.link.aborted.is_set():
+            raise RuntimeError(_LOST_IN_A_THREAD)
 
 
 def _await_stream(op: Op) -> torch.Stream:
@@ -377,7 +436,7 @@ def _await_stream(op: Op) -> torch.Stream:
 
 
 def is_inside_model() -> bool:
-    return isinstance(threading.current_thread(), threading._DummyThread) or _is_called_from(*_MID_MODEL)
+    return isinstance(threading.current_thread(), threading._DummyThread) or _is_called_from(*_MODEL_PACKAGES)
 
 
 def _is_called_from(*packages: str) -> bool:

@@ -12,28 +12,31 @@ from samestep._protocol.messages import AddressesFetched, FetchAddresses, PostAd
 from samestep._transport.blocking import Connection
 
 
-class Meeting(dist.Store):
-    def __init__(self, address: tuple[str, int], secret: str, generation: int, spec: str) -> None:
+class ExchangeStore(dist.Store):
+    def __init__(self, address: tuple[str, int], secret: str, generation: int, group_name: str) -> None:
         super().__init__()
         self._connection = Connection.open(address, secret, AddressesFetched)
-        self._generation, self._spec = generation, spec
+        self._generation = generation
+        self._group_name = group_name
         self._known: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
-        self._connection.send(PostAddress(self._generation, f"{self._spec}/{key}", bytes(value)))
+        self._connection.send(PostAddress(self._generation, f"{self._group_name}/{key}", bytes(value)))
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
-        if missing := [key for key in keys if key not in self._known]:
-            self._connection.send(FetchAddresses(self._generation, tuple(f"{self._spec}/{key}" for key in missing)))
+        missing = [key for key in keys if key not in self._known]
+        if missing:
+            full_keys = tuple(f"{self._group_name}/{key}" for key in missing)
+            self._connection.send(FetchAddresses(self._generation, full_keys))
             self._known.update(zip(missing, self._connection.receive().values, strict=True))
 
     def get(self, key: str) -> bytes:
         self.wait([key])
         return self._known[key]
 
-    def exchange(self, topic: str, rank: int, size: int, value: bytes) -> list[bytes]:
+    def all_gather(self, topic: str, rank: int, size: int, value: bytes) -> list[bytes]:
         """Returns every member's value, once all have given theirs."""
-        keys = [f"{topic}/{client}" for client in range(size)]
+        keys = [f"{topic}/{member}" for member in range(size)]
         self.set(keys[rank], value)
         self.wait(keys)
         return [self._known[key] for key in keys]

@@ -17,16 +17,19 @@ from typing import Any
 
 import torch.distributed as dist
 
+from samestep._compat import c10d
+
 # All members are present before connecting starts, so this only bounds the wait for one that has just died.
 CONNECT_TIMEOUT = timedelta(seconds=30)
-_LONGEST_UNREST_S = 10.0
+_MOST_TRIES = 1000
+_LONGEST_WAIT_S = 10.0
 _LOOP = "gloo_tcp_loop"
 _TCP_ESTABLISHED = 1
 _IDLE_SPIN_NS = 5_000_000  # a loop that has run this long and read nothing never will
 
 Address = tuple[str, int]
 _device_lock = threading.Lock()
-_demoted: set[str] = set()  # loops that have come to rest, and may now get too little time to show it
+_demoted: set[str] = set()  # loops that have gone quiet, and may now get too little time to show it
 
 
 def _sockets() -> Iterator[socket.socket]:
@@ -51,41 +54,46 @@ def _listeners() -> set[Address]:
     found = set()
     for sock in _sockets():
         with suppress(OSError):
-            if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and isinstance(
-                own := sock.getsockname(), tuple
-            ):
-                found.add(own[:2])
+            address = sock.getsockname()
+            if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and isinstance(address, tuple):
+                found.add(address[:2])
     return found
 
 
 def open_devices(host: str | None, is_detour: bool) -> tuple[list[Any], set[Address], set[str]]:
-    """The devices on GLOO_SOCKET_IFNAME, else on `host`, else of torch's choice; their addresses; their threads."""
-    gloo: Any = dist.ProcessGroupGloo
+    """The devices on GLOO_SOCKET_IFNAME, else on `host`, else of torch's choice; their addresses; their threads.
+
+    gloo does not say where a device listens, but each opens one listening socket. If more than that many have appeared,
+    another thread has opened one too. An abort must never close the script's own connections, so we begin again.
+    """
     with _device_lock:
-        before, threads_before = _listeners(), list_threads()
-        interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-        if host and (is_detour or not interfaces):
-            devices = [gloo.create_device(hostname=host) for _ in range(len(interfaces) or 1)]
-        else:
-            devices = [gloo.create_device(interface=name) for name in interfaces] or [gloo.create_default_device()]
-        return devices, _listeners() - before, list_threads() - threads_before
+        for _ in range(_MOST_TRIES):
+            listeners_before = _listeners()
+            threads_before = list_threads()
+            devices = _create_devices(host, is_detour)
+            listeners = _listeners() - listeners_before
+            if len(listeners) <= len(devices):
+                return devices, listeners, list_threads() - threads_before
+    raise RuntimeError("another thread keeps opening listening sockets, so gloo's own can't be told from them")
+
+
+def _create_devices(host: str | None, is_detour: bool) -> list[Any]:
+    gloo: Any = dist.ProcessGroupGloo
+    interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+    if host and (is_detour or not interfaces):
+        return [gloo.create_device(hostname=host) for _ in range(len(interfaces) or 1)]
+    return [gloo.create_device(interface=name) for name in interfaces] or [gloo.create_default_device()]
 
 
 def connect(store: dist.Store, rank: int, size: int, devices: list[Any], timeout: timedelta) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices, options._threads, options._timeout = devices, 2 * len(devices), CONNECT_TIMEOUT
-    backend = gloo(store, rank, size, options)
-    backend._set_default_timeout(timeout)
-    return backend
+    return c10d.new_gloo(store, rank, size, devices, CONNECT_TIMEOUT, timeout)
 
 
-def cut(listeners: set[Address]) -> None:
-    """Shuts down every connection made to one of `listeners`, whichever end of it is ours."""
+def shut_down_connections(listeners: set[Address]) -> None:
+    """Every connection that was made to one of `listeners`, whichever end of it is ours."""
     for sock in _sockets():
-        with suppress(OSError):
-            if sock.getsockname()[:2] in listeners or sock.getpeername()[:2] in listeners:
-                sock.getpeername()  # raises for the listener itself, which gloo must close
+        with suppress(OSError):  # a listener has no peer, and is gloo's to close
+            if sock.getpeername()[:2] in listeners or sock.getsockname()[:2] in listeners:
                 sock.shutdown(socket.SHUT_RDWR)
 
 
@@ -93,22 +101,26 @@ def list_threads() -> set[str]:
     return set(os.listdir("/proc/self/task"))
 
 
-def await_rest(threads: set[str]) -> None:
-    """After a cut: returns once none of these threads can write to a tensor any more.
+def await_quiet(threads: set[str]) -> None:
+    """After an abort: returns once none of these threads can write to a tensor any more.
 
     That is when gloo's are asleep. But an event loop spins for good on a message whose buffer a failed collective has
-    freed, so a loop is also at rest once it has run for a while without reading a byte.
+    freed, so a loop is also quiet once it has run for a while without reading a byte.
     """
-    quiet_looks, deadline = 0, time.monotonic() + _LONGEST_UNREST_S
+    quiet_looks = 0
+    deadline = time.monotonic() + _LONGEST_WAIT_S
     _demoted.intersection_update(list_threads())
     unread: dict[int, bytes] = {}
     ran_ns_then: dict[str, int] = {}
     while quiet_looks < 3 and time.monotonic() < deadline:
         time.sleep(0.005)
         busy = {thread: name for thread in threads - _demoted if (name := _name_if_busy(thread))}
-        if loops := [thread for thread, name in busy.items() if name == _LOOP]:
+        loops = [thread for thread, name in busy.items() if name == _LOOP]
+        if loops:
             ran_ns = {thread: _ran_ns(thread) for thread in loops}
-            if unread != (unread := _unread_on_dead_connections()):
+            unread_now = _unread_on_dead_connections()
+            if unread_now != unread:
+                unread = unread_now
                 ran_ns_then = {}
             for thread in loops:
                 if ran_ns[thread] - ran_ns_then.setdefault(thread, ran_ns[thread]) >= _IDLE_SPIN_NS:

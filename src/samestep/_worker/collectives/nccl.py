@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from samestep import _accelerator as accelerator
+from samestep._compat import c10d
 from samestep._protocol.nccl_variables import DEFAULTS, FORCED
 
 
@@ -39,7 +40,7 @@ def make_backend(
 ) -> Any:
     nccl: Any = dist.ProcessGroupNCCL
     options = copy.copy(given) if isinstance(given, nccl.Options) else nccl.Options()
-    options._timeout = timeout
+    c10d.set_nccl_timeout(options, timeout)
     options.global_ranks_in_group = list(ranks)
     options.group_name = name
     options.config.blocking = 0  # NCCL can't abort a blocking communicator while a call is under way
@@ -75,7 +76,7 @@ class Communicator:
             # NCCL launches no kernel for an empty tensor, so many communicators can connect at once, in any order.
             self._backend.allreduce([torch.empty(0, device=device)])
         except RuntimeError as error:
-            self.error = dist.DistBackendError(f"NCCL could not connect: {error}")
+            self.error = dist.DistNetworkError(f"NCCL could not connect: {error}")
         with self._lock:
             self.is_connecting = False
             orphan = self._take_backend() if self._is_abandoned else None

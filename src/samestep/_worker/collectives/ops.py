@@ -1,27 +1,24 @@
-"""One collective: which of its tensors go in and come out, and how to run, fake or repeat it."""
+"""One collective: which of its tensors go in and come out, and how to run it, stand in for it, or repeat it."""
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 
+from samestep._compat import c10d
+from samestep._compat.internals import map_leaves
+from samestep._snapshots import tensors
 from samestep._worker.collectives import waiting
-from samestep._worker.collectives.specs import Cut, GroupSpec, Link
+from samestep._worker.collectives.link import Aborted, Link
+from samestep._worker.collectives.specs import GroupSpec
 
-# The positions of the output and of the input. Names differ between torch versions, so all are here.
-_IN_PLACE = ("allreduce", "allreduce_coalesced", "broadcast", "reduce")
-_OUT_THEN_IN = (
-    "allgather", "allgather_coalesced", "_allgather_base", "all_gather_single", "all_gather_single_coalesced",
-    "allgather_into_tensor_coalesced", "reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
-    "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced", "alltoall", "alltoall_base",
-    "all_to_all_single", "gather", "gather_single", "gather_into_tensor", "scatter",
-)  # fmt: skip
+# By ProcessGroup method: the positions of the output and of the input among its arguments.
 LAYOUTS: dict[str, tuple[int | None, int | None]] = {
-    **dict.fromkeys(_IN_PLACE, (0, 0)),
-    **dict.fromkeys(_OUT_THEN_IN, (0, 1)),
+    **dict.fromkeys(c10d.IN_PLACE_COLLECTIVES, (0, 0)),
+    **dict.fromkeys(c10d.OUTPUT_THEN_INPUT_COLLECTIVES, (0, 1)),
     "send": (None, 0),
     "recv": (0, None),
     "recv_anysource": (0, None),
@@ -32,16 +29,9 @@ _POINT_TO_POINT = ("send", "recv", "recv_anysource", BATCH)
 _LIBRARIES = ("torch", "samestep", "contextlib", "functools")
 
 
-def flatten(item: Any) -> list[torch.Tensor]:
-    return [item] if isinstance(item, torch.Tensor) else [tensor for part in item for tensor in flatten(part)]
-
-
-def _remake(item: Any, make: Callable[[Any], Any]) -> Any:
-    return [_remake(part, make) for part in item] if isinstance(item, list | tuple) else make(item)
-
-
-def count_bytes(tensors: list[torch.Tensor]) -> int:
-    return sum(t._values().nbytes if t.is_sparse else t.nbytes for t in tensors)
+def _flatten(item: Any) -> list[torch.Tensor]:
+    """Not pytree's, which is several times slower, and this runs twice for every collective."""
+    return [item] if isinstance(item, torch.Tensor) else [tensor for part in item for tensor in _flatten(part)]
 
 
 def call_site() -> tuple[str, set[str]]:
@@ -55,56 +45,77 @@ def call_site() -> tuple[str, set[str]]:
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _TensorLayout:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_TensorLayout":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
 
-@dataclass(eq=False)
+    def allocate(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+
+
 class Op:
-    spec: GroupSpec
-    name: str
-    args: list[Any]
-    kwargs: dict[str, Any]
-    outputs: list[torch.Tensor] = field(init=False)
-    inputs: list[torch.Tensor] = field(init=False)
-    works: list[Any] = field(default_factory=list)
-    device: torch.device = field(init=False)
-    carrier: GroupSpec = field(init=False)  # whose backend runs it: its own lane, or on NCCL that of a pair of ranks
-    link: Link = field(init=False)
-    issued: bool = False  # in this generation
-    done: bool = False
-    is_logged: bool = False
-    has_future: bool = False
-    saved_inputs: list[torch.Tensor] = field(default_factory=list)
-    source_rank: int = -1
-    on_done: Callable[["Op"], None] | None = None
+    """It outlives the native Work objects: after a recovery it runs again, on the next generation's backend."""
 
-    def __post_init__(self) -> None:
-        out_at, in_at = self._layout = LAYOUTS.get(self.name, (0, 1))
-        self.outputs = [] if out_at is None else flatten(self.args[out_at])
-        self.inputs = [] if in_at is None else flatten(self.args[in_at])
-        self.is_p2p = self.name in _POINT_TO_POINT
-        tensors = self.outputs or self.inputs
-        self.device = tensors[0].device if tensors else self.kwargs["opts"].device
+    link: Link  # of its latest run
+
+    def __init__(self, spec: GroupSpec, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self.spec = spec
+        self.carrier = spec  # whose backend runs it: its own group, or on NCCL that of a pair of ranks
+        self.name = name
+        self.args = args
+        self.kwargs = kwargs
+        self._output_at, self._input_at = LAYOUTS.get(name, (0, 1))
+        self.outputs = [] if self._output_at is None else _flatten(args[self._output_at])
+        self.inputs = [] if self._input_at is None else _flatten(args[self._input_at])
+        operands = self.outputs or self.inputs
+        self.device: torch.device = operands[0].device if operands else kwargs["opts"].device
         self.is_cuda = self.device.type == "cuda"
-        self.is_nccl = self.spec.backends.get(self.device.type) == "nccl"
-        self.carrier = self.spec
+        self.is_nccl = spec.backends.get(self.device.type) == "nccl"
+        self.is_p2p = name in _POINT_TO_POINT
+        self.works: list[Any] = []
+        self.is_valid = False  # it was issued in this generation, and is not known to have failed
+        self.is_done = False  # the script has its result
+        self.is_logged = False
+        self.has_future = False
+        self.source_rank = -1
+        self._saved_inputs: list[torch.Tensor] = []
+        self._on_result: Callable[[Op], None] | None = None
 
     @property
     def peer(self) -> int | None:
         """Of a lone send or receive."""
         return self.args[1] if self.name in ("send", "recv") else None
 
+    @property
+    def reads_inputs(self) -> bool:
+        """False only on the receivers of a broadcast."""
+        if self.name != "broadcast":
+            return True
+        options = self.args[1] if len(self.args) > 1 else self.kwargs.get("opts")
+        return bool(getattr(options, "rootRank", options or 0) == self.spec.rank)
+
+    @property
+    def _honours_timeouts(self) -> bool:
+        """On gloo a timeout closes the connection under a send or a receive, and a reduce-scatter ignores it."""
+        return not self.is_p2p and "reduce_scatter" not in self.name
+
     def signature(self, site: str) -> str:
         peer = self.args[1] if self.name == "recv" else ""
         return f"{self.name}{peer} {self.spec.ranks[0]}+{len(self.spec.ranks)} {site}"
 
+    def send_through(self, carrier: GroupSpec) -> None:
+        self.carrier = carrier
+
     def run(self, link: Link) -> None:
-        self.link, native = link, link.native
+        self.link = link
+        native = link.native
         if native is None:
-            raise Cut
+            raise Aborted
         if self.name == BATCH:
             works = self._run_batch(native, *self.args)
         elif self.carrier is not self.spec:
@@ -112,44 +123,86 @@ class Op:
             works = self._run_batch(native, self.outputs, self.inputs, [(self.name, 1 - self.carrier.rank, 0)])
         else:
             works = [getattr(native, self.name)(*self.args, **self.kwargs)]
-        self.works, self.issued = [work for work in works if work is not None], True
+        self.works = [work for work in works if work is not None]
+        self.is_valid = True
 
     def _run_batch(self, native: Any, received: list[Any], sent: list[Any], plan: list[Any]) -> list[Any]:
-        tensors = {"recv": iter(received), "send": iter(sent)}
+        operands = {"recv": iter(received), "send": iter(sent)}
 
         def run_each() -> list[Any]:
-            return [getattr(native, name)([next(tensors[name])], peer, tag) for name, peer, tag in plan]
+            return [getattr(native, name)([next(operands[name])], peer, tag) for name, peer, tag in plan]
 
-        if not self.is_nccl:
-            return run_each()
-        native._start_coalescing(self.device)
-        try:
-            run_each()
-        finally:
-            # NCCL's group belongs to the thread. Left open, it would hold back all later work, on any communicator.
-            work = native._end_coalescing(self.device)
-        return [work]
+        return [c10d.run_coalesced(native, self.device, run_each)] if self.is_nccl else run_each()
+
+    def has_completed(self) -> bool:
+        return all(work.is_completed() for work in self.works)
+
+    def make_pollable(self) -> None:
+        """gloo completes its sends, receives and reduce-scatters only inside `wait`."""
+        if not (self._honours_timeouts or self.is_cuda):
+            self.works = [waiting.PolledWork.of(work, self.link) for work in self.works]
+
+    def native_future(self) -> torch.futures.Future[Any]:
+        self.has_future = True
+        future: torch.futures.Future[Any] = self.works[0].get_future()
+        return future
 
     def wait_native(self) -> None:
-        works, self.works = self.works, []  # waiting twice for a gloo send or receive never returns
+        works = self.works
+        self.works = []  # waiting twice for a gloo send or receive never returns
         failures = []
         for work in works:
             try:
-                can_slice = not self.is_p2p and "reduce_scatter" not in self.name
-                if self.is_nccl or (self.is_cuda and not can_slice):  # it orders this thread's stream
+                if self.is_nccl or (self.is_cuda and not self._honours_timeouts):  # it orders this thread's stream
                     work.wait()
+                elif self._honours_timeouts:
+                    waiting.wait_in_slices(work, self.link)
                 else:
-                    waiting.wait(work, self.link, self.spec.patience, can_slice)
-                if self.name == "recv_anysource":
-                    self.source_rank = work._source_rank()
+                    waiting.wait_in_thread(work, self.link, self.spec.backend_timeout)
+                self._note_source(work)
             except RuntimeError as error:
                 failures = [error]
         if failures:
             raise failures.pop()  # in a variable, it and its traceback would keep the step's tensors and the backend
 
-    def fake(self) -> None:
+    def wait_without_abort(self) -> None:
+        """As torch waits. Another thread may look at `works` meanwhile, so they stay until the end."""
+        try:
+            for work in self.works:
+                work.wait()
+                self._note_source(work)
+        finally:
+            self.works = []
+
+    def _note_source(self, work: Any) -> None:
+        if self.name == "recv_anysource":
+            self.source_rank = c10d.source_rank(waiting.PolledWork.unwrap(work))
+
+    def invalidate(self) -> None:
+        self.is_valid = False
+
+    def call_with_result(self, callback: Callable[["Op"], None]) -> None:
+        self._on_result = callback
+
+    def announce_result(self) -> None:
+        if self._on_result:
+            self._on_result(self)
+
+    def finish(self) -> None:
+        self.is_done = True
+        if self.is_logged:
+            self._release_tensors()
+
+    # In place of a true result.
+
+    def fill_recorded(self, values: list[torch.Tensor], source_rank: int) -> None:
+        self.source_rank = source_rank
+        for output, value in zip(self.outputs, values, strict=True):
+            tensors.assign(output, value)
+
+    def fill_placeholders(self) -> None:
         """Fills the outputs with something harmless: where it can, as if every peer had sent what we did."""
-        if self.name in _IN_PLACE:
+        if self.name in c10d.IN_PLACE_COLLECTIVES:
             return
         for index, output in enumerate(self.outputs):
             source = self.inputs[index % len(self.inputs)].data if self.inputs and self.name != BATCH else None
@@ -159,43 +212,49 @@ class Op:
                 output.data.copy_(source.reshape(-1).repeat(output.numel() // source.numel()).view(output.shape))
 
     def prepare_undo(self) -> None:
-        """`fake` relies on the inputs, and an aborted kernel spoils those that lie within its outputs."""
+        """Placeholders come from the inputs, and an aborted kernel spoils those that lie within its outputs."""
         written = {output.untyped_storage().data_ptr() for output in self.outputs}
-        if self.needs_inputs_saved() and any(each.untyped_storage().data_ptr() in written for each in self.inputs):
-            self.saved_inputs = [tensor.detach().clone() for tensor in self.inputs]
+        if self.reads_inputs and any(each.untyped_storage().data_ptr() in written for each in self.inputs):
+            self._saved_inputs = [tensor.detach().clone() for tensor in self.inputs]
 
     def undo(self) -> None:
         self.restore_inputs()
-        if not self.needs_inputs_saved():  # it was to receive a broadcast
+        if not self.reads_inputs:
             for output in self.outputs:
                 output.data.zero_()
 
-    def needs_inputs_saved(self) -> bool:
-        if self.name != "broadcast":
-            return True
-        options = self.args[1] if len(self.args) > 1 else self.kwargs.get("opts")
-        return bool(getattr(options, "rootRank", options or 0) == self.spec.rank)
+    # For the log.
+
+    def mark_logged(self) -> None:
+        self.is_logged = True
+
+    def save_inputs(self, as_copies: bool) -> None:
+        self._saved_inputs = [each.detach().to("cpu", copy=True) for each in self.inputs] if as_copies else self.inputs
 
     def restore_inputs(self) -> None:
-        for tensor, saved in zip(self.inputs, self.saved_inputs, strict=False):
+        for tensor, saved in zip(self.inputs, self._saved_inputs, strict=False):
             (tensor if tensor.is_sparse else tensor.data).copy_(saved)
 
-    def let_go(self) -> None:
-        """Keeps only what `replica` needs, so that the log holds none of the script's tensors."""
-        for at in set(self._layout) - {None}:
-            assert at is not None
-            self.args[at] = _remake(self.args[at], lambda t: _Blank(t.shape, t.dtype, t.device))
-        self.outputs, self.inputs = [], []
+    def _tensor_positions(self) -> set[int]:
+        return {at for at in (self._output_at, self._input_at) if at is not None}
 
-    def replica(self) -> "Op":
-        """The same collective on scratch tensors, for the sake of peers that did not get its result."""
-        args, (out_at, in_at) = list(self.args), self._layout
-        saved = iter(self.saved_inputs)
-        if in_at is not None and self.saved_inputs:
-            args[in_at] = _remake(args[in_at], lambda blank: next(saved).to(blank.device, copy=True))
-        for at in {out_at, in_at} - {None, in_at if self.saved_inputs else None}:
-            assert at is not None
-            args[at] = _remake(args[at], lambda b: torch.empty(b.shape, dtype=b.dtype, device=b.device))
-        replica = Op(self.spec, self.name, args, self.kwargs)
-        replica.carrier = self.carrier
-        return replica
+    def _release_tensors(self) -> None:
+        """Keeps only what `on_scratch_tensors` needs, so that the log holds none of the script's tensors."""
+        if self.outputs or self.inputs:
+            for at in self._tensor_positions():
+                self.args[at] = map_leaves(_TensorLayout.of, self.args[at])
+        self.outputs = []
+        self.inputs = []
+
+    def on_scratch_tensors(self) -> "Op":
+        """The same collective again, for the sake of peers that did not get its result."""
+        args = list(self.args)
+        saved = iter(self._saved_inputs)
+        for at in self._tensor_positions():
+            if at == self._input_at and self._saved_inputs:
+                args[at] = map_leaves(lambda layout: next(saved).to(layout.device, copy=True), args[at])
+            else:
+                args[at] = map_leaves(_TensorLayout.allocate, args[at])
+        copy = Op(self.spec, self.name, args, self.kwargs)
+        copy.send_through(self.carrier)
+        return copy

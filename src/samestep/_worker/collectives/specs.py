@@ -1,108 +1,59 @@
-"""A process group as it stays through all generations, and its backends in one of them."""
+"""What stays the same about a process group from one generation to the next."""
 
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from samestep._worker.collectives import gloo, nccl
-from samestep._worker.collectives.exchange import Meeting
-from samestep._worker.collectives.tree import Tree
-
 # Hangs are the coordinator's to judge. A script's own short timeout would end a survivor that waits for a spare.
 SHORTEST_TIMEOUT = timedelta(minutes=30)
 
 
-class Cut(Exception):
-    """The groups of this generation are gone."""
-
-
 @dataclass(eq=False)
 class GroupSpec:
-    """What stays the same about a process group from one generation to the next."""
-
     name: str
     ranks: tuple[int, ...]
     rank: int
-    backends: dict[str, str]  # by device type; none for the vote's lane, which is a Tree
+    backends: dict[str, str]  # by device type; none for the commit vote's group, which is a Tree
     options: Any = None
     timeout: timedelta = SHORTEST_TIMEOUT
-    closed: bool = False
-    link: "Link | None" = None
+    is_closed: bool = False
     gpu: torch.device | None = None  # set once this rank has used the group's NCCL communicator
-    pairs: "dict[int, GroupSpec]" = field(
-        default_factory=dict
-    )  # by peer: the lanes for lone sends and receives on NCCL
+    pairs: "dict[int, GroupSpec]" = field(default_factory=dict)  # by peer: for lone sends and receives on NCCL
     is_pair: bool = False
 
     @property
-    def patience(self) -> timedelta:
+    def backend_timeout(self) -> timedelta:
         return max(self.timeout, SHORTEST_TIMEOUT)
 
     @property
     def has_nccl(self) -> bool:
         return "nccl" in self.backends.values()
 
+    @property
+    def has_gloo(self) -> bool:
+        return "gloo" in self.backends.values()
+
+    def make_name_unique(self, use_count: int) -> None:
+        """torch reuses names after `destroy_process_group()`, and gives one name to groups that don't overlap."""
+        self.name = f"{self.name}.{use_count}.{self.ranks[0]}"
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+
+    def note_nccl_use(self, gpu: torch.device) -> None:
+        self.gpu = gpu
+
+    def add_pair(self, peer: int, gpu: torch.device) -> "GroupSpec":
+        low, high = sorted((self.rank, peer))
+        ranks = self.ranks[low], self.ranks[high]
+        name = f"{self.name}:{low}-{high}"
+        rank = int(self.rank == high)
+        self.pairs[peer] = GroupSpec(name, ranks, rank, {"cuda": "nccl"}, self.options, gpu=gpu, is_pair=True)
+        return self.pairs[peer]
+
     def close(self) -> None:
-        self.closed = True
+        self.is_closed = True
         for pair in self.pairs.values():
             pair.close()
-
-
-@dataclass(eq=False)
-class Link:
-    """One generation's backends for a lane. Building them blocks on absent peers, so a thread does it."""
-
-    settled: threading.Event = field(default_factory=threading.Event)
-    abandoned: threading.Event = field(default_factory=threading.Event)
-    at_rest: threading.Event = field(default_factory=threading.Event)  # cut, and writing to no tensor any more
-    on_rest: dict[object, Callable[[], None]] = field(default_factory=dict)
-    meeting: Meeting | None = None
-    has_all_members: bool = False  # from here on, connecting waits for no rank's script
-    reconnects_nccl: bool = False
-    native: Any = None
-    error: BaseException | None = None
-    listeners: set[gloo.Address] = field(default_factory=set)
-    device_threads: set[str] = field(default_factory=set)
-    communicator: nccl.Communicator | None = None
-    tree: Tree | None = None
-    builder: threading.Thread | None = None
-    aborter: threading.Thread | None = None
-
-    @property
-    def threads(self) -> list[threading.Thread]:
-        return [thread for thread in (self.builder, self.aborter) if thread]
-
-    def abandon(self) -> None:
-        """Wakes whoever waits for this link. NCCL's kernels go on until `abort`."""
-        self.abandoned.set()
-        self.settled.set()
-        if self.meeting:
-            self.meeting.give_up()
-        if self.tree:
-            self.tree.cut()
-        if self.communicator:
-            self.communicator.abandon()
-
-    def abort(self) -> None:
-        self.abandon()
-        if self.communicator:
-            self.aborter = self.communicator.abort() or self.aborter
-
-    def wait(self) -> None:
-        self.settled.wait()
-        self._raise_for(self.error)
-
-    def wait_for_nccl(self) -> None:
-        assert self.communicator
-        self.communicator.settled.wait()
-        self._raise_for(self.communicator.error)
-
-    def _raise_for(self, error: BaseException | None) -> None:
-        if self.abandoned.is_set():
-            raise Cut
-        if error:
-            raise error

@@ -6,12 +6,14 @@ On a GPU the times are those of the stream that computes, which stands still whe
 import os
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from samestep import _accelerator as accelerator
+from samestep._compat.internals import around_stream_waits
 from samestep._worker.collectives.ops import Op
 
 
@@ -30,23 +32,21 @@ class Stopwatch:
                 self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         if accelerator.is_in_use():
             if self._stream is None:
-                self._leave_out_stream_waits()
+                around_stream_waits(self._leave_out_stream_wait)
             self._stream = accelerator.current_stream()
-        self._is_running, self._stamps, self._handed_off, self._pattern = True, [self._stamp()], [], 0
+        self._is_running = True
+        self._stamps = [self._stamp()]
+        self._handed_off = []
+        self._pattern = 0
 
-    def _leave_out_stream_waits(self) -> None:
+    def _leave_out_stream_wait(self, stream: Any, wait: Callable[[], None]) -> None:
         """FSDP runs its collectives on streams of its own, so our groups never see the computation wait for them."""
-        native = torch.cuda.Stream.wait_event  # wait_stream() calls it too
-
-        def wait_event(stream: Any, event: Any) -> None:
-            is_timed = self._is_working() and stream.stream_id == self._stream.stream_id
-            if is_timed:
-                self._stamps.append(self._stamp())
-            native(stream, event)
-            if is_timed:
-                self.resume()
-
-        torch.cuda.Stream.wait_event = wait_event  # type: ignore[method-assign, assignment]
+        is_timed = self._is_working() and stream.stream_id == self._stream.stream_id
+        if is_timed:
+            self._stamps.append(self._stamp())
+        wait()
+        if is_timed:
+            self.resume()
 
     def _is_working(self) -> bool:
         return self._is_running and len(self._stamps) % 2 == 1
@@ -83,11 +83,14 @@ class Stopwatch:
     def stop(self) -> None:
         if self._is_running:
             count, last = self._handed_off or (len(self._stamps), self._stamp())
-            self._is_running, self._stamps = False, [*self._stamps[:count], last]
+            self._is_running = False
+            self._stamps = [*self._stamps[:count], last]
 
     def take(self) -> tuple[float, int] | None:
         """The seconds of work, and a hash of the kinds and order of the collectives. None if nothing was timed."""
-        stamps, self._stamps, self._is_running = self._stamps, [], False
+        stamps = self._stamps
+        self._stamps = []
+        self._is_running = False
         spans = list(zip(stamps[::2], stamps[1::2], strict=False))
         if not spans:
             return None

@@ -10,6 +10,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset
 
+from samestep._compat import internals
 from samestep._snapshots import tensors
 
 _DEPTH = 6
@@ -20,6 +21,8 @@ _NOT_DATA = (torch.nn.Parameter, torch.optim.Optimizer, DataLoader, Dataset, io.
 
 
 class Arguments:
+    """Copies the tensors and notes the containers, so that `restore` can undo in place whatever the body did to them."""
+
     def __init__(self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], attached: set[int]) -> None:
         for value in (*args, *kwargs.values()):
             if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
@@ -27,10 +30,12 @@ class Arguments:
                     f"{function}() was given an iterator ({type(value).__name__}), which a redo would find used up; "
                     "take the items out first, and pass them in a list"
                 )
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
         self._undo: list[Callable[[], object]] = []
         self._seen = set(attached)
-        self._hash, self._sampled = xxhash.xxh3_64(), 0
+        self._hash = xxhash.xxh3_64()
+        self._sampled = 0
         for value in (*args, *kwargs.values()):
             self._keep(value, _DEPTH)
 
@@ -83,12 +88,15 @@ class Arguments:
         if tensor.layout != torch.strided:
             return
         data = tensors.local(tensor)
-        copy, version, requires_grad = data.clone(), _version(tensor), tensor.requires_grad
-        is_plain, had_grad = type(tensor) is torch.Tensor, tensor.is_leaf and tensor.grad is not None
+        copy = data.clone()
+        version = internals.version(tensor)
+        requires_grad = tensor.requires_grad
+        is_plain = type(tensor) is torch.Tensor
+        had_grad = tensor.is_leaf and tensor.grad is not None
 
         def undo() -> None:
             with torch.inference_mode(tensor.is_inference()):
-                if 0 not in data.stride() or _version(tensor) != version:
+                if 0 not in data.stride() or internals.version(tensor) != version:
                     data.copy_(copy)
                 if is_plain:
                     tensor.data = data  # its shape may have been changed in place too
@@ -102,10 +110,6 @@ class Arguments:
             self._sampled += 1
             flat = copy.reshape(-1)
             self._hash.update(tensors.to_bytes([flat[:: max(1, flat.numel() // _SAMPLED_ELEMENTS)]]))
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _refill(mapping: MutableMapping[Any, Any], items: dict[Any, Any]) -> None:

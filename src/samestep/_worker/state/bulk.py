@@ -1,5 +1,9 @@
-"""Parameters and their optimizer state. A parameter with its state is a *unit*, and has replicas or a backup as one."""
+"""Parameters and their optimizer state.
 
+A parameter with its optimizer state is a *unit*. A unit is copied from a replica, or backed up, as a whole.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +43,8 @@ class Unit:
     def entries(self) -> Iterator[Entry]:
         yield Entry(self.name, self.name, self.param)
         for keyword, optimizer in self.optimizers:
-            if state := optimizer.state.get(self.param):
+            state = optimizer.state.get(self.param)
+            if state:
                 prefix = self._prefix(keyword)
                 for key, value in state.items():
                     if isinstance(value, torch.Tensor):
@@ -60,11 +65,14 @@ class Unit:
         targets: dict[str, torch.Tensor] = {self.name: self.param}
         loose = deserialize(extras) if extras else {}
         for keyword, optimizer in self.optimizers:
-            old, new, prefix = optimizer.state.get(self.param, {}), {}, self._prefix(keyword)
+            old = optimizer.state.get(self.param, {})
+            new = {}
+            prefix = self._prefix(keyword)
             for record in records:
                 if record.name.startswith(prefix):
                     key = record.name.removeprefix(prefix)
-                    new[key] = targets[record.name] = old[key] if matches(old.get(key), record) else self._make(record)
+                    new[key] = old[key] if matches(old.get(key), record) else self._make(record)
+                    targets[record.name] = new[key]
             new.update({key: value for (owner, key), value in loose.items() if owner == keyword})
             if new:
                 optimizer.state[self.param] = new
@@ -115,33 +123,41 @@ def fill_units(shelf: slots.Shelf, units: Mapping[str, Unit]) -> dict[str, Tenso
 
 
 def find_units(parts: dict[str, Any], known: dict[str, Unit]) -> tuple[dict[str, Unit], Wrappers]:
-    by_id: dict[int, Unit] = {}
-    modules: list[nn.Module] = []
+    """Every parameter of the attached modules and optimizers, by its name in a checkpoint."""
+    optimizers = {keyword: part for keyword, part in parts.items() if isinstance(part, OptimizerPart)}
+    params = _name_params(parts, optimizers, known)
+    modules = [module for part in parts.values() if isinstance(part, ModulePart) for module in part.modules.values()]
+    wrappers = Wrappers(modules, params.values())
+    updated_by: dict[int, list[tuple[str, Any]]] = defaultdict(list)
+    for keyword, part in optimizers.items():
+        part.learn_names(params)
+        for param in _params(part.local):
+            updated_by[id(param)].append((keyword, part.local))
+    under_zero = {id(param) for part in optimizers.values() if part.is_zero for param in _params(part.optimizer)}
+    units = {
+        name: Unit(name, param, updated_by[id(param)], wrappers.replicas(param), id(param) in under_zero)
+        for name, param in params.items()
+    }
+    return units, wrappers
+
+
+def _name_params(
+    parts: dict[str, Any], optimizers: dict[str, OptimizerPart], known: dict[str, Unit]
+) -> dict[str, torch.Tensor]:
+    by_id: dict[int, tuple[str, torch.Tensor]] = {}
     for keyword, part in parts.items():
         if isinstance(part, ModulePart):
-            modules += part.modules.values()
             for path, found in part.module.named_parameters():
                 name = plain_name(keyword, part.is_ddp, path)
                 # While FSDP has a module gathered, its attribute is a temporary.
                 param = known[name].param if name in known and tensors.is_dtensor(known[name].param) else found
                 if not nn.parameter.is_lazy(param):
-                    by_id.setdefault(id(param), Unit(name, param))
-    names = {id(part.tensor): keyword for keyword, part in parts.items() if isinstance(part, TensorPart)}
-    optimizers = {keyword: part for keyword, part in parts.items() if isinstance(part, OptimizerPart)}
+                    by_id.setdefault(id(param), (name, param))
+    attached = {id(part.tensor): keyword for keyword, part in parts.items() if isinstance(part, TensorPart)}
     for keyword, part in optimizers.items():
         for index, param in enumerate(_params(part.optimizer)):
-            unit = by_id.setdefault(id(param), Unit(names.get(id(param), f"{keyword}.param{index}"), param))
-            unit.is_zero |= part.is_zero
-        for param in _params(part.local):
-            by_id[id(param)].optimizers.append((keyword, part.local))
-    units = {unit.name: unit for unit in by_id.values()}
-    wrappers = Wrappers(modules, (unit.param for unit in units.values()))
-    for unit in units.values():
-        unit.param_replicas = wrappers.replicas(unit.param)
-    for part in optimizers.values():
-        part.names = {key: unit.name for key, unit in by_id.items()}
-        part.params = {name: unit.param for name, unit in units.items()}
-    return units, wrappers
+            by_id.setdefault(id(param), (attached.get(id(param), f"{keyword}.param{index}"), param))
+    return dict(by_id.values())
 
 
 def _params(optimizer: Any) -> Iterable[torch.Tensor]:

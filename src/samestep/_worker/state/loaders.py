@@ -2,20 +2,20 @@
 
 import os
 import signal
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data._utils import signal_handling
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from samestep._compat import dataloader
+from samestep._import_hooks import after_import
 from samestep._snapshots.serialization import serialize
 from samestep._worker.state import rng
 from samestep._worker.state.loader_sites import Site, keys_of, match_keys
@@ -27,61 +27,71 @@ _ALWAYS_LOADED = 8  # below this many batches, loading them is quicker than find
 
 @dataclass
 class _Known:
+    """A loader that the script has made."""
+
     loader: weakref.ref[Any]
     site: Site
     passes: int = 0  # that the rank has begun
     passes_here: int = 0  # that this process's persistent workers have begun
-    history: list[tuple[Any, ...]] = field(default_factory=list)
+    history: list[tuple[Any, ...]] = field(default_factory=list)  # how each pass began, and where the last one ended
+
+    def restore(self, passes: int, history: list[tuple[Any, ...]]) -> None:
+        self.passes = passes
+        self.history = history
+
+    def begin_persistent_pass(self, loader: Any, begin_pass: Callable[[Any], Any]) -> None:
+        """Only the first pass draws a seed for the workers, and their generators then run on from pass to pass."""
+        now = _pass_start(loader)
+        if self.passes_here != self.passes:
+            self._repeat_passes(loader, begin_pass)
+            _set_pass_start(loader, now)
+        if len(self.history) == self.passes < MOST_PASSES_KEPT:
+            self.history = [*self.history, (now, dataloader.batches_of_last_pass(loader))]
+        self.passes += 1
+        self.passes_here = self.passes
+
+    def _repeat_passes(self, loader: Any, begin_pass: Callable[[Any], Any]) -> None:
+        dataloader.drop_persistent_workers(loader)
+        draws = self.passes > 0 and not is_pure(loader)
+        if draws and self.passes > len(self.history):
+            _on_inexact(
+                f"a loader's persistent workers draw random numbers, and had run over {MOST_PASSES_KEPT} passes"
+            )
+        for number, (start, _) in enumerate(self.history if draws else self.history[:1]):
+            _set_pass_start(loader, start)
+            taken = self.history[number + 1][1] if number + 1 < len(self.history) else None
+            for _ in islice(begin_pass(loader), taken if draws else 0):
+                pass
 
 
 _known: list[_Known] = []
-on_inexact: Callable[[str], None] = print
+_on_inexact: Callable[[str], None] = print
 
 
-def track() -> None:
-    make_loader, make_iterator, begin_pass = DataLoader.__init__, _BaseDataLoaderIter.__init__, DataLoader.__iter__
-    set_handlers = signal_handling._set_worker_signal_handlers
-
-    def loader_init(self: Any, *args: Any, **kwargs: Any) -> None:
-        make_loader(self, *args, **kwargs)
-        _remember(self)
-
-    def iterator_init(self: Any, loader: Any) -> None:
-        make_iterator(self, loader)
-        self._samestep_loader = weakref.ref(loader)
-
-    def loader_iter(self: Any) -> Any:
-        if self.persistent_workers and self.num_workers:
-            for known in _known:
-                if known.loader() is self:
-                    _begin_persistent_pass(self, known, begin_pass)
-        return begin_pass(self)
-
-    def worker_signals() -> None:
-        set_handlers()
-        _shield_from_sigterm()
-
-    loader_init.__wrapped__ = make_loader  # type: ignore[attr-defined]
-    DataLoader.__init__, DataLoader.__iter__ = loader_init, loader_iter  # type: ignore[method-assign]
-    _BaseDataLoaderIter.__init__ = iterator_init  # type: ignore[method-assign]
-    signal_handling._set_worker_signal_handlers = worker_signals
+def track(on_inexact: Callable[[str], None]) -> None:
+    """Finds every loader as it is made, since scripts don't attach theirs."""
+    global _on_inexact
+    _on_inexact = on_inexact
+    dataloader.link_iterators_to_loaders()
+    dataloader.after_creation(DataLoader, _remember)
+    dataloader.before_each_pass(_before_pass)
+    dataloader.in_each_worker(_shield_from_sigterm)
+    after_import(
+        "torchdata.stateful_dataloader.stateful_dataloader",
+        lambda module: dataloader.after_creation(module.StatefulDataLoader, _remember),
+    )
 
 
-def track_stateful(module: Any) -> None:
-    native = module.StatefulDataLoader.__init__
-
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        native(self, *args, **kwargs)
-        _remember(self)
-
-    init.__wrapped__ = native  # type: ignore[attr-defined]
-    module.StatefulDataLoader.__init__ = init
-
-
-def _remember(loader: Any) -> None:
-    caller = sys._getframe(2)
+def _remember(loader: Any, caller: FrameType) -> None:
     _known[:] = [known for known in _known if known.loader() not in (None, loader)]
     _known.append(_Known(weakref.ref(loader), Site.of(caller)))
+
+
+def _before_pass(loader: Any, begin_pass: Callable[[Any], Any]) -> None:
+    if loader.persistent_workers and loader.num_workers:
+        for known in _known:
+            if known.loader() is loader:
+                known.begin_persistent_pass(loader, begin_pass)
 
 
 def _shield_from_sigterm() -> None:
@@ -128,10 +138,11 @@ def capture() -> dict[str, Any]:
 
 def restore(states: dict[str, Any]) -> None:
     live = _live()
-    keys = match_keys(list(states), [known.site for known, _ in live], on_inexact)
+    keys = match_keys(list(states), [known.site for known, _ in live], _on_inexact)
     for key, (known, loader) in zip(keys, live, strict=True):
         if key is not None:
-            saved, known.passes, known.history = states[key]
+            saved, passes, history = states[key]
+            known.restore(passes, history)
             for generator, state in zip(_generators(loader), saved, strict=False):
                 generator.set_state(state)
 
@@ -148,30 +159,6 @@ def _set_pass_start(loader: Any, start: tuple[Any, ...]) -> None:
     for sampler, epoch in zip(_samplers(loader), start[2], strict=True):
         if epoch is not None:
             sampler.epoch = epoch
-
-
-def _begin_persistent_pass(loader: Any, known: _Known, begin_pass: Callable[[Any], Any]) -> None:
-    """Only the first pass draws a seed for the workers, and their generators then run on from pass to pass."""
-    now = _pass_start(loader)
-    if known.passes_here != known.passes:
-        loader._iterator = None
-        draws = known.passes > 0 and not is_pure(loader)
-        if draws and known.passes > len(known.history):
-            on_inexact(f"a loader's persistent workers draw random numbers, and had run over {MOST_PASSES_KEPT} passes")
-        for number, (start, _) in enumerate(known.history if draws else known.history[:1]):
-            _set_pass_start(loader, start)
-            taken = known.history[number + 1][1] if number + 1 < len(known.history) else None
-            for _ in islice(begin_pass(loader), taken if draws else 0):
-                pass
-        _set_pass_start(loader, now)
-    if len(known.history) == known.passes < MOST_PASSES_KEPT:
-        known.history = [*known.history, (now, loader._iterator._num_yielded if loader._iterator else 0)]
-    known.passes = known.passes_here = known.passes + 1
-
-
-def loader_of(iterator: object) -> Any:
-    reference = getattr(iterator, "_samestep_loader", None)
-    return reference() if reference else None
 
 
 def is_pure(loader: Any) -> bool:
@@ -202,14 +189,18 @@ def is_pure(loader: Any) -> bool:
 
 def skip(iterator: Any, count: int) -> int:
     """Passes over batches, without loading them where that changes nothing. Returns how many there were."""
-    loader, skipped = loader_of(iterator), 0
-    prefetched = getattr(iterator, "_send_idx", 0)
-    if loader is not None and not hasattr(loader, "state_dict") and count > prefetched + _ALWAYS_LOADED:
-        in_order = getattr(loader, "in_order", True)
-        if in_order and not iterator._num_yielded and is_pure(loader):
-            skipped = sum(1 for _ in islice(iterator._sampler_iter, count - prefetched))
-            iterator._num_yielded, count = skipped, prefetched
+    loader = dataloader.loader_of(iterator)
+    prefetched = dataloader.batches_requested(iterator)
+    skipped = 0
+    is_worth_it = loader is not None and count > prefetched + _ALWAYS_LOADED
+    if is_worth_it and not dataloader.batches_yielded(iterator) and _can_skip_by_index(loader):
+        skipped = dataloader.skip_indices(iterator, count - prefetched)
+        count = prefetched
     return skipped + sum(1 for _ in islice(iterator, count))
+
+
+def _can_skip_by_index(loader: Any) -> bool:
+    return getattr(loader, "in_order", True) and not hasattr(loader, "state_dict") and is_pure(loader)
 
 
 def skip_through(iterator: Iterator[Any], count: int, prepare: Callable[[int], None]) -> int:
@@ -218,31 +209,26 @@ def skip_through(iterator: Iterator[Any], count: int, prepare: Callable[[int], N
     Until the last few items, a loader whose samples depend on their index alone moves its sampler on, and gives its
     last batch again. Those last items flush what its workers had loaded ahead.
     """
-    native, last_batches = _BaseDataLoaderIter.__next__, weakref.WeakKeyDictionary[Any, Any]()
-    purity = weakref.WeakKeyDictionary[Any, bool]()
+    last_batches = weakref.WeakKeyDictionary[Any, Any]()
+    can_skip = weakref.WeakKeyDictionary[Any, bool]()
     left = count
 
-    def next_batch(self: Any) -> Any:
-        loader = loader_of(self)
-        if loader is None or left <= self._num_workers * (loader.prefetch_factor or 0) + _ALWAYS_LOADED:
-            return native(self)
-        if loader not in purity:
-            purity[loader] = getattr(loader, "in_order", True) and not hasattr(loader, "state_dict") and is_pure(loader)
-        if self in last_batches and next(self._sampler_iter, None) is not None:
-            self._num_yielded += 1
-            return last_batches[self]
-        batch = native(self)
-        if purity[loader]:
-            last_batches[self] = batch
+    def next_batch(inner: Any, load: Callable[[Any], Any]) -> Any:
+        loader = dataloader.loader_of(inner)
+        if loader is None or left <= loader.num_workers * (loader.prefetch_factor or 0) + _ALWAYS_LOADED:
+            return load(inner)
+        if loader not in can_skip:
+            can_skip[loader] = _can_skip_by_index(loader)
+        if inner in last_batches and dataloader.skip_indices(inner, 1):
+            return last_batches[inner]
+        batch = load(inner)
+        if can_skip[loader]:
+            last_batches[inner] = batch
         return batch
 
-    _BaseDataLoaderIter.__next__ = next_batch  # type: ignore[method-assign]
-    try:
-        with suppress(StopIteration):
-            while left:
-                prepare(left)
-                next(iterator)
-                left -= 1
-    finally:
-        _BaseDataLoaderIter.__next__ = native  # type: ignore[method-assign]
+    with dataloader.around_each_batch(next_batch), suppress(StopIteration):
+        while left:
+            prepare(left)
+            next(iterator)
+            left -= 1
     return count - left

@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from samestep._compat import parallelism
-from samestep._protocol.errors import SamestepError
+from samestep._compat import internals, parallelism
+from samestep._protocol.errors import AttachError, SamestepError
 from samestep._snapshots import tensors
 from samestep._snapshots.serialization import serialize
 
 _FUSED = ("grad_scale", "found_inf")  # what a GradScaler leaves on a fused optimizer during its step
 
 
-class Part(Protocol):
+class StatePart(Protocol):
     def capture(self) -> Any: ...
     def restore(self, state: Any) -> None: ...
 
@@ -51,23 +51,30 @@ def _restore_items(target: dict[Any, Any], state: dict[Any, Any]) -> None:
 class ModulePart:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.is_ddp = isinstance(getattr(module, "_orig_mod", module), nn.parallel.DistributedDataParallel)
+        self.is_ddp = isinstance(internals.without_compile(module), nn.parallel.DistributedDataParallel)
         self.scan()
 
     def scan(self) -> None:
         self.modules = dict(self.module.named_modules())
-        self._with_buffers = {name: module for name, module in self.modules.items() if module._buffers}
+        self._with_buffers = {name: module for name, module in self.modules.items() if internals.buffer_dict(module)}
         base = nn.Module.get_extra_state
         self._with_extra = {name: m for name, m in self.modules.items() if type(m).get_extra_state is not base}
 
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         for path, module in self._with_buffers.items():
-            yield from ((f"{path}.{name}", tensor) for name, tensor in module._buffers.items() if tensor is not None)
+            yield from (
+                (f"{path}.{name}", tensor)
+                for name, tensor in internals.buffer_dict(module).items()
+                if tensor is not None
+            )
 
     def capture(self) -> Any:
         # Every buffer: state_dict() leaves out those that are not persistent.
         buffers = {
-            path: {name: None if nn.parameter.is_lazy(tensor) else tensor for name, tensor in module._buffers.items()}
+            path: {
+                name: None if nn.parameter.is_lazy(tensor) else tensor
+                for name, tensor in internals.buffer_dict(module).items()
+            }
             for path, module in self._with_buffers.items()
         }
         extra = {path: module.get_extra_state() for path, module in self._with_extra.items()}
@@ -80,7 +87,7 @@ class ModulePart:
         for module, flag in zip(self.modules.values(), training, strict=True):
             module.training = bool(flag)
         for path, saved in buffers.items():
-            _restore_items(self.modules[path]._buffers, saved)
+            _restore_items(internals.buffer_dict(self.modules[path]), saved)
         for path, saved in extra.items():
             self.modules[path].set_extra_state(saved)
 
@@ -90,14 +97,19 @@ class OptimizerPart:
         self.optimizer = optimizer
         self.is_zero = parallelism.is_zero(optimizer)
         self.local = optimizer.optim if self.is_zero else optimizer  # the one that holds this rank's state
-        self.names: dict[int, str] = {}
-        self.params: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        self._params: dict[str, torch.Tensor] = {}
         self._groups_at_attach = len(optimizer.param_groups)
+
+    def learn_names(self, params: dict[str, torch.Tensor]) -> None:
+        """A group that the script adds later is stored by its parameters' names."""
+        self._params = params
+        self._names = {id(param): name for name, param in params.items()}
 
     def capture(self) -> Any:
         # A scheduler's load_state_dict() does not set the learning rate: it lives here.
         groups = self.optimizer.param_groups
-        added = [[self.names.get(id(p)) for p in group["params"]] for group in groups[self._groups_at_attach :]]
+        added = [[self._names.get(id(p)) for p in group["params"]] for group in groups[self._groups_at_attach :]]
         fused = {name: vars(self.optimizer)[name] for name in _FUSED if name in vars(self.optimizer)}
         return _settings(self.optimizer), _settings(self.local) if self.is_zero else [], added, fused
 
@@ -109,7 +121,7 @@ class OptimizerPart:
         if len(settings) - len(added) != self._groups_at_attach:
             raise SamestepError("the saved state is from another optimizer: its groups differ; use the same one")
         for names in added[len(self.optimizer.param_groups) - self._groups_at_attach :]:
-            self.optimizer.add_param_group({"params": [self.params[name] for name in names]})
+            self.optimizer.add_param_group({"params": [self._params[name] for name in names]})
         for optimizer, groups in ((self.optimizer, settings), (self.local, local_settings)):
             for group, saved in zip(optimizer.param_groups, groups, strict=False):
                 params = group.pop("params")
@@ -126,19 +138,22 @@ class ScalerPart:
 
     def __init__(self, scaler: Any) -> None:
         self.scaler = scaler
-        self.optimizers: list[Any] = []
+        self._optimizers: list[Any] = []
+
+    def follow(self, optimizers: list[Any]) -> None:
+        self._optimizers = optimizers
 
     def capture(self) -> Any:
-        under_way = self.scaler._per_optimizer_states if self.scaler.is_enabled() else {}
-        return self.scaler.state_dict(), [under_way.get(id(optimizer)) for optimizer in self.optimizers]
+        under_way = internals.scaler_step_states(self.scaler) if self.scaler.is_enabled() else {}
+        return self.scaler.state_dict(), [under_way.get(id(optimizer)) for optimizer in self._optimizers]
 
     def restore(self, state: Any) -> None:
         saved, under_way = state
         if not self.scaler.is_enabled():
             return
         self.scaler.load_state_dict(saved)
-        states = self.scaler._per_optimizer_states
-        for optimizer, flags in zip(self.optimizers, under_way, strict=True):
+        states = internals.scaler_step_states(self.scaler)
+        for optimizer, flags in zip(self._optimizers, under_way, strict=True):
             if flags is None:
                 states.pop(id(optimizer), None)
             else:
@@ -146,15 +161,13 @@ class ScalerPart:
 
     def force_update(self, forced: bool) -> None:
         """Makes step() reach the optimizer whatever the gradients are."""
-        if forced:
-            self.scaler._maybe_opt_step = lambda optimizer, _state, *args, **kwargs: optimizer.step(*args, **kwargs)
-        else:
-            vars(self.scaler).pop("_maybe_opt_step", None)
+        internals.force_scaler_step(self.scaler, forced)
 
 
 class StatefulPart:
     def __init__(self, obj: Any) -> None:
-        self.capture, self.restore = obj.state_dict, obj.load_state_dict
+        self.capture = obj.state_dict
+        self.restore = obj.load_state_dict
 
 
 class DictPart:
@@ -197,7 +210,8 @@ class AcceleratorPart:
 
 class GeneratorPart:
     def __init__(self, generator: torch.Generator) -> None:
-        self.capture, self.restore = generator.get_state, generator.set_state
+        self.capture = generator.get_state
+        self.restore = generator.set_state
 
 
 def _is_plain(value: object) -> bool:
@@ -209,10 +223,11 @@ def _is_plain(value: object) -> bool:
 
 
 def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
-    """Raises TypeError for what can't be restored in place."""
+    """Raises AttachError for what can't be restored in place."""
     keyword = key.partition(".")[0]
-    if reason := parallelism.why_refused(obj):
-        raise TypeError(f"samestep.attach({keyword}=...): samestep can't protect {reason}")
+    reason = parallelism.why_refused(obj)
+    if reason:
+        raise AttachError(f"samestep.attach({keyword}=...): samestep can't protect {reason}")
     if obj is None:
         return
     kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(obj).__mro__}
@@ -249,17 +264,17 @@ def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
             if isinstance(obj, int | float | str)
             else "give it state_dict() and load_state_dict(), or leave it out"
         )
-        raise TypeError(
+        raise AttachError(
             f"samestep.attach({keyword}=...): an object of type {type(obj).__name__} can't be restored in place; {cure}"
         )
 
 
-def check_picklable(key: str, part: Part) -> None:
+def check_picklable(key: str, part: StatePart) -> None:
     state = part.capture()
     try:
         serialize(state, refer=lambda obj: 0 if isinstance(obj, torch.Tensor) else None)
     except Exception as error:
-        raise TypeError(
+        raise AttachError(
             f"samestep.attach({key.partition('.')[0]}=...): its state can't be pickled ({error}); keep only plain "
             "values and tensors in it"
         ) from None

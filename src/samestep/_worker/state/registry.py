@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from samestep._protocol.errors import SamestepError
+from samestep._compat.internals import sum_of_versions
+from samestep._protocol.errors import AttachError, SamestepError
 from samestep._snapshots import tensors
 from samestep._snapshots.checkpoints.names import plain_name
 from samestep._snapshots.serialization import deserialize, serialize, serialize_if_plain
@@ -16,14 +17,14 @@ from samestep._worker.state import bulk, loaders, rng
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.parts import ModulePart, OptimizerPart, ScalerPart, check_picklable, make_parts
 
-# Own state is taken four times a step. A tensor above this goes with the backup instead, twice a step.
+# The small state is taken four times a step. A tensor above this goes with the backup instead, twice a step.
 INLINE_BYTES = 32 << 10
 
 Refill = Callable[[str, torch.Tensor], None]
 
 
 @dataclass(frozen=True)
-class Own:
+class SmallState:
     """What differs from rank to rank, or changes outside the update: RNG states, buffers, schedulers, counters."""
 
     blob: bytes
@@ -31,16 +32,21 @@ class Own:
 
 
 class Registry:
+    """Splits the attached objects into units, which are large and change only in an update, and the small state.
+
+    Both are restored in place, because the script, DDP and the optimizers hold references to the same tensors.
+    """
+
     def __init__(self, attached: dict[str, Any]) -> None:
         if "options" in attached:
-            raise TypeError("samestep.attach(options=...): the keyword `options` is reserved; choose another name")
+            raise AttachError("samestep.attach(options=...): the keyword `options` is reserved; choose another name")
         self.attached = attached
         self.parts: dict[str, Any] = {key: part for pair in attached.items() for key, part in make_parts(*pair)}
         self.optimizers = [part for part in self.parts.values() if isinstance(part, OptimizerPart)]
         self.scalers = [part for part in self.parts.values() if isinstance(part, ScalerPart)]
         self._modules = {key: part for key, part in self.parts.items() if isinstance(part, ModulePart)}
         for scaler in self.scalers:
-            scaler.optimizers = [part.optimizer for part in self.optimizers]
+            scaler.follow([part.optimizer for part in self.optimizers])
         self.units: dict[str, Unit] = {}
         self._not_plain: set[str] = set()
         self._bucket_views: dict[int, torch.Tensor] = {}
@@ -79,7 +85,7 @@ class Registry:
 
     def versions(self) -> int:
         """Rises when a parameter is changed in place."""
-        return sum([param._version for param in self._params])
+        return sum_of_versions(self._params)
 
     def has_gradients(self) -> bool:
         return any(param.grad is not None for param in self._params)
@@ -87,7 +93,7 @@ class Registry:
     def gradients(self, units: Iterable[Unit]) -> list[Entry]:
         return [Entry(u.name + bulk.GRADIENT, "", u.param.grad) for u in units if u.param.grad is not None]
 
-    def capture(self) -> Own:
+    def capture(self) -> SmallState:
         large: list[Entry] = []
         blobs = {}
         for key, part in self.parts.items():
@@ -96,8 +102,9 @@ class Registry:
                 self._not_plain.add(key)
             blobs[key] = blob or self._serialize_part(key, part, large)
         flags = bytes([param.requires_grad + 2 * (param.grad is not None) for param in self._params])
+        # Checkpoints hold this tuple.
         whole = rng.capture(), loaders.capture(), blobs, flags, self.wrappers.flags(), self._names
-        return Own(serialize_if_plain(whole) or serialize(whole), large)
+        return SmallState(serialize_if_plain(whole) or serialize(whole), large)
 
     def _serialize_part(self, key: str, part: Any, large: list[Entry]) -> bytes:
         aliases: dict[tuple[int, int], str] | None = None
@@ -111,7 +118,8 @@ class Registry:
                 # A user's state_dict() may hold the model's own tensors, which are restored with their unit.
                 if aliases is None:
                     aliases = {_place(entry.tensor): entry.name for entry in self.entries(self.units.values())}
-                if name := aliases.get(_place(obj)):
+                name = aliases.get(_place(obj))
+                if name:
                     return name, None
             if obj.nbytes <= INLINE_BYTES:
                 return None
@@ -171,7 +179,7 @@ class Registry:
         (param.grad if param.grad.is_sparse else tensors.local(param.grad)).zero_()
 
     def restore_all(self, blob: bytes, shelf: Shelf | None, units: Mapping[str, Unit]) -> None:
-        """Own state, with its large tensors and any gradients from `shelf`, and those of `units` that it has."""
+        """The small state, with its large tensors and any gradients from `shelf`, and those of `units` that it has."""
         if shelf:
             bulk.fill_units(shelf, units)
         self.restore(blob, shelf.refill if shelf else None)

@@ -17,25 +17,29 @@ State = tuple[bytes, bytes | None, bytes, bytes]
 
 
 class _Pickled:
-    """Asking Python or NumPy for its state takes longer than all the rest of a mark, and few steps draw from them.
+    """Asking Python or NumPy for its state takes longer than all the rest of a snapshot, and few steps draw from them.
 
     Their generators keep the state within the object, so it is asked for only when that memory has changed.
     """
 
     def __init__(self, get_state: Callable[[], Any]) -> None:
-        self._get_state, self._seen, self._pickled = get_state, [b""], b""
+        self._get_state = get_state
+        self._seen = [b""]
+        self._pickled = b""
 
     def take(self, *holders: object, rest: object = None) -> bytes:
         seen: list[Any] = [ctypes.string_at(id(h) + _HEAD_BYTES, type(h).__basicsize__ - _HEAD_BYTES) for h in holders]
         seen.append(rest)
         if seen != self._seen:
-            self._seen, self._pickled = seen, pickle.dumps(self._get_state(), protocol=5)
+            self._seen = seen
+            self._pickled = pickle.dumps(self._get_state(), protocol=5)
         return self._pickled
 
 
 _python: Any = vars(random)["_inst"]
 _numpy: Any = vars(np.random.mtrand)["_rand"]
-_python_state, _numpy_state = _Pickled(_python.getstate), _Pickled(lambda: _numpy.get_state(legacy=False))
+_python_state = _Pickled(_python.getstate)
+_numpy_state = _Pickled(lambda: _numpy.get_state(legacy=False))
 
 
 def capture(with_cuda: bool = True) -> State:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from samestep._compat.dataloader import loader_of
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots.serialization import deserialize, serialize
 from samestep._worker.state import loaders
@@ -26,6 +27,8 @@ def _made_from(iterator: object) -> Any:
 
 
 class Source:
+    """`open`, `place` and `index` describe a position; `seek` takes a new process to it, with the same items to come."""
+
     def __init__(self, iterable: Any, site: str) -> None:
         self._site = site
         self._counts_from: int | None = None
@@ -37,7 +40,7 @@ class Source:
         self._iterable = iterable
         self._iterator: Iterator[Any] | None = None
         # Not isinstance(): Accelerate's wrappers pose as the loader in them.
-        loader = iterable if issubclass(type(iterable), DataLoader) else loaders.loader_of(iterable)
+        loader = iterable if issubclass(type(iterable), DataLoader) else loader_of(iterable)
         self.may_look_ahead = loader is None and not isinstance(iterable, range | list | tuple)
         self._counts_passes = type(iterable).__module__ == "accelerate.data_loader" and hasattr(iterable, "iteration")
         self._stateful: Any = loader if hasattr(loader, "load_state_dict") else None
@@ -57,7 +60,7 @@ class Source:
             self._before = earlier._before + earlier.index
 
     def leave_unfinished(self) -> None:
-        if self._iterator is self._iterable and loaders.loader_of(self._iterator) is None:
+        if self._iterator is self._iterable and loader_of(self._iterator) is None:
             _partly_used[:] = [*_partly_used[-_PARTLY_USED_KEPT:], self]
 
     def place(self) -> bytes:
@@ -68,7 +71,9 @@ class Source:
     def seek(self, opened: bytes, index: int, place: bytes, prepare_fetch: Callable[[int], None] | None) -> None:
         """`prepare_fetch` is told how many items are left to pass over."""
         bounds, length, self._counts_from, before, first_place = deserialize(opened)
-        self.index, self._before, skipping = index, before, before + index
+        self.index = index
+        self._before = before
+        skipping = before + index
         if bounds is not None and isinstance(self._iterable, range):
             self._iterator = iter(bounds[index:])
             return
@@ -79,7 +84,8 @@ class Source:
             replays = self._stateful.num_workers and not hasattr(self._stateful.dataset, "state_dict")
             replays = replays and not loaders.is_pure(self._stateful)
             self._stateful.load_state_dict(deserialize(first_place if replays else place))
-            self._iterable, skipping = self._stateful, index if replays else 0
+            self._iterable = self._stateful
+            skipping = index if replays else 0
         if self._counts_passes:
             self._iterable.iteration = deserialize(first_place)
         self._iterator = iter(self._iterable)
@@ -113,6 +119,8 @@ class Source:
 
 
 def describe_item(item: object) -> str:
-    if type(item) is tuple and len(item) == 2 and all(parts := [describe_item(part) for part in item]):
-        return f"({', '.join(parts)})"
+    """For plain numbers and words, and pairs of them. Anything else gives an empty string."""
+    if type(item) is tuple and len(item) == 2:
+        parts = [describe_item(part) for part in item]
+        return f"({', '.join(parts)})" if all(parts) else ""
     return repr(item)[:100] if type(item) in (int, str) else ""

@@ -22,11 +22,11 @@ _CHECKSUM = struct.Struct("<Q")
 _PIECE_BYTES = 512 << 10  # so that its checksum is taken while it is in the CPU's cache
 
 
-class Want(msgspec.Struct):
+class UnitsWanted(msgspec.Struct):
     units: list[tuple[str, bool]]  # with its optimizer state? Under ZeRO only the owner of a parameter has that
 
 
-class Offer(msgspec.Struct):
+class UnitHeader(msgspec.Struct):
     """Precedes the bytes of one unit."""
 
     records: list[TensorRecord]
@@ -37,16 +37,17 @@ class DonorServer:
     """Serves this worker's units. The coordinator gives out its address only while they stand still."""
 
     def __init__(self, host: str, secret: str, units: Callable[[], Mapping[str, Unit]]) -> None:
-        self._units, listener = units, bind(host)
+        self._units = units
+        listener = bind(host)
         self.port = port_of(listener)
-        serve_in_threads(listener, secret, Want, self._serve)
+        serve_in_threads(listener, secret, UnitsWanted, self._serve)
 
     def _serve(self, connection: Connection) -> None:
         accelerator.use_in_this_thread()
         for name, with_state in connection.receive().units:
             unit = self._units()[name]
             entries = list(unit.entries())[: None if with_state else 1]
-            connection.send(Offer([describe(entry) for entry in entries], unit.extras()))
+            connection.send(UnitHeader([describe(entry) for entry in entries], unit.extras()))
             for entry in entries:
                 checksum = xxhash.xxh3_64()
                 for chunk in tensors.read_chunks(tensors.local(entry.tensor)):
@@ -69,12 +70,13 @@ def _send(sock: socket.socket, piece: memoryview, checksum: bytes) -> None:
 def fetch(address: tuple[str, int], secret: str, units: Sequence[Unit]) -> dict[str, TensorRecord]:
     """Returns what was copied, with each tensor's checksum."""
     copied = {}
-    with closing(Connection.open(address, secret, Offer)) as connection:
-        connection.send(Want([(unit.name, bool(unit.optimizers)) for unit in units]))
+    with closing(Connection.open(address, secret, UnitHeader)) as connection:
+        connection.send(UnitsWanted([(unit.name, bool(unit.optimizers)) for unit in units]))
         for unit in units:
-            offer: Offer = connection.receive()
+            offer: UnitHeader = connection.receive()
             for record, tensor in zip(offer.records, unit.reshape(offer.records, offer.extras), strict=True):
-                record.checksum, copied[record.name] = _receive(connection, tensor), record
+                record.checksum = _receive(connection, tensor)
+                copied[record.name] = record
     return copied
 
 

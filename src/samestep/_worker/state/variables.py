@@ -16,10 +16,12 @@ import numpy as np
 import torch
 
 from samestep._snapshots import tensors
+from samestep._snapshots.serialization import deserialize
 
 SMALL_BYTES = 16 << 10
 _BUDGET_BYTES = 256 << 10
-_WIDTH, _DEPTH = 256, 3
+_WIDTH = 256
+_DEPTH = 3
 _SCALARS = (bool, int, float, np.number)
 _HOLDERS = (torch.Tensor, list, tuple, dict, SimpleNamespace)
 
@@ -50,11 +52,22 @@ class Carried:
         taken = {key: tree for key, child in children.items() if (tree := self.take(child, ignore, depth - 1))}
         return ("items", taken) if taken else None
 
-    def take_whole(self, value: Any) -> Any:
-        """For a variable that the other side may not have at all: only if all of it is small and plain."""
-        return ("whole", value) if self._is_small(value, _DEPTH) else None
+    @classmethod
+    def from_stored(cls, stored: bytes | None) -> "Carried":
+        if not stored:
+            return cls(left_out=True)
+        fields = deserialize(stored)
+        return cls(fields["frames"], fields["left_out"])
 
-    def _is_small(self, value: Any, depth: int) -> bool:
+    def as_stored(self) -> dict[str, Any]:
+        """Checkpoints hold these keys."""
+        return {"frames": self.frames, "left_out": self.left_out}
+
+    def add_frame(self, trees: dict[str, Any]) -> None:
+        self.frames.append({name: tree for name, tree in trees.items() if tree})
+
+    def is_small(self, value: Any, depth: int = _DEPTH) -> bool:
+        """Whether all of it is plain, and fits in what is left of the budget."""
         if isinstance(value, (*_SCALARS, str, type(None))):
             return True
         if not _may_hold_numbers(type(value)):
@@ -62,7 +75,7 @@ class Carried:
         if isinstance(value, torch.Tensor):
             return self.take(value, lambda _: False) is not None
         children = _children(value) if type(value) in (list, tuple, dict) and depth else None
-        return children is not None and all(self._is_small(child, depth - 1) for child in children.values())
+        return children is not None and all(self.is_small(child, depth - 1) for child in children.values())
 
     def leaves(self) -> Iterator[Any]:
         pending = [tree for frame in self.frames for tree in frame.values()]
@@ -124,13 +137,15 @@ def _merge(current: Any, tree: Any) -> Any:
         items = (children | changed).values()
         return current._make(items) if hasattr(current, "_make") else tuple(items)
     for key, value in changed.items():
-        (current if isinstance(current, list) else children)[key] = value
+        container = current if isinstance(current, list) else children
+        container[key] = value
     return current
 
 
 def frames_below(top: FrameType) -> list[FrameType]:
     """The user's frames that are running under `top`, outermost first."""
-    frames, frame = [], sys._getframe().f_back
+    frames = []
+    frame = sys._getframe().f_back
     while frame and frame is not top:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "samestep"):
             frames.append(frame)
@@ -143,15 +158,27 @@ def take(frames: list[FrameType], ignore: Callable[[Any], bool]) -> Carried:
     for frame in frames:
         outer = frame.f_code.co_freevars
         trees = {name: carried.take(value, ignore) for name, value in frame.f_locals.items() if name not in outer}
-        carried.frames.append({name: tree for name, tree in trees.items() if tree})
+        carried.add_frame(trees)
     return carried
 
 
-def put(frames: list[FrameType], carried: Carried) -> None:
+def take_whole(variables: dict[str, Any]) -> Carried:
+    """For variables that the replacement may not have at all: only those that are small and plain throughout."""
+    carried = Carried()
+    carried.add_frame({name: ("whole", value) for name, value in variables.items() if carried.is_small(value)})
+    return carried
+
+
+def is_small(value: Any) -> bool:
+    return Carried().is_small(value)
+
+
+def put(frames: list[FrameType], carried: Carried, only_unbound: bool = False) -> None:
     for frame, trees in zip(frames, carried.frames, strict=False):
         variables = frame.f_locals
         for name, tree in trees.items():
-            if name in variables or tree[0] != "items":
+            is_wanted = not only_unbound if name in variables else tree[0] != "items"
+            if is_wanted:
                 variables[name] = _merge(variables.get(name), tree)
         if sys.version_info < (3, 13):  # from then on, f_locals writes through
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

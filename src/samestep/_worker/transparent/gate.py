@@ -20,11 +20,13 @@ CountedGroup = tuple[str, Spans]
 
 class Gate:
     def __init__(self, rank: int, report: Callable[[m.FromWorker], None]) -> None:
-        self._rank, self._report = rank, report
+        self._rank = rank
+        self._report = report
         self._changed = threading.Condition()
         self._counts: Counter[CountedGroup] = Counter()
         self._targets: dict[CountedGroup, int] = {}
-        self._passing = self._passed = 0
+        self._passing = 0
+        self._passed = 0
         self._is_over = False
         self.ticket: int | None = None  # of the latest order to hold
 
@@ -39,7 +41,8 @@ class Gate:
             yield
         finally:
             with self._changed:
-                self._passing, self._passed = self._passing - 1, self._passed + 1
+                self._passing = self._passing - 1
+                self._passed = self._passed + 1
                 self._changed.notify_all()
 
     def count(self, channel: CountedGroup, by: int = 1) -> None:
@@ -60,9 +63,9 @@ class Gate:
                     )
                 )
             self.ticket = order.ticket
-            for tally in order.targets:
-                if any(self._rank in range(*span) for span in tally.ranks):
-                    self._targets[tally.channel, tally.ranks] = tally.count
+            for target in order.targets:
+                if any(self._rank in range(*span) for span in target.ranks):
+                    self._targets[target.channel, target.ranks] = target.count
             self._changed.notify_all()
 
     def await_quiet(self, ticket: int, drain: Callable[[], None]) -> bool:
@@ -80,7 +83,8 @@ class Gate:
 
     def open(self) -> None:
         with self._changed:
-            self.ticket, self._targets = None, {}
+            self.ticket = None
+            self._targets = {}
             self._changed.notify_all()
 
     def leave(self) -> None:

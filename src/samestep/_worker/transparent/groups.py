@@ -1,23 +1,25 @@
-"""Process groups that behave like torch's own, failures included, but can be unplugged while nothing is in flight."""
+"""Process groups that behave like torch's own, failures included, but can be disconnected while nothing is in flight."""
 
 import os
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 
+from samestep._compat.c10d import unseen_by_autograd
 from samestep._protocol.cluster import Address, Routes
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.messages import Assignment
 from samestep._protocol.points import to_spans
-from samestep._worker.collectives.dispatcher import Dispatcher, Mode
+from samestep._worker.collectives.dispatcher import Dispatcher, finished_future
+from samestep._worker.collectives.link import Link
 from samestep._worker.collectives.ops import BATCH, Op
 from samestep._worker.collectives.pool import CommunicatorPool
-from samestep._worker.collectives.specs import GroupSpec, Link
+from samestep._worker.collectives.specs import GroupSpec
 from samestep._worker.transparent import processes
 from samestep._worker.transparent.gate import CountedGroup, Gate
 
@@ -25,34 +27,37 @@ _DEVICES = ("/dev/nvidia", "/dev/infiniband")
 _OLDEST_LOOKED_AT = 8
 
 
-class Plugs(CommunicatorPool):
+class MovablePool(CommunicatorPool):
+    """It is never aborted. For a move it is disconnected while nothing is in flight, and then connected again."""
+
     outlives_peers = False
 
     def __init__(
-        self, assignment: Assignment, secret: str, routes: Callable[[], Routes], gate: Gate, wiring: threading.RLock
+        self, assignment: Assignment, secret: str, routes: Callable[[], Routes], gate: Gate, move_lock: threading.RLock
     ) -> None:
         super().__init__(assignment, secret, routes)
-        self._gate, self._wiring = gate, wiring
+        self._gate = gate
+        self._move_lock = move_lock
         self._timeouts: dict[GroupSpec, timedelta] = {}
-        self.is_cut = False
+        self.is_aborted = False
 
     def add(self, spec: GroupSpec) -> None:
         with self._gate.passage():
-            # The lanes stay: some member may not have closed one yet, and then all must connect it after a move.
-            _free([old for old in self.specs if old.closed])
+            # The specs stay: some member may not have closed one yet, and then all must connect it after a move.
+            self._free([old for old in self._specs if old.is_closed])
             super().add(spec)
             self._gate.count(_channel_of(spec))
-            link = spec.link
-        if link and "gloo" in spec.backends.values():  # as in torch, where scripts lean on it as a barrier
+            link = self._links.get(spec)
+        if link and spec.has_gloo:  # as in torch, where scripts lean on it as a barrier
             if not link.settled.wait(spec.timeout.total_seconds()):
                 raise RuntimeError(f"not all of a new group's ranks joined it within {spec.timeout}")
             if link.error:
                 raise link.error
 
     def connected(self, spec: GroupSpec) -> Link:
-        if spec.link is None:
-            with self._wiring:  # held for as long as the groups are unplugged
-                if spec.link is None:
+        if spec not in self._links:
+            with self._move_lock:  # held for as long as the groups are disconnected
+                if spec not in self._links:
                     raise RuntimeError("this process group has been destroyed")
         link = super().connected(spec)
         if self._timeouts.get(spec) != spec.timeout:  # the script may have set another since
@@ -61,15 +66,23 @@ class Plugs(CommunicatorPool):
         return link
 
     def await_all(self) -> None:
-        for link in [spec.link for spec in self.specs if spec.link]:
+        for link in list(self._links.values()):
             link.settled.wait()
 
-    def unplug(self) -> None:
-        _free(self.specs)
+    def disconnect(self) -> None:
+        self._free(self._specs)
+
+    def _free(self, specs: list[GroupSpec]) -> None:
+        links = [self._links.pop(spec) for spec in specs if spec in self._links]
+        for link in links:
+            link.abort_kernels()
+        for link in links:
+            link.join_threads()
+            link.free()
 
     def drop_inherited(self, store: Address) -> None:
         """In a forked child, a DataLoader's worker say, whose copies of our connections would spoil a dump."""
-        ours = {address for spec in self.specs if spec.link for address in spec.link.listeners}
+        ours = {address for link in self._links.values() for address in link.listeners}
         has_nccl = self.has_nccl()
         nothing = os.open(os.devnull, os.O_RDWR)
         for fd, path in processes.open_files(os.getpid()).items():
@@ -80,21 +93,10 @@ class Plugs(CommunicatorPool):
         os.close(nothing)
 
 
-def _free(specs: list[GroupSpec]) -> None:
-    links = [spec.link for spec in specs if spec.link]
-    for spec in specs:
-        spec.link = None
-    for link in links:
-        link.abort()
-    for link in links:
-        for thread in link.threads:
-            thread.join()
-        link.native = None
-
-
 def _ends_of(fd: int) -> list[Address]:
     # SOCK_NONBLOCK only stops Python from applying its default timeout to a socket that isn't ours.
-    sock, ends = socket.socket(socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd), []
+    sock = socket.socket(socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
+    ends = []
     with suppress(OSError):
         ends.append(sock.getsockname())
         ends.append(sock.getpeername())
@@ -122,9 +124,10 @@ def _channels_of(op: Op) -> list[CountedGroup]:
 class CountingDispatcher(Dispatcher):
     """Hands each collective to its backend, and can see all of them to their end from another thread."""
 
-    def __init__(self, pool: Plugs, gate: Gate) -> None:
-        super().__init__(pool, Mode.LOGGED, lambda: None)
-        self._plugs, self._gate = pool, gate
+    def __init__(self, pool: MovablePool, gate: Gate) -> None:
+        super().__init__(pool, recover=lambda: None, recorder=None)
+        self._movable_pool = pool
+        self._gate = gate
         self._unfinished: dict[Op, threading.Lock] = {}
         self._errors: dict[Op, RuntimeError] = {}
         self._gpus: set[torch.device] = set()
@@ -155,23 +158,23 @@ class CountingDispatcher(Dispatcher):
             raise self._errors.pop(op)
 
     def future(self, op: Op, outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
-        if len(works := op.works) == 1:
-            op.has_future = True
+        works = op.works  # another thread may finish the op meanwhile
+        if len(works) == 1:
             native: torch.futures.Future[Any] = works[0].get_future()
             return native
         self.wait(op)
-        devices: Any = list({tensor.device for tensor in outputs if tensor.is_cuda})
-        ready: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
-        ready.set_result(outputs)
-        return ready
+        return finished_future(outputs)
+
+    def _make_pollable(self, op: Op) -> None:
+        with self._unfinished.get(op) or nullcontext():
+            op.make_pollable()
 
     def drain(self) -> None:
-        self._plugs.await_all()
+        self._movable_pool.await_all()
         for op in list(self._unfinished):
             if op.name == "recv_anysource":
                 raise SamestepError("it waits for a message from any rank, so no one knows which rank must go on")
-            # A reduce-scatter copies its result as it is waited for, and autograd must not take that for a change.
-            with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
+            with unseen_by_autograd(is_inference=True):
                 self._finish(op)
         for gpu in list(self._gpus):
             torch.cuda.synchronize(gpu)
@@ -179,24 +182,21 @@ class CountingDispatcher(Dispatcher):
     def _forget_completed(self) -> None:
         """DDP waits only for futures, and a script may wait for nothing."""
         for op in list(self._unfinished)[:_OLDEST_LOOKED_AT]:
-            if all(work.is_completed() for work in op.works):
+            if op.has_completed():
                 self._finish(op)
 
     def _finish(self, op: Op) -> None:
-        if (lock := self._unfinished.get(op)) is None:
+        lock = self._unfinished.get(op)
+        if lock is None:
             return
         with lock:  # waiting twice for a gloo send or receive never returns
-            if not op.done:
-                self._wait_natively(op)
-                op.works, op.done = [], True
-                del self._unfinished[op]
-
-    def _wait_natively(self, op: Op) -> None:
-        try:
-            for work in op.works:
-                work.wait()
+            if op.is_done:
+                return
+            try:
+                op.wait_without_abort()
                 if op.name == "recv_anysource":
-                    op.source_rank = work._source_rank()
                     self._gate.count(_channel_between(op.spec, "recv", op.source_rank))
-        except RuntimeError as error:
-            self._errors[op] = error.with_traceback(None)
+            except RuntimeError as error:
+                self._errors[op] = error.with_traceback(None)
+            op.finish()
+            del self._unfinished[op]

@@ -11,12 +11,16 @@ from typing import NoReturn
 
 from samestep._protocol.errors import SamestepError
 
-PRIVATE = Path("/run/samestep")  # in each cell a file system of its own, which vanishes with it
+PRIVATE = Path("/run/samestep")  # in each sandbox a file system of its own, which vanishes with it
 FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_NEW_TIME, _NEW_MOUNTS, _NEW_PIDS = 0x80, 0x20000, 0x20000000
-_MS_REC, _MS_SLAVE = 0x4000, 0x80000
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_RESERVED_PIDS = 300  # the kernel never wraps around to these, so they stay free for the cell's threads and CRIU
+_NEW_TIME = 0x80
+_NEW_MOUNTS = 0x20000
+_NEW_PIDS = 0x20000000
+_MS_REC = 0x4000
+_MS_SLAVE = 0x80000
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_RESERVED_PIDS = 300  # the kernel never wraps around to these, so they stay free for the sandbox's threads and CRIU
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -29,44 +33,49 @@ def _check(result: int, what: str) -> None:
 def run_as_init(main: Callable[[int], int]) -> NoReturn:
     """Runs `main` as the first process of new pid and mount namespaces, and gives it our pid.
 
-    We stand for it outside: it gets our signals, and we end with the status that it returns. The kernel would not
+    This process represents it outside: it gets our signals, and we end with the status that it returns. The kernel would not
     let it die of a signal of its own.
     """
     outer_pid = os.getpid()
     _check(_libc.unshare(_NEW_PIDS | _NEW_MOUNTS), "make pid and mount namespaces")
     reader, writer = os.pipe()
-    if (init := _fork_session()) == 0:
+    init = _fork_session()
+    if init == 0:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         _mount()
         os.write(writer, b"%d" % main(outer_pid))
         os._exit(0)
     os.close(writer)
-    own_status = _stand_for(init)
+    own_status = _forward_signals(init)
     _end_with(int(os.read(reader, 16) or own_status))
 
 
 def fork_under_reaper() -> None:
     """Returns in a child. Its parent takes in all orphans, so that a daemon stays in the tree that is dumped."""
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    if child := _fork_session():
-        _end_with(_stand_for(child))
+    child = _fork_session()
+    if child:
+        _end_with(_forward_signals(child))
 
 
 def _fork_session() -> int:
-    """The parent's signals stay blocked, for `_stand_for`."""
+    """The parent's signals stay blocked, for `_forward_signals`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         os.setsid()
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return child
 
 
-def _stand_for(child: int) -> int:
+def _forward_signals(child: int) -> int:
     """Passes signals on to the child's group until it exits, and returns its status."""
     while True:
-        if (number := signal.sigwaitinfo(signal.valid_signals()).si_signo) != signal.SIGCHLD:
+        number = signal.sigwaitinfo(signal.valid_signals()).si_signo
+        if number != signal.SIGCHLD:
             with suppress(ProcessLookupError):
-                (os.killpg if os.getpgid(child) == child else os.kill)(child, number)
+                send = os.killpg if os.getpgid(child) == child else os.kill
+                send(child, number)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child:
                 return os.waitstatus_to_exitcode(ended[1])

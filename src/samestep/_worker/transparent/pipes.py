@@ -1,4 +1,4 @@
-"""The pipes between a cell and its worker. They are all that leads out of the process tree, and CRIU rejoins them."""
+"""The pipes between a sandbox and its worker. They are all that leads out of the process tree, and CRIU rejoins them."""
 
 import os
 import threading
@@ -14,7 +14,8 @@ _CHUNK_BYTES = 1 << 16
 
 class Duplex:
     def __init__(self, reader: int, writer: int, incoming: Any) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._send_lock = threading.Lock()
 
@@ -28,7 +29,8 @@ class Duplex:
     def _read(self, count: int) -> bytes:
         data = b""
         while len(data) < count:
-            if not (more := os.read(self._reader, count - len(data))):
+            more = os.read(self._reader, count - len(data))
+            if not more:
                 raise EOFError
             data += more
         return data

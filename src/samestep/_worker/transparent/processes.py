@@ -1,29 +1,27 @@
-"""What /proc says of the processes in a cell."""
+"""What /proc says of the processes in a sandbox."""
 
 import os
-import socket
-import struct
 from contextlib import suppress
 from pathlib import Path
 
-from samestep._protocol.cluster import Address
-from samestep._transport.addresses import name_address
+import psutil
 
-_TCP_ESTABLISHED = "01"
+from samestep._transport.addresses import name_address
 
 
 def list_all() -> list[int]:
-    """But for the cell's first process."""
-    return sorted(int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
+    """But for the sandbox's first process."""
+    return [pid for pid in psutil.pids() if pid != 1]
 
 
 def name_program(pid: int) -> str:
-    with suppress(OSError):
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    with suppress(psutil.Error):
+        return os.path.basename(psutil.Process(pid).exe())
     return ""
 
 
 def open_files(pid: int) -> dict[int, str]:
+    """With sockets, devices and deleted files, which psutil leaves out."""
     found = {}
     with suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
@@ -46,13 +44,7 @@ def inodes_under(pid: int, folder: Path) -> set[int]:
 
 def name_peers(pids: list[int]) -> list[str]:
     """Of their TCP connections."""
-    theirs = {path for pid in pids for path in open_files(pid).values()}
-    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
-    peers = [row[2] for row in rows if row[3] == _TCP_ESTABLISHED and f"socket:[{row[9]}]" in theirs]
-    return sorted({name_address(_parse_address(peer)) for peer in peers})
-
-
-def _parse_address(text: str) -> Address:
-    host, port = text.split(":")
-    packed = b"".join(struct.pack("=I", int(host[at : at + 8], 16)) for at in range(0, len(host), 8))
-    return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed), int(port, 16)
+    connections = [each for each in psutil.net_connections("tcp") if each.pid in pids]
+    return sorted(
+        {name_address(each.raddr) for each in connections if each.raddr and each.status == psutil.CONN_ESTABLISHED}
+    )

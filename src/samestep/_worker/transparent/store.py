@@ -1,4 +1,4 @@
-"""The job's TCPStore, behind a client that can hang up, and follow the store to another node."""
+"""The job's TCPStore, behind a client that can disconnect, and follow the store to another node."""
 
 import threading
 import time
@@ -11,30 +11,33 @@ import torch.distributed as dist
 from samestep._protocol.cluster import Address
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)
-_FIRST_POLL_S, _LONGEST_POLL_S = 0.001, 0.05
+_FIRST_POLL_S = 0.001
+_LONGEST_POLL_S = 0.05
 
 
-class StoreLine:
-    def __init__(self, address: Callable[[], Address], wiring: threading.RLock) -> None:
-        self._address, self._wiring = address, wiring
+class StoreClient:
+    def __init__(self, address: Callable[[], Address], move_lock: threading.RLock) -> None:
+        self._address = address
+        self._move_lock = move_lock
         self._client: Any = None
         self._contents: dict[str, bytes] = {}
         self._packed_at: Address | None = None
         self._stores: list[MovableStore] = []  # torch may hold only their C++ half
 
     def new_store(self, timeout: timedelta) -> "MovableStore":
-        self._stores.append(store := MovableStore(self))
+        store = MovableStore(self)
+        self._stores.append(store)
         store.set_timeout(timeout)
         return store
 
     def call(self, method: str, *arguments: Any) -> Any:
         """None of these may wait for another rank, since a move waits for them."""
-        with self._wiring:
+        with self._move_lock:
             if self._client is None:
                 self._client = dist.TCPStore(*self._address(), timeout=_CONNECT_TIMEOUT)
             return getattr(self._client, method)(*arguments)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self._client is not None:
             self._client.num_keys()  # a set is not acknowledged, but this comes after it
         self._client = None
@@ -50,20 +53,22 @@ class StoreLine:
     def unpack(self) -> None:
         if self._contents and self._packed_at != self._address():
             self.call("multi_set", list(self._contents), list(self._contents.values()))
-            self.hang_up()
+            self.disconnect()
         self._contents = {}
 
 
 class MovableStore(dist.Store):
     timeout: timedelta
 
-    def __init__(self, line: StoreLine) -> None:
+    def __init__(self, client: StoreClient) -> None:
         super().__init__()
-        self._line = line
+        self._client = client
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        limit_s, began_at, pause_s = (timeout or self.timeout).total_seconds(), time.monotonic(), _FIRST_POLL_S
-        while not self._line.call("check", keys):
+        limit_s = (timeout or self.timeout).total_seconds()
+        began_at = time.monotonic()
+        pause_s = _FIRST_POLL_S
+        while not self._client.call("check", keys):
             if 0 < limit_s < time.monotonic() - began_at:
                 raise dist.DistStoreError(f"wait timeout after {limit_s * 1000:.0f}ms, keys: {', '.join(keys)}")
             time.sleep(pause_s)
@@ -74,17 +79,17 @@ class MovableStore(dist.Store):
 
     def multi_get(self, keys: list[str]) -> Any:
         self.wait(keys)
-        return self._line.call("multi_get", keys)
+        return self._client.call("multi_get", keys)
 
     def has_extended_api(self) -> bool:
         return True
 
     def clone(self) -> "MovableStore":
-        return self._line.new_store(self.timeout)
+        return self._client.new_store(self.timeout)
 
 
 def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: self._line.call(name, *arguments)
+    return lambda self, *arguments: self._client.call(name, *arguments)
 
 
 for _name in ("set", "add", "append", "check", "compare_set", "delete_key", "list_keys", "multi_set", "num_keys"):

@@ -1,7 +1,7 @@
 """The state of an object that has no `state_dict()`: a framework's loop, a callback, a trainer."""
 
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep._worker.state.registry import INLINE_BYTES
+from samestep._integrations import host
 
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _SEQUENCES = frozenset({list, tuple, set, deque})
@@ -17,11 +17,9 @@ _MAPPINGS = frozenset({dict, OrderedDict, defaultdict})
 _MOST_VALUES_AT_FIRST = 4096  # more is a data set, which set-up makes again
 _MOST_VALUES = 100_000
 
-on_lost: Callable[[str], None] = print
 
-
-class _NotPlain(Exception):
-    pass
+class _NotData(Exception):
+    """The value holds something other than numbers, strings and tensors."""
 
 
 class _TooLarge(Exception):
@@ -32,30 +30,32 @@ class Attributes:
     """Those attributes that are made of numbers, strings and tensors. The rest starts anew on a replacement."""
 
     def __init__(self, owner: object, leave_out: Iterable[str] = (), with_large: bool = False) -> None:
-        self._owner, self._with_large = owner, with_large
+        self._owner = owner
+        self._with_large = with_large
         self._left_out = set(leave_out)
         for name, value in vars(owner).items():
             try:
                 self._spend(value, _MOST_VALUES_AT_FIRST)
             except _TooLarge:
                 self._left_out.add(name)
-            except _NotPlain:
+            except _NotData:
                 pass
 
     def _spend(self, value: Any, budget: int) -> int:
+        """Takes one off `budget` for each value within `value`, and returns the rest."""
         kind = type(value)
         if kind in _SEQUENCES or kind in _MAPPINGS:
             if kind is defaultdict and not isinstance(value.default_factory, type | None):
-                raise _NotPlain
+                raise _NotData
             for item in (*value, *value.values()) if kind in _MAPPINGS else value:
                 budget = self._spend(item, budget)
         elif isinstance(value, torch.Tensor | np.ndarray):
             if isinstance(value, torch.nn.Parameter) or getattr(value, "is_meta", False):
-                raise _NotPlain
-            if value.nbytes > INLINE_BYTES and not self._with_large:
+                raise _NotData
+            if value.nbytes > host.INLINE_BYTES and not self._with_large:
                 raise _TooLarge
         elif kind not in _SCALARS and not isinstance(value, np.generic | Enum | PurePath):
-            raise _NotPlain
+            raise _NotData
         if not budget:
             raise _TooLarge
         return budget - 1
@@ -67,8 +67,8 @@ class Attributes:
             return type(value) in _SCALARS or self._spend(value, _MOST_VALUES) >= 0
         except _TooLarge:
             self._left_out.add(name)
-            on_lost(f"{type(self._owner).__name__}.{name} has grown too large to carry")
-        except _NotPlain:
+            _warn_of_loss(f"{type(self._owner).__name__}.{name} has grown too large to carry")
+        except _NotData:
             pass
         return False
 
@@ -78,7 +78,8 @@ class Attributes:
         return plain, [name for name in everything if name not in plain and name not in self._left_out]
 
     def load_state_dict(self, state: tuple[dict[str, Any], list[str]]) -> None:
-        (plain, others), here = state, vars(self._owner)
+        (plain, others) = state
+        here = vars(self._owner)
         for name in [name for name in here.keys() - plain.keys() - set(others) if self._is_plain(name, here[name])]:
             del here[name]
         for name in plain:
@@ -88,7 +89,10 @@ class Attributes:
                 continue  # a progress bar, say, where the other had none yet
             if type(value) is type(current) and isinstance(current, list | dict):
                 current.clear()  # in place, for whoever else holds it
-                current.extend(value) if isinstance(current, list) else current.update(value)
+                if isinstance(current, list):
+                    current.extend(value)
+                else:
+                    current.update(value)
             else:
                 here[name] = value
 
@@ -97,7 +101,8 @@ class CallbackState:
     """A callback's attributes, with the weights of any model of its own, and what its `state_dict()` has."""
 
     def __init__(self, callback: Any, model: torch.nn.Module, framework: str) -> None:
-        self._callback, self._model = callback, model
+        self._callback = callback
+        self._model = model
         is_stock = type(callback).__module__.startswith(framework)
         # The framework's own keep readings of a clock that another node does not share.
         clocks = [name for name in vars(callback) if is_stock and "_time" in name]
@@ -123,4 +128,21 @@ class CallbackState:
             if name in models:
                 models[name].load_state_dict(saved)
             else:
-                on_lost(f"{type(self._callback).__name__}.{name} is a model that was made after training began")
+                _warn_of_loss(f"{type(self._callback).__name__}.{name} is a model that was made after training began")
+
+
+def callback_states(callbacks: Iterable[Any], model: torch.nn.Module, framework: str) -> dict[str, CallbackState]:
+    """By class, since resuming from a checkpoint may change their order."""
+    seen: Counter[str] = Counter()
+    states = {}
+    for callback in callbacks:
+        name = type(callback).__name__
+        if type(callback).__module__.startswith(framework) and "Progress" in name:
+            continue  # a replacement's bar is a new one
+        seen[name] += 1
+        states[f"{name}{seen[name]}"] = CallbackState(callback, model, framework)
+    return dict(sorted(states.items()))
+
+
+def _warn_of_loss(what: str) -> None:
+    host.warn(f"{what}, so a replacement goes on without it; keep it in a state_dict()")

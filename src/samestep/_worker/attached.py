@@ -1,0 +1,112 @@
+"""The state that the script has attached, and all that keeps it recoverable."""
+
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from samestep import _accelerator as accelerator
+from samestep._compat import c10d
+from samestep._protocol import messages as m
+from samestep._snapshots import replay_log
+from samestep._snapshots.replay_log import Moment, ReplayLog
+from samestep._snapshots.tensor_records import allocate, blank_record
+from samestep._transport.addresses import EVERYWHERE, is_loopback
+from samestep._worker.driver import Driver
+from samestep._worker.marked import MarkedFunctions
+from samestep._worker.recorded_results import GAP_BYTES
+from samestep._worker.replica_check import ReplicaCheck
+from samestep._worker.snapshot_writer import SnapshotWriter
+from samestep._worker.state.registry import Registry, SmallState
+from samestep._worker.state.transfer import DonorServer
+from samestep._worker.workload import Workload
+
+
+class Attached:
+    """What marked calls, loops and a replacement's catch-up all work on. It also serves the driver in a recovery."""
+
+    def __init__(self, driver: Driver, registry: Registry) -> None:
+        self.driver = driver
+        self.registry = registry
+        self.progress = driver.progress
+        registry.scan_sharded()
+        self.claim_gpu()
+        self.functions = MarkedFunctions()
+        self.object_ids = {id(obj) for obj in registry.attached.values()}
+        self.replay_log = ReplayLog()
+        self.writer = SnapshotWriter(driver, registry, self.replay_log)
+        self.replica_check = ReplicaCheck(driver, registry)
+        self.workload = Workload(driver, registry)
+        host = driver.control.routes.host
+        self._donor = DonorServer(host if is_loopback(host) else EVERYWHERE, driver.secret, lambda: registry.units)
+        driver.attach(self)
+
+    def claim_gpu(self) -> None:
+        params = [unit.param for unit in self.registry.units.values()]
+        gpus = accelerator.claim_for([*params, *self.registry.buffers().values()])
+        if len(gpus) > 1:
+            self.driver.control.warn(
+                f"this rank's state is on {len(gpus)} GPUs, and samestep follows only {accelerator.device()}, "
+                "so a recovery may change the bits; use one GPU for each rank"
+            )
+
+    def capture(self, **changed_counters: Any) -> tuple[Moment, SmallState]:
+        """The counters and the small state as they are now."""
+        small = self.registry.capture()
+        counters = structs.replace(self.progress.counters, groups=c10d.group_count(), **changed_counters)
+        return Moment(counters, small.blob), small
+
+    def adopt_counters(self, moment: Moment) -> None:
+        self.progress.adopt(moment.counters)
+        c10d.catch_up_group_count(moment.counters.groups)
+
+    def restore(self, moment: Moment) -> None:
+        self.registry.restore(moment.own)
+        self.adopt_counters(moment)
+
+    def log_results(self, next_budget_bytes: int | None = GAP_BYTES) -> None:
+        """Moves the results of the collectives since the last event onto the replay log."""
+        self.driver.dispatcher.wait_for_all()
+        self.replay_log.extend(self.driver.recorder.restart(next_budget_bytes))
+        self.progress.tick()
+
+    def extend_setup_log(self, entries: list[Any]) -> None:
+        try:
+            self.driver.snapshot_store.extend_setup_log([replay_log.encode(entry) for entry in entries])
+        except OSError as error:
+            self.driver.control.warn(f"no memory is left to record the set-up ({error}); it may not repeat")
+
+    def refer_to(self, obj: object) -> object | None:
+        """For `serialize`: an attached object in a call's arguments or result is stored as its keyword."""
+        if not isinstance(obj, torch.Tensor) and id(obj) in self.object_ids:
+            return next(key for key, attached in self.registry.attached.items() if attached is obj)
+        if isinstance(obj, torch.nn.Module | torch.optim.Optimizer):
+            raise TypeError("a copy of it would be of no use")
+        return None
+
+    def resolve(self, reference: Any) -> Any:
+        """For `deserialize`: the attached object, or zeros for a tensor that was left out."""
+        if isinstance(reference, str):
+            return self.registry.attached[reference]
+        return allocate(blank_record(*reference))
+
+    # For the driver, in a recovery.
+
+    @property
+    def donor_port(self) -> int:
+        return self._donor.port
+
+    def finish_backup(self) -> None:
+        self.writer.finish_backup()
+
+    def checksums(self) -> m.Checksums | None:
+        return self.replica_check.sliced_checksums(has_tried=self.workload.begun_call == self.progress.at.call)
+
+    def repair(self, order: m.Repair) -> None:
+        self.replica_check.repair(order)
+
+    def spill(self) -> None:
+        self.writer.spill()
+
+    def drop_spill(self) -> None:
+        self.writer.drop_spill()
