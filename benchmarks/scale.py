@@ -23,8 +23,11 @@ from samestep._transport import frames
 from samestep._transport.channel import Channel
 from samestep._transport.streams import Stream
 
-WORKERS, SECRET, HOST = 8, "benchmark", "127.0.0.1"
-ENTRY, COMMIT = Point(6, Phase.ENTRY), Point(5, Phase.COMMIT)
+WORKERS = 8
+SECRET = "benchmark"
+HOST = "127.0.0.1"
+ENTRY = Point(6, Phase.ENTRY)
+COMMIT = Point(5, Phase.COMMIT)
 
 
 def coordinate(nodes, folder, pipe):
@@ -35,14 +38,16 @@ def coordinate(nodes, folder, pipe):
         office.id = "node00000"
         await office.open()
         office.lead(Leader("", 0, office.endpoint, ""), RunDirectory(Path(folder)), None, None)
-        server, took_s = office.reign.server, defaultdict(list)
-        decide, bare = server._decide, frames.encode(m.UnknownChannel())
+        server = office.reign.server
+        took_s = defaultdict(list)
+        decide = server._decide
+        bare = frames.encode(m.UnknownChannel())
 
         def timed(decision, *arguments):
             began = time.thread_time()
             if arguments[1:] == (m.Ready(-1),):
                 for agent in server._agents.values():
-                    agent.line.streams[0].write(bare)
+                    agent.channel.streams[0].write(bare)
             else:
                 decide(decision, *arguments)
             kind = type(getattr(arguments[-1], "report", arguments[-1])).__name__ if arguments else ""
@@ -62,17 +67,20 @@ def coordinate(nodes, folder, pipe):
     asyncio.run(main())
 
 
-class Crowd:
+class FakeCluster:
     def __init__(self, nodes):
-        self.nodes, self.agents = nodes, []
+        self.nodes = nodes
+        self.agents = []
         replicas = (((0, nodes * WORKERS, 1),),)
-        marks = tuple(Resumable(point, 6, "step", replicas) for point in (COMMIT, ENTRY))
-        self.holdings = Holdings(5, 6, Policy.SETTLED, marks)
+        snapshots = tuple(Resumable(point, 6, "step", replicas) for point in (COMMIT, ENTRY))
+        self.holdings = Holdings(5, 6, Policy.SETTLED, snapshots)
         self.position = Position(ENTRY, "step", 5, 6, Policy.SETTLED, False, COMMIT, 1, self.holdings)
         self.expect(m.Layout)
 
     def expect(self, kind):
-        self._kind, self._left, self.all_heard = kind, self.nodes, asyncio.Event()
+        self._kind = kind
+        self._left = self.nodes
+        self.all_heard = asyncio.Event()
 
     def hear(self, order):
         if isinstance(order, self._kind):
@@ -98,29 +106,37 @@ class Crowd:
             await asyncio.sleep(0.05)
 
 
-class StandIn:
-    def __init__(self, crowd, number):
-        self.crowd, self.number, self.line, self.workers, self.generation = crowd, number, Channel(), [], 0
+class FakeAgent:
+    def __init__(self, cluster, number):
+        self.cluster = cluster
+        self.number = number
+        self.line = Channel()
+        self.workers = []
+        self.generation = 0
         self.successor = None
 
     async def connect(self, port):
         stream = await Stream.open((HOST, port), SECRET, m.ToAgent | m.Rewind | m.Ack | m.UnknownChannel)
-        stream.send(m.Attach(name := f"node{self.number:05}", 0, is_new=True))
-        self.line.send(m.Join(name, name, WORKERS, Ports(1, 1, 1, 1), (HOST,), nodes=(self.crowd.nodes,) * 2))
+        name = f"node{self.number:05}"
+        stream.send(m.Attach(name, 0, is_new=True))
+        self.line.send(m.Join(name, name, WORKERS, Ports(1, 1, 1, 1), (HOST,), nodes=(self.cluster.nodes,) * 2))
         self.tasks = [asyncio.create_task(work) for work in (self.obey(stream), self.beat(stream))]
 
     async def beat(self, stream):
-        heartbeat_s, ticks = Pace(self.crowd.nodes).heartbeat_s, 0
-        await asyncio.sleep(heartbeat_s * (self.number + 1) / self.crowd.nodes)
+        heartbeat_s = Pace(self.cluster.nodes).heartbeat_s
+        ticks = 0
+        await asyncio.sleep(heartbeat_s * (self.number + 1) / self.cluster.nodes)
         while True:
-            activity = m.Activity(m.Region.STEP, 6, 6, "step", ticks := ticks + 1)
-            signs = tuple(m.WorkerActivity(name, activity, 0.0, False) for name in self.workers)
-            stream.send(m.Ack(self.line.received, m.Heartbeat(signs, (HOST,))))
+            ticks += 1
+            activity = m.Activity(m.Region.STEP, 6, 6, "step", ticks)
+            workers = tuple(m.WorkerActivity(name, activity, 0.0, False) for name in self.workers)
+            stream.send(m.Ack(self.line.received, m.Heartbeat(workers, (HOST,))))
             await asyncio.sleep(heartbeat_s)
 
     async def obey(self, stream):
         async for message in self.line.carry(0, stream):
-            self.crowd.hear(order := getattr(message, "order", message))
+            order = getattr(message, "order", message)
+            self.cluster.hear(order)
             if isinstance(order, m.Launch):
                 self.line.send(m.Started(order.worker, 1))
                 if order.start == m.Start.FIRST:
@@ -136,29 +152,32 @@ async def measure(nodes, rounds, pipe):
         pipe.send(None)
         return pipe.recv()
 
-    port, crowd = pipe.recv(), Crowd(nodes)
+    port = pipe.recv()
+    cluster = FakeCluster(nodes)
     idle_mib, _ = usage()
     for number in range(nodes):
-        crowd.agents.append(StandIn(crowd, number))
-        await crowd.agents[-1].connect(port)
-    await crowd.all_heard.wait()
-    while any(len(agent.workers) < WORKERS for agent in crowd.agents):
+        cluster.agents.append(FakeAgent(cluster, number))
+        await cluster.agents[-1].connect(port)
+    await cluster.all_heard.wait()
+    while any(len(agent.workers) < WORKERS for agent in cluster.agents):
         await asyncio.sleep(0.1)
-    await crowd.report_all(m.Protection(1, 0, 1, settled=True))
+    await cluster.report_all(m.Protection(1, 0, 1, settled=True))
     results = []
-    for victim in crowd.agents[:rounds]:
+    for victim in cluster.agents[:rounds]:
         usage()
-        bare_s = await crowd.time_until_all_hear(m.UnknownChannel, victim, m.Ready(-1))
+        bare_s = await cluster.time_until_all_hear(m.UnknownChannel, victim, m.Ready(-1))
         (bare_cpu_s,) = usage()[1]["Ready"]
-        halt_s = await crowd.time_until_all_hear(m.Halt, victim, m.Exited(victim.workers.pop(), -9, crowd.holdings))
-        await crowd.report_all(m.Parked(victim.generation, crowd.position))
-        go_s = await crowd.time_until_all_hear(m.Go, victim, m.Relayed(victim.successor, m.Restored()))
+        halt_s = await cluster.time_until_all_hear(m.Halt, victim, m.Exited(victim.workers.pop(), -9, cluster.holdings))
+        await cluster.report_all(m.Parked(victim.generation, cluster.position))
+        go_s = await cluster.time_until_all_hear(m.Go, victim, m.Relayed(victim.successor, m.Restored()))
         victim.workers.append(victim.successor)
-        await crowd.report_all(m.Running(victim.generation))
+        await cluster.report_all(m.Running(victim.generation))
         await asyncio.sleep(Pace(nodes).heartbeat_s)
         mib, cpu_s = usage()
-        again_s = await crowd.time_until_all_hear(m.UnknownChannel, victim, m.Ready(-1))
-        plan_s, heartbeats_s, ticks_s = max(cpu_s["Parked"]), cpu_s.pop("Heartbeat"), cpu_s.pop("")
+        again_s = await cluster.time_until_all_hear(m.UnknownChannel, victim, m.Ready(-1))
+        plan_s = max(cpu_s["Parked"])
+        heartbeats_s = cpu_s.pop("Heartbeat")
+        ticks_s = cpu_s.pop("")
         results.append(
             {
                 "bare broadcast, until all have it (ms)": bare_s * 1e3,

@@ -15,8 +15,10 @@ from samestep._agent.health.rules import Rules
 from samestep._clock.congestion import find_jams
 from samestep._coordinator.clocks import Clocks
 from samestep._coordinator.core import losses
+from samestep._coordinator.core.causes import RankEvent
 from samestep._coordinator.core.job import JobModel
-from samestep._coordinator.core.membership import Membership, Node, RankSlot, Worker
+from samestep._coordinator.core.members import Node, RankSlot, Worker
+from samestep._coordinator.core.membership import Membership
 from samestep._protocol.clock import ClockMoment, Delay, Witnessed
 from samestep._protocol.events import Fault, RunStarted
 from samestep._protocol.settings import History, JobSettings
@@ -68,12 +70,14 @@ def test_a_resumed_run_does_not_inherit_the_faults_that_ended_the_last():
 
 def record_in_a_job(ranks, act):
     """The fault events of a coordinator with that many nodes, each of one rank."""
-    membership, recorded = Membership(JobSettings(workers=1), 0, "0", 0, time.monotonic()), []
+    membership = Membership(JobSettings(workers=1), 0, "0", 0, time.monotonic())
+    recorded = []
     for rank in range(ranks):
         membership.groups.append(Node(str(rank), f"node{rank}", membership.now))
         membership.rank_slots.append(RankSlot(rank, Worker(f"worker{rank}", str(rank), rank, 0, 0)))
-    (job := JobModel(membership, History(), None)).uses_samestep = True
-    act(job, Clocks(job, SimpleNamespace(record=recorded.append), None))
+    job = JobModel(membership, History(), None)
+    job.uses_samestep = True
+    act(job, Clocks(job, SimpleNamespace(record=recorded.append, use_clock=lambda now: None), None))
     return recorded
 
 
@@ -94,8 +98,8 @@ def test_a_frozen_rank_counts_from_its_last_sign_of_life_and_not_from_its_discov
         moment = structs.replace(clocks.moment_at(time.monotonic_ns() - 2000 * MS), bound_ns=0)
         clocks.hear("0", Witnessed(0, "raised", False, moment, 0, 0))
         clocks.moment_at = lambda at_ns, own=clocks.moment_at: structs.replace(own(at_ns), bound_ns=0)
-        losses.lose(job, job.membership.rank_slots[1].worker, "frozen", job.membership.now - 60)
-        clocks.record_onsets()
+        losses.lose(job, job.membership.rank_slots[1].worker, RankEvent.FROZEN, job.membership.now - 60)
+        clocks.record_silent_faults()
 
     assert first_causes(record_in_a_job(2, freeze))[1]["text"].startswith("first cause: rank 1 on node1 was frozen; ")
 
@@ -120,7 +124,8 @@ def test_a_link_is_blamed_in_the_direction_in_which_most_of_its_paths_are_slow()
 
 
 def test_congestion_must_last_and_moves_ranks_only_on_request():
-    link, path = jams(["ba", "bc", "bd"])["b"], jams(["ba"])["b"]
+    link = jams(["ba", "bc", "bd"])["b"]
+    path = jams(["ba"])["b"]
     for config, found, action in [
         (Config(), link, "ignore"),
         (Config(move_for_congestion=True), link, "move"),
@@ -139,7 +144,8 @@ def test_congestion_must_last_and_moves_ranks_only_on_request():
 def test_printing_is_unchanged_and_never_waits_and_the_copies_are_bounded(tmp_path, monkeypatch):
     streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", "surrogateescape", newline="", write_through=True) for _ in "12"]
     monkeypatch.setattr(agent_lines, "_FILE_BYTES", 20_000)
-    run, text = RunDirectory(tmp_path), "10%\r100%\nhalf of \udcff"
+    run = RunDirectory(tmp_path)
+    text = "10%\r100%\nhalf of \udcff"
 
     async def scene():
         lines = agent_lines.Lines(run, "../a node", "abcdef")

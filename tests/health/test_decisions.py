@@ -44,7 +44,7 @@ def test_a_reserved_spare_is_not_spent_on_a_warning():
     assert moves(world) == [(1,)]
 
 
-def test_a_sign_that_most_nodes_show_moves_no_one():
+def test_a_symptom_that_most_nodes_show_moves_no_one():
     world = running(nodes=4, spares=2)
     for name in "abcd":
         world.warn(world.named(name))
@@ -54,6 +54,19 @@ def test_a_sign_that_most_nodes_show_moves_no_one():
     world.heal(*map(world.named, "abc"))
     world.run(10)
     assert moves(world) == [(3,)]
+
+
+def test_an_incident_names_the_verdict_that_its_cause_quotes():
+    world = running(spares=2)
+    node = world.named("b")
+    node.set_health(HealthIssue(HealthVerdict("b", Action.MOVE, "heat", "it is too hot"), None))
+    world.run(10)
+    world.cut_power(world.named("c"))
+    world.run(20)
+    assert [(incident.cause, incident.verdict_reasons) for incident in world.oracle.incidents] == [
+        ("moved off node b (it is too hot)", ("it is too hot",)),
+        ("lost with node c (silent)", ()),
+    ]
 
 
 def test_warnings_have_a_budget_and_never_move_a_rank_back():
@@ -72,7 +85,7 @@ def test_warnings_have_a_budget_and_never_move_a_rank_back():
 
 
 @pytest.mark.parametrize(("fault", "is_used"), [("warn", True), ("condemn", False)])
-def test_an_ailing_spare_is_better_than_none_but_an_unfit_one_is_not(fault, is_used):
+def test_an_unhealthy_spare_is_better_than_none_but_an_unfit_one_is_not(fault, is_used):
     world = running()
     getattr(world, fault)(world.named("d"))
     world.cut_power(world.named("b"))
@@ -133,7 +146,8 @@ def test_a_rank_that_is_slow_wherever_it_is_moves_once():
 
 
 def test_ranks_that_rightly_do_more_are_left_alone_until_they_get_slower():
-    world, usual = running(nodes=6), [0.7, 0.5, 0.5, 0.5, 0.9, 0.9]  # rank 0 logs, and 4 and 5 are the last stage
+    world = running(nodes=6)
+    usual = [0.7, 0.5, 0.5, 0.5, 0.9, 0.9]  # rank 0 logs, and 4 and 5 are the last stage
     work(world, 80, lambda worker: usual[worker.rank], role=lambda rank: rank // 4)
     assert moves(world) == []
     work(world, 50, lambda w: usual[w.rank] * (1.3 if w.node.name == "a" else 1), role=lambda rank: rank // 4)
@@ -141,7 +155,8 @@ def test_ranks_that_rightly_do_more_are_left_alone_until_they_get_slower():
 
 
 def test_noise_and_passing_slowness_move_no_one():
-    world, chance = running(), random.Random(0)
+    world = running()
+    chance = random.Random(0)
     work(world, 300, lambda _: 0.5 * chance.lognormvariate(0, 0.15))
     work(world, 16, lambda worker: 1.0 if worker.rank == 1 else 0.5)
     work(world, 60, lambda worker: 0.02 if worker.rank == 1 else 0.01)  # too little of a step to matter
@@ -149,7 +164,9 @@ def test_noise_and_passing_slowness_move_no_one():
 
 
 GOOD = (0,) * CHECKSUM_SLICES
-FLIPPED, OTHER_FLIP, APART = (1, *GOOD[1:]), (*GOOD[1:], 1), (2,) * CHECKSUM_SLICES
+FLIPPED = (1, *GOOD[1:])
+OTHER_FLIP = (*GOOD[1:], 1)
+APART = (2,) * CHECKSUM_SLICES
 
 
 @pytest.mark.parametrize(
@@ -171,7 +188,8 @@ def test_only_more_than_half_of_the_replicas_are_a_majority(checksums, majority,
 @pytest.fixture
 def replicas(monkeypatch):
     """Model workers whose weights have the checksums in `world.weights`."""
-    send, obey = Worker.send, Worker.obey
+    send = Worker.send
+    obey = Worker.obey
 
     def send_with_checksums(self, report):
         if isinstance(report, m.Parked):
@@ -189,7 +207,9 @@ def replicas(monkeypatch):
         obey(self, order)
 
     def differ(world, weights, repairs=True, tried=()):
-        world.weights, world.repairs, world.tried = list(weights), repairs, tried
+        world.weights = list(weights)
+        world.repairs = repairs
+        world.tried = tried
         worker = next(node for node in world.living() if node.group == 0).holders[0]
         world.run(5, until=lambda: worker.state == "computing")
         worker.send(m.CollectiveFailed(worker.generation, "") if tried else m.ReplicasDiffer(worker.at.call))

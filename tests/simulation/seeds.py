@@ -75,7 +75,7 @@ def simulate(seed, listener=None):
     reached = {f"{incident.kind} {incident.recovery}" for incident in oracle.incidents}
     reached |= {"new coordinator"} if len(world.reigns) > 1 else set()
     reached |= {"stopped first"} if oracle.stopped_first else set()
-    reached |= {"detour"} if any(reign.core.job.detours for reign in world.reigns.values()) else set()
+    reached |= {"detour"} if any(reign.core.links.failovers for reign in world.reigns.values()) else set()
     return reached | {ending.state if ending else "no coordinator left"}
 
 

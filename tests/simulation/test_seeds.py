@@ -21,7 +21,7 @@ def bump_generation(membership):
 
 
 def abort_at_once(self, worker, generation):
-    self.membership.tell([worker], Abort())
+    self._membership.tell([worker], Abort())
 
 
 @pytest.mark.parametrize(

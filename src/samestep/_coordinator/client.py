@@ -26,10 +26,9 @@ def ask(run: RunDirectory, request: m.Request | AskClock) -> m.Answer | Reading 
             sock = socket.create_connection((host, contact.endpoint.port), _DIAL_S)
         except OSError:
             continue
+        handshake_s = _DIAL_S * 2 if contact.has_successors else None
         try:
-            with closing(
-                Connection(sock, contact.secret, _ANSWERS, False, _DIAL_S * 2 if contact.has_successors else None)
-            ) as connection:
+            with closing(Connection(sock, contact.secret, _ANSWERS, False, handshake_s)) as connection:
                 # A move has the job's own --spare-timeout.
                 sock.settimeout(None if isinstance(request, m.AskMove) else HANDSHAKE_TIMEOUT_S)
                 keep_alive(sock, idle_s=2)

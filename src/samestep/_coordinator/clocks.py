@@ -29,9 +29,10 @@ from samestep._protocol.clock import (
 from samestep._protocol.events import Fault
 from samestep._transport.threads import in_thread
 
-_LOOK_EVERY_S = 0.5
+_CHECK_EVERY_S = 0.5
 _FAULTS_OF_A_KIND = 32  # in one incident; beyond that, only one that may be the first or the second
-_PATIENCE_ROUNDS = 15  # before a warning
+_ROUNDS_BEFORE_WARNING = 15
+_SMALL_JOB_NODES = 64
 
 
 def _own_time(monotonic_ns: int) -> ClockMoment:
@@ -39,113 +40,132 @@ def _own_time(monotonic_ns: int) -> ClockMoment:
 
 
 class Clocks:
+    """Tells each node whom to probe, and works out every clock's offset from the nodes' reports.
+
+    It also writes faults to the event log, with times that can be compared between nodes.
+    """
+
     def __init__(self, job: JobModel, recorder: EventRecorder, send: Callable[[str, ToClock], None]) -> None:
-        self._job, self._membership, self._recorder, self._send = job, job.membership, recorder, send
-        self._sightings: dict[str, tuple[Sightings, float]] = {}  # by agent, and when they came
+        self._job = job
+        self._membership = job.membership
+        self._recorder = recorder
+        self._send = send
+        self._reports: dict[str, tuple[Sightings, float]] = {}  # by agent, and when they came
         self._told: dict[str, Peers] = {}
         self._ring: object = None
         self._surveyed_at = float("-inf")
         self._has_news = False
         self._missed: Counter[str] = Counter()  # by agent: surveys in a row that gave it no offset
         self._warnings: set[str] = set()
-        self._recorded: tuple[int, tuple[list[int], list[int]]] = -1, ([], [])  # an incident's causes and symptoms
+        self._faults_incident = -1
+        self._fault_times_ns: dict[bool, list[int]] = {}  # those recorded for that incident, by `is_symptom`
         self.reading: Reading | None = None
         self.moment_at: Callable[[int], ClockMoment] = _own_time  # of a time on this node's monotonic clock
-        recorder.now = lambda: self.moment_at(time.monotonic_ns()).time_ns / 1e9
-        self._keeping = asyncio.create_task(self._keep()) if self._membership.settings.most_nodes > 1 else None
+        recorder.use_clock(lambda: self.moment_at(time.monotonic_ns()).time_ns / 1e9)
+        self._comparing = (
+            asyncio.create_task(self._compare_forever()) if self._membership.settings.most_nodes > 1 else None
+        )
 
     def close(self) -> None:
-        if self._keeping:
-            self._keeping.cancel()
+        if self._comparing:
+            self._comparing.cancel()
+
+    def use_time_base(self, moment_at: Callable[[int], ClockMoment]) -> None:
+        self.moment_at = moment_at
 
     def answer(self) -> Reading | m.Outcome:
         membership = self._membership
-        if membership.settings.most_nodes == 1 and (home := membership.nodes.get(membership.home)):
-            return Reading(home.name, now_ns := time.time_ns(), {home.name: ClockLine(now_ns)})
+        own_node = membership.nodes.get(membership.coordinator_id)
+        if membership.settings.most_nodes == 1 and own_node:
+            now_ns = time.time_ns()
+            return Reading(own_node.name, now_ns, {own_node.name: ClockLine(now_ns)})
         if membership.settings.clock_mode == "off":
             return m.Outcome(False, "the job does not compare its clocks; start it without --clock-mode off")
         return self.reading or m.Outcome(False, "the job has not compared its clocks yet; try again in a few seconds")
 
     def hear(self, agent: str, message: FromClock) -> None:
         if isinstance(message, Witnessed):
-            self._on_witnessed(agent, message)
+            self._on_fault(agent, message)
             return
-        before = self._sightings.get(agent)
+        before = self._reports.get(agent)
         self._has_news |= not before or before[0].era != message.era or len(before[0].edges) < len(message.edges)
-        self._sightings[agent] = message, time.monotonic()
+        self._reports[agent] = message, time.monotonic()
 
-    def _on_witnessed(self, agent: str, seen: Witnessed) -> None:
+    def _on_fault(self, agent: str, seen: Witnessed) -> None:
         """It comes just before the report that begins or joins an incident."""
-        job, membership = self._job, self._membership
-        holds_rank = 0 <= seen.rank < len(membership.rank_slots) and membership.node_of(seen.rank).id == agent
-        if holds_rank and not (job.ended or job.released or job.has_left) and self._is_worth_recording(seen):
-            fault = _fault(job.incidents + 1, membership.node_of(seen.rank).name, seen.rank, seen.text, seen.moment)
-            own = {"lag_ns": seen.lag_ns, "monotonic_ns": seen.monotonic_ns, "is_symptom": seen.is_symptom}
-            self._recorder.record(structs.replace(fault, **own))
-
-    def _is_worth_recording(self, seen: Witnessed) -> bool:
-        """Every rank sees a collective fail, and writing them all would hold up a large job's recovery."""
-        if self._recorded[0] != self._job.incidents:
-            self._recorded = self._job.incidents, ([], [])
-        times_ns = self._recorded[1][seen.is_symptom]
-        if is_worth_it := len(times_ns) < _FAULTS_OF_A_KIND or seen.moment.time_ns < times_ns[1]:
-            insort(times_ns, seen.moment.time_ns)
-        return is_worth_it
-
-    def record_onsets(self) -> None:
-        """Faults that only show as silence began soon after the last sign of life, which a heartbeat may have delayed."""
+        job = self._job
         membership = self._membership
-        while membership.onsets:
-            onset = membership.onsets.popleft()
-            earliest, latest = (
-                onset.since - membership.pace.heartbeat_s,
-                min(membership.now, onset.since + membership.pace.quiet_s),
+        holds_rank = 0 <= seen.rank < len(membership.rank_slots) and membership.node_of(seen.rank).id == agent
+        if holds_rank and not (job.is_over_here or job.is_released) and self._should_record(seen):
+            fault = _fault(job.incidents + 1, membership.node_of(seen.rank).name, seen.rank, seen.text, seen.moment)
+            self._recorder.record(
+                structs.replace(fault, lag_ns=seen.lag_ns, monotonic_ns=seen.monotonic_ns, is_symptom=seen.is_symptom)
             )
-            fault = _fault(onset.incident, onset.node, onset.rank, onset.text, self.moment_at(round(latest * 1e9)))
+
+    def _should_record(self, seen: Witnessed) -> bool:
+        """Every rank sees a collective fail, and writing them all would hold up a large job's recovery."""
+        if self._faults_incident != self._job.incidents:
+            self._faults_incident = self._job.incidents
+            self._fault_times_ns = {}
+        times_ns = self._fault_times_ns.setdefault(seen.is_symptom, [])
+        if len(times_ns) >= _FAULTS_OF_A_KIND and seen.moment.time_ns >= times_ns[1]:
+            return False
+        insort(times_ns, seen.moment.time_ns)
+        return True
+
+    def record_silent_faults(self) -> None:
+        """Each began soon after the last sign of life, which a heartbeat may have delayed."""
+        membership = self._membership
+        while silent := self._job.take_silent_fault():
+            earliest = silent.since - membership.pace.heartbeat_s
+            latest = min(membership.now, silent.since + membership.pace.quiet_s)
+            fault = _fault(silent.incident, silent.node, silent.rank, silent.text, self.moment_at(round(latest * 1e9)))
             self._recorder.record(structs.replace(fault, lag_ns=round((latest - earliest) * 1e9)))
 
-    async def _keep(self) -> None:
+    async def _compare_forever(self) -> None:
         round_s = self._membership.pace.clock_round_s
         try:
             while True:
-                await asyncio.sleep(_LOOK_EVERY_S)
-                self._sightings = {
-                    agent: seen for agent, seen in self._sightings.items() if agent in self._membership.nodes
+                await asyncio.sleep(_CHECK_EVERY_S)
+                self._reports = {
+                    agent: seen for agent, seen in self._reports.items() if agent in self._membership.nodes
                 }
-                self._introduce()
+                self._assign_peers()
                 is_due = time.monotonic() - self._surveyed_at > (round_s / 4 if self._has_news else round_s)
                 # In a large job a survey takes long enough to slow a recovery.
-                if is_due and (len(self._sightings) <= 64 or not self._job.recovery):
+                if is_due and (len(self._reports) <= _SMALL_JOB_NODES or not self._job.recovery):
                     await self._survey(round_s)
         except Exception as error:  # the job matters more than its clock
             self.reading = None
             say(f"warning: the nodes' clocks are no longer compared ({error!r})")
 
-    def _introduce(self) -> None:
+    def _assign_peers(self) -> None:
+        """Tells each node whose neighbours have changed whom to probe."""
         membership = self._membership
         ring = [
             (agent, (membership.host_of(membership.nodes[agent]), seen.port))
-            for agent, (seen, _) in self._sightings.items()
+            for agent, (seen, _) in self._reports.items()
             if membership.nodes[agent].hosts
         ]
         if ring == self._ring:
             return
-        self._ring, told, self._told, ring = ring, self._told, {}, sorted(ring)
+        self._ring = ring
+        told = self._told
+        self._told = {}
+        ring = sorted(ring)
         for index, (agent, _) in enumerate(ring):
             self._told[agent] = Peers(dict(ring[other] for other in tree.neighbours(index, len(ring))))
             if told.get(agent) != self._told[agent]:
                 self._send(agent, self._told[agent])
 
     def _choose_reference(self) -> str:
-        membership, wanted = self._membership, self._membership.settings.clock_reference
-        chosen = min((agent for agent in self._sightings if membership.nodes[agent].name == wanted), default=None)
-        if (
-            wanted
-            and not chosen
-            and membership.now - self._job.began_at > _PATIENCE_ROUNDS * membership.pace.clock_round_s
-        ):
+        membership = self._membership
+        wanted = self._membership.settings.clock_reference
+        chosen = min((agent for agent in self._reports if membership.nodes[agent].name == wanted), default=None)
+        is_overdue = membership.now - self._job.began_at > _ROUNDS_BEFORE_WARNING * membership.pace.clock_round_s
+        if wanted and not chosen and is_overdue:
             self._warn("reference", f"--clock-reference {wanted} is not in the job, so times are the coordinator's")
-        return chosen or membership.home
+        return chosen or membership.coordinator_id
 
     def _warn(self, topic: str, text: str) -> None:
         if topic not in self._warnings:
@@ -153,27 +173,28 @@ class Clocks:
             say(f"warning: {text}")
 
     async def _survey(self, round_s: float) -> None:
-        membership, reference = self._membership, self._choose_reference()
-        if reference not in self._sightings:
+        membership = self._membership
+        reference = self._choose_reference()
+        if reference not in self._reports:
             return
-        self._surveyed_at, self._has_news = time.monotonic(), False
-        sightings, names = {agent: seen for agent, (seen, _) in self._sightings.items()}, self._names()
-        now_ns = sightings[reference].now_ns + round((self._surveyed_at - self._sightings[reference][1]) * 1e9)
+        self._surveyed_at = time.monotonic()
+        self._has_news = False
+        reports = {agent: seen for agent, (seen, _) in self._reports.items()}
+        names = self._names()
+        now_ns = reports[reference].now_ns + round((self._surveyed_at - self._reports[reference][1]) * 1e9)
         is_mesh = membership.settings.clock_mode == "mesh"
-        reading = await in_thread(partial(survey, sightings, reference, now_ns, is_mesh, fresh_s=4 * round_s))
-        jams = find_jams(reading.delays, membership.settings.care.one_way_delay_ms * 1e6, names.__getitem__)
+        reading = await in_thread(partial(survey, reports, reference, now_ns, is_mesh, fresh_s=4 * round_s))
+        congestion = find_jams(reading.delays, membership.settings.care.one_way_delay_ms * 1e6, names.__getitem__)
         for agent, line in reading.lines.items():
-            if (
-                line
-                and agent in membership.nodes
-                and membership.now - membership.nodes[agent].heard_at < membership.pace.quiet_s
-            ):
-                own_line, base = None if agent == reference else line, sightings[reference].era
-                self._send(agent, Bearing(sightings[agent].era, base, own_line, tuple(jams.get(agent, ()))))
+            if line and agent in membership.nodes and membership.is_heard(membership.nodes[agent]):
+                own_line = None if agent == reference else line
+                base = reports[reference].era
+                self._send(agent, Bearing(reports[agent].era, base, own_line, tuple(congestion.get(agent, ()))))
         self._missed = Counter({agent: self._missed[agent] + 1 for agent, line in reading.lines.items() if not line})
-        for agent in [agent for agent, count in self._missed.items() if count > _PATIENCE_ROUNDS][:1]:
+        unreached = [names[agent] for agent, count in self._missed.items() if count > _ROUNDS_BEFORE_WARNING]
+        if unreached:
             self._warn(
-                "probes", f"no probes reach node {names[agent]}, so its faults can't be ordered; let UDP through"
+                "probes", f"no probes reach node {unreached[0]}, so its faults can't be ordered; let UDP through"
             )
         self.reading = Reading(
             names[reference],

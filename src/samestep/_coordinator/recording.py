@@ -18,20 +18,30 @@ def say(text: str) -> None:
 
 
 class EventRecorder:
+    """Stamps events and writes them, but only while this node is sure to be the coordinator."""
+
     def __init__(self, log: EventWriter) -> None:
         self._log = log
         self._held: list[AnyEvent] = []
         self._has_failed = False
-        self.now: Callable[[], float] = time.time
+        self._now: Callable[[], float] = time.time
         self.sure_until = float("inf")  # after that, another node may be the coordinator, so events are held back
 
+    def use_clock(self, now: Callable[[], float]) -> None:
+        self._now = now
+
+    def on_lease_renewed(self, sure_until: float) -> None:
+        self.sure_until = sure_until
+        self.flush()
+
     def record(self, event: AnyEvent) -> None:
-        self._held.append(structs.replace(event, time=self.now()))
+        self._held.append(structs.replace(event, time=self._now()))
         if time.monotonic() < self.sure_until:
             self.flush()
 
     def flush(self) -> None:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         try:
             for event in held:
                 self._log.append(event)

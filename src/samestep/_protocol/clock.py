@@ -55,6 +55,8 @@ class Edge(Struct, frozen=True, gc=False):
 
 
 class Sightings(Struct, tag=True, gc=False):
+    """From an agent to the coordinator: what its probes have measured."""
+
     port: int  # where the node takes probes
     era: int  # random, and new after each step of its clock
     now_ns: int
@@ -63,6 +65,8 @@ class Sightings(Struct, tag=True, gc=False):
 
 
 class Peers(Struct, tag=True, gc=False):
+    """From the coordinator: the nodes to probe, by their agents' ids."""
+
     addresses: dict[str, Address]
 
 
@@ -75,7 +79,7 @@ class Jam(Struct, frozen=True, gc=False):
 
 
 class Bearing(Struct, tag=True, gc=False):
-    """A node's clock against the reference's."""
+    """From the coordinator: a node's clock against the reference's."""
 
     era: int
     base: int  # the reference's era
@@ -84,6 +88,8 @@ class Bearing(Struct, tag=True, gc=False):
 
 
 class Delay(Struct, frozen=True, gc=False):
+    """The one-way delay from one node to another."""
+
     source: str
     target: str
     median_ns: int
@@ -92,7 +98,7 @@ class Delay(Struct, frozen=True, gc=False):
 
 
 class Reading(Struct, tag=True, frozen=True):
-    """All clocks against the reference's."""
+    """From the coordinator, in answer to `AskClock`: all clocks against the reference's."""
 
     reference: str
     time_ns: int  # on the reference's clock
@@ -103,7 +109,7 @@ class Reading(Struct, tag=True, frozen=True):
 
 
 class AskClock(Struct, tag=True):
-    pass
+    """From a command, which gets `Reading`."""
 
 
 class ClockMoment(Struct, frozen=True, gc=False):
@@ -115,7 +121,7 @@ class ClockMoment(Struct, frozen=True, gc=False):
 
 
 class Witnessed(Struct, tag=True, gc=False):
-    """A fault of a worker, which happened at `moment` or up to `lag_ns` before."""
+    """From an agent: a fault of a worker, which happened at `moment` or up to `lag_ns` before."""
 
     rank: int
     text: str

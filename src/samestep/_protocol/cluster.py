@@ -11,6 +11,8 @@ _STRIPE_NODES = 4
 
 
 class Ports(Struct, frozen=True):
+    """Where one agent listens."""
+
     endpoint: int  # the coordinator's, whenever this node leads
     snapshot_stores: int
     exchange: int
@@ -18,6 +20,8 @@ class Ports(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True):
+    """Where a node can be reached, and where it serves as the coordinator if it leads."""
+
     hosts: tuple[str, ...]  # one for each path, or "" where the node has none
     port: int
 
@@ -43,11 +47,13 @@ class JobRecord(Struct, frozen=True):
     step: int = 0
     has_committed: bool = False
     path: int = 0
-    gate: int | None = None
+    gate: int | None = None  # the step that the ranks wait before, for a drill
     strikes: dict[str, int] = {}  # by node name: how often it had to be replaced
 
 
 class Leader(Struct, frozen=True):
+    """The coordinator of one term."""
+
     job: str  # random, and the same in every term of one start of the job
     term: int
     endpoint: Endpoint = field(name="door")
@@ -58,7 +64,7 @@ class Lease(Struct, frozen=True):
     """The record that nodes compare and set."""
 
     leader: Leader
-    beat: int = 0
+    beat: int = 0  # rises with each renewal
     is_weak: bool = False  # the leader hears less than half of the job, or has left it
     job_record: JobRecord | None = field(default=None, name="ledger")
     status: int | None = None  # set once the job has ended
@@ -77,6 +83,7 @@ class Pace:
 
     @property
     def quiet_s(self) -> float:
+        """A node that is not heard for this long is not relied on."""
         return 1.0 + 2 * self.heartbeat_s
 
     @property
@@ -85,6 +92,7 @@ class Pace:
 
     @property
     def silent_s(self) -> float:
+        """A node that is not heard for this long is lost."""
         if self.hang_timeout_s is None:
             return 5.6 + 2 * self.heartbeat_s
         return max(self.hang_timeout_s, self.quiet_s + 1.0)

@@ -10,6 +10,8 @@ RecoveryLevel = Literal["live", "memory", "disk"]
 
 
 class Event(Struct, tag_field="event", kw_only=True):
+    """The base of all events."""
+
     time: float = 0.0  # Unix time, stamped when the line is written
 
 
@@ -22,16 +24,22 @@ class RunStarted(Event, tag="started"):
 
 
 class RankAssigned(Event, tag="seated"):
+    """A process has become the holder of a rank."""
+
     rank: int
     node: str
     pid: int
 
 
 class Progress(Event, tag="progress"):
+    """The step that the job has reached, at most once a second."""
+
     step: int
 
 
 class Incident(Event, tag="incident"):
+    """A pause in training for a failure or a move, written when it is over."""
+
     number: int
     kind: Literal["planned", "unplanned"]
     cause: str
@@ -43,23 +51,33 @@ class Incident(Event, tag="incident"):
     phases_s: dict[str, float] = {}
     copied_bytes: int = 0
     copy_bytes_per_s: float = 0.0
+    # The `reason` of each health verdict that `cause` quotes. None in the logs of older releases.
+    verdict_reasons: tuple[str, ...] | None = None
 
 
 class Inexact(Event, tag="inexact"):
+    """Why the results after an incident may differ from those of an undisturbed run."""
+
     incident: int
     text: str
 
 
 class Checkpointed(Event, tag="checkpoint"):
+    """A checkpoint has been written."""
+
     step: int
     path: str
 
 
 class Notice(Event, tag="notice"):
+    """A line that was also printed on the console."""
+
     text: str
 
 
 class VerdictLogged(Event, tag="verdict"):
+    """What a health check concluded."""
+
     node: str
     action: str
     sign: str
@@ -69,7 +87,7 @@ class VerdictLogged(Event, tag="verdict"):
 
 
 class Fault(Event, tag="fault"):
-    """One of the signs of an incident, on the job's time base. It came at `time_ns`, or up to `lag_ns` before."""
+    """One fault of an incident, on the job's time base. It came at `time_ns`, or up to `lag_ns` before."""
 
     incident: int
     node: str
@@ -84,6 +102,8 @@ class Fault(Event, tag="fault"):
 
 
 class RunEnded(Event, tag="ended"):
+    """The last line of a run."""
+
     state: Literal["finished", "failed"]
     status: int
     step: int

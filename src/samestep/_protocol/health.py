@@ -7,8 +7,10 @@ from msgspec import Meta, Struct, field
 
 
 class Action(StrEnum):
+    """What a health verdict asks for, from the mildest to the gravest."""
+
     IGNORE = "ignore"
-    RESTART = "restart"  # the process; its device is sound
+    RESTART = "restart"  # the process; its device is healthy
     MOVE = "move"  # the rank, on a warning: the device still works
     LEAVE = "leave"  # the node, which needs a reset or a repair
 
@@ -18,6 +20,8 @@ class Action(StrEnum):
 
 
 class HealthVerdict(Struct, frozen=True):
+    """A symptom on a node, and what should be done about it."""
+
     node: str
     action: Action
     sign: str  # its kind, in the same words on every node

@@ -1,4 +1,17 @@
-"""Every control message. Workers speak to their agent, which passes most of it on to the coordinator."""
+"""Every control message, grouped by the connection that it travels on.
+
+    worker ── FromWorker ──▶ agent ── FromAgent ──▶ coordinator ◀── Request ── command
+           ◀── ToWorker ───        ◀── ToAgent ───              ─── Answer ──▶
+
+A worker speaks only to its own agent, apart from the address exchange. The agent passes a worker's `Report` on to the
+coordinator in `Relayed`, and gets the coordinator's `Order` for it in `Tell`.
+
+An agent's channel to the coordinator has one connection on each network path, and outlasts them: each message is kept
+until it is acknowledged, and is delivered once and in order. A command opens a connection for one request.
+
+A `generation` is the number of one set of process groups. Each halt begins a new one, and a message of an earlier one
+is ignored. A message's tag on the wire is its class name, so all nodes of a job must run the same version.
+"""
 
 from enum import IntEnum, StrEnum
 from typing import Literal
@@ -11,13 +24,15 @@ from samestep._protocol.points import Holdings, Point, Position, Spans
 
 
 class Message(Struct, tag=True, gc=False):
-    """No message is part of a cycle. Tracked by the collector, thousands of them would stall the coordinator."""
+    """The base of all messages. None is in a reference cycle, and the collector would stall on thousands of them."""
 
 
 # A worker's reports to the coordinator.
 
 
 class Region(StrEnum):
+    """The part of the script that a worker is in. Each has its own limit for a hang."""
+
     SETUP = "set-up"
     FIRST_STEPS = "first steps"
     STEP = "step"
@@ -28,6 +43,8 @@ class Region(StrEnum):
 
 
 class Activity(Message):
+    """A worker's heartbeat to its agent: where it is in the script. The agent passes it on in `Heartbeat`."""
+
     region: Region = Region.SETUP
     calls: int = 0  # the number of the marked call that it is in, or of the next
     steps: int = 0
@@ -40,6 +57,8 @@ class Activity(Message):
 
 
 class Protection(Message):
+    """From a worker: how much of its state has a replica or a backup."""
+
     # `status --json` has these two under their stored names.
     replica_bytes: int = field(name="twin_bytes")
     backup_bytes: int = field(name="shadow_bytes")
@@ -49,10 +68,14 @@ class Protection(Message):
 
 
 class UsesSamestep(Message):
+    """From a worker: its script has attached samestep."""
+
     after_all: bool = True  # False from a script whose Trainer turns out to be one that we can't protect
 
 
 class CollectiveFailed(Message):
+    """From a worker: a collective failed, or as a replacement it could not copy its state."""
+
     generation: int
     error: str
     monotonic_ns: int = 0  # when the worker saw it
@@ -74,57 +97,73 @@ class Halted(Message):
 
 
 class Parked(Message):
+    """From a worker: it has stopped for a recovery at this position, and waits for orders."""
+
     generation: int
     position: Position
     checksums: Checksums | None = None
 
 
 class ReplicasDiffer(Message):
-    """A vote showed that replicas differ, so the call was not committed."""
+    """From a worker: a vote showed that replicas differ, so the call was not committed."""
 
     call: int
 
 
 class StepTimed(Message):
+    """From a worker: how long its own work takes in a step, for finding stragglers."""
+
     role: int  # the same on ranks that have the same parameters and collectives
     work_s: float
     step_s: float
 
 
 class Prepared(Message):
-    """A replacement has run the set-up and its warm-up."""
+    """From a replacement: it has run the set-up and its warm-up, and waits for `Resume`."""
 
 
 class Restored(Message):
+    """From a replacement: it has its rank's state, and waits for `Go`."""
+
     copied_bytes: int = 0
     copy_s: float = 0.0
 
 
 class Running(Message):
+    """From a worker: it has connected the groups of this generation, and trains again."""
+
     generation: int
 
 
 class AtBoundary(Message):
+    """From a worker: it waits between two steps, before this call."""
+
     call: int
-    paused: bool  # for a move, and not only at a gate
+    paused: bool  # for a move, and not only for `HoldAtStep`
 
 
 class Spilled(Message):
+    """From a worker, in answer to `Spill`: what its snapshot store holds."""
+
     holdings: Holdings
 
 
 class CheckpointStaged(Message):
+    """From a worker: its part of a background checkpoint is in its snapshot store."""
+
     point: Point | None  # None if there was no room
     steps: int
 
 
 class Finished(Message):
+    """From a worker: it has reached the end of the script, and waits for `Release`."""
+
     calls: int
     steps: int
 
 
 class Raised(Message):
-    """The worker is about to exit. A `bug` is tried once more, a `misuse` is not, and `unfit` is no one's fault."""
+    """From a worker about to exit. A `bug` is tried once more, a `misuse` is not, and `unfit` is no one's fault."""
 
     kind: Literal["bug", "misuse", "unfit"]
     summary: str
@@ -134,52 +173,64 @@ class Raised(Message):
 
 
 class WantsMove(Message):
-    pass
+    """From a worker that got SIGTERM: it asks for its rank to be moved to a spare."""
 
 
 class WorkerNotice(Message):
+    """From a worker: a line for the console and the event log."""
+
     text: str
-    inexact: bool = False  # it belongs in the record of the incident that seated this worker
+    inexact: bool = False  # it belongs in the record of the incident in which this worker got its rank
 
 
 # Under --transparent. An answer has its order's ticket.
 
 
 class CollectiveCount(Struct, frozen=True, gc=False):
+    """How many collectives a worker has issued on one channel, or must issue before it stops."""
+
     channel: str
     ranks: Spans
     count: int  # of the collectives issued on it
 
 
 class CollectivesCounted(Message):
+    """From a worker that is being held: how many collectives it has issued."""
+
     counts: tuple[CollectiveCount, ...]
 
 
 class Acknowledged(Message):
+    """From a worker: it has carried out the order with this ticket."""
+
     ticket: int | None  # None: the script has ended
     steps: int
 
 
 class Declined(Message):
+    """From a worker or its sandbox: the order can't be carried out, so the move fails."""
+
     ticket: int | None
     reason: str
 
 
 class ReadyForDump(Message):
-    """An empty cell waits there for a dump."""
+    """From an empty sandbox: it waits for a dump on this port."""
 
     port: int
 
 
 class ProcessRestored(Message):
+    """From a sandbox: it has restored the worker from its dump."""
+
     copied_bytes: int
     copy_s: float
 
 
 Report = (
-    Protection | UsesSamestep | CollectiveFailed | Parked | Prepared | Restored | Running | AtBoundary | Spilled | CheckpointStaged
-    | Finished | Raised | WantsMove | WorkerNotice | ReplicasDiffer | StepTimed | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored
-    | Halted
+    Protection | UsesSamestep | CollectiveFailed | Halted | Parked | Prepared | Restored | Running | AtBoundary
+    | Spilled | CheckpointStaged | Finished | Raised | WantsMove | WorkerNotice | ReplicasDiffer | StepTimed
+    | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored
 )  # fmt: skip
 
 
@@ -187,24 +238,32 @@ Report = (
 
 
 class Halt(Message):
+    """From the coordinator: a recovery begins. Give up the groups, stop, and answer `Parked`."""
+
     generation: int
 
 
 class Abort(Message):
-    """Every rank has heard of the halt, so none will take an aborted NCCL kernel's garbage for a result."""
+    """From the coordinator: all have heard of the halt, so none will take an aborted NCCL kernel's output as valid."""
 
 
 class CommitDecision(Message):
+    """From the coordinator, to a worker that never heard the result of its vote: whether the call committed."""
+
     committed: bool
 
 
 class Donor(Struct, frozen=True):
+    """A rank that a worker can copy shared weights from."""
+
     rank: int
     address: Address
     is_live: bool  # else that is its agent's address, for its snapshot store
 
 
 class Resume(Message):
+    """From the coordinator, to a replacement: restore the state of this point, and answer `Restored`."""
+
     generation: int
     point: Point
     committed: int
@@ -212,47 +271,53 @@ class Resume(Message):
 
 
 class Repair(Message):
-    """Copy what each set of replicas shares from that donor."""
+    """From the coordinator: copy what each set of replicas shares from that donor, and park again."""
 
     donors: tuple[tuple[Spans, Donor], ...]
 
 
 class Go(Message):
+    """From the coordinator: connect the groups of this generation, answer `Running`, and go on from this point."""
+
     generation: int
     point: Point
     policy: int
 
 
 class StepRequest(IntEnum):
+    """What all ranks do at the entry of the next step, once a vote has carried it."""
+
     PAUSE = 1
     CHECKPOINT = 2
 
 
 class Propose(Message):
-    """To rank 0, whose next vote tells all ranks to run the step request at the entry of the next step."""
+    """From the coordinator to rank 0, whose next vote takes the step request to all ranks."""
 
     step_request: StepRequest
 
 
 class HoldAtStep(Message):
-    """Hold before this step. Drills use it to place their faults."""
+    """From a drill, through the coordinator: wait before this step, for a fault. None lets the ranks go on."""
 
     step: int | None
 
 
 class Unpause(Message):
-    pass
+    """From the coordinator: the move that the job paused for has been called off."""
 
 
 class Spill(Message):
-    pass
+    """From the coordinator: copy replicated state to the snapshot store too, so that it outlives every worker."""
 
 
 class Release(Message):
-    """Every rank has finished the script."""
+    """From the coordinator: every rank has finished the script, so the worker may exit."""
 
 
 class Terminate(Message):
+    """From the coordinator or the agent: exit, after flushing files."""
+
     signal: int  # 0: leave without running the script's handlers
 
 
@@ -260,23 +325,29 @@ class Terminate(Message):
 
 
 class Hold(Message):
-    """Issue collectives only to reach these targets and the earlier ones, then let all finish."""
+    """From the coordinator: issue collectives only to reach these targets and the earlier ones, then let all finish."""
 
     ticket: int
     targets: tuple[CollectiveCount, ...]
 
 
 class Disconnect(Message):
+    """From the coordinator: close all connections, which a dump can't hold."""
+
     ticket: int
 
 
 class Dump(Message):
+    """From the coordinator: dump the worker, and send it to its new sandbox."""
+
     ticket: int
-    address: Address  # of the new cell
+    address: Address  # of the new sandbox
     takes_store: bool  # the job's store moves too, so its keys go along
 
 
 class Reconnect(Message):
+    """From the coordinator: the move is over or has failed, so make the groups again and train on."""
+
     generation: int
 
 
@@ -290,12 +361,14 @@ Order = (
 
 
 class Hello(Message):
+    """From a new process to its agent: its first message."""
+
     worker: str
     pid: int
 
 
 class Imports(Message):
-    """Installed modules that the script has loaded, and the variables that it had set by then."""
+    """From a worker, passed on to all spares: the installed modules that the script loaded, and its variables."""
 
     modules: tuple[str, ...]
     environment: dict[str, str]
@@ -305,11 +378,12 @@ class Imports(Message):
     def adds_to(self, earlier: "list[Imports]") -> bool:
         """Whether it says anything new, its modules apart."""
         has_attached = any(known.attached for known in earlier)
-        return self.attached > has_attached or self.uses_gpu > any(known.uses_gpu for known in earlier)
+        has_used_gpu = any(known.uses_gpu for known in earlier)
+        return (self.attached and not has_attached) or (self.uses_gpu and not has_used_gpu)
 
 
 class StartGpu(Message):
-    """To a spare, which answers Warmed. From here on it can serve only a rank that has these variables."""
+    """From an agent to a spare, which answers `Warmed`. It can then serve only a rank that has these variables."""
 
     variables: dict[str, str]
     index: int
@@ -317,44 +391,56 @@ class StartGpu(Message):
 
 
 class Warmed(Message):
-    pass
+    """From a spare to its agent: it has done the imports, or started its GPU."""
 
 
 class Dumpable(Message):
-    """To its cell: a worker is ready to be dumped."""
+    """From a worker to its sandbox: it is ready to be dumped."""
 
 
 class Fork(Message):
+    """From an agent to the process that has done the imports: fork a spare with this name."""
+
     worker: str
 
 
 class Forked(Message):
+    """To the agent, in answer to `Fork`."""
+
     worker: str
     pid: int
 
 
 class PostAddress(Message):
+    """From a worker to the address exchange, at rank 0's agent: where its peers in a group can reach it."""
+
     generation: int
     key: str
     value: bytes
 
 
 class FetchAddresses(Message):
-    """Answered once every key has been posted."""
+    """From a worker to the address exchange. It is answered once every key has been posted."""
 
     generation: int
     keys: tuple[str, ...]
 
 
 class AddressesFetched(Message):
+    """From the address exchange: the values, in the order of the keys."""
+
     values: tuple[bytes, ...]
 
 
 class Reroute(Message):
+    """From an agent to its workers: the job's addresses have changed."""
+
     routes: Routes
 
 
 class Start(StrEnum):
+    """Where a new worker gets its state."""
+
     FIRST = "first"
     FROM_TOP = "from the top"  # a replacement while the job is still in its set-up
     FROM_SNAPSHOT = "from the snapshot store"
@@ -362,6 +448,8 @@ class Start(StrEnum):
 
 
 class Assignment(Message):
+    """From an agent to a new process or a spare: run the script as this rank."""
+
     rank: int
     world_size: int
     node_size: int
@@ -390,6 +478,8 @@ ToWorker = Order | Assignment | Imports | StartGpu | Fork | Reroute
 
 
 class WorkerInfo(Struct, frozen=True):
+    """The holder of a rank, as an agent describes it to a new coordinator."""
+
     worker: str
     pid: int | None
     start: Start
@@ -397,13 +487,15 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class RankReport(Struct, frozen=True):
+    """What an agent has of one rank, for a new coordinator."""
+
     holdings: Holdings
     worker_info: WorkerInfo | None = None
     leaving: tuple[str, ...] = ()
 
 
 class Join(Message):
-    """An agent's first words to each coordinator. All that one needs to take over a running job is in here."""
+    """An agent's first message to each coordinator, with all that one needs to take over a running job."""
 
     id: str  # new with each start of the agent
     name: str
@@ -427,24 +519,30 @@ class Join(Message):
 
 
 class Ready(Message):
+    """From an agent, in answer to `NewAttempt`: the workers and state of the last attempt are gone."""
+
     attempt: int
 
 
 class Outage(Message):
-    """The first path to the coordinator was down, and is up again."""
+    """From an agent: its first path to the coordinator was down, and is up again."""
 
     lasted_s: float
 
 
 class Health(Message):
+    """From an agent: what its health checks have found."""
+
     issues: tuple[HealthIssue, ...] = ()
-    free_gpus: int | None = None  # sound ones; None on a node with no GPU
+    free_gpus: int | None = None  # healthy ones; None on a node with no GPU
     fresh: tuple[HealthVerdict, ...] = ()  # for the event log
     blind_spots: tuple[str, ...] = ()  # sources that can't be read
     crowded: tuple[str, ...] = ()  # workers whose successor would find no GPU with room for it
 
 
 class Adopted(Message):
+    """From an agent, in answer to `Adopt`: what the group's snapshot stores hold."""
+
     generation: int
     group: int
     holdings: tuple[Holdings, ...] | None  # None if a peer could not be read
@@ -453,17 +551,23 @@ class Adopted(Message):
 
 
 class Started(Message):
+    """From an agent: the worker of a `Launch` has this process."""
+
     worker: str
     pid: int
 
 
 class SpareSeen(Message):
+    """From an agent: it has this spare process."""
+
     worker: str
     pid: int
     ready: bool
 
 
 class Exited(Message):
+    """From an agent: a worker or a spare has exited, and left this in its rank's snapshot store."""
+
     worker: str
     status: int
     holdings: Holdings | None
@@ -471,6 +575,8 @@ class Exited(Message):
 
 
 class WorkerActivity(Struct, frozen=True, gc=False):
+    """A worker's last heartbeat, and how long ago its agent got it."""
+
     worker: str
     activity: Activity
     silent_s: float
@@ -478,27 +584,35 @@ class WorkerActivity(Struct, frozen=True, gc=False):
 
 
 class Heartbeat(Message):
+    """From an agent, at regular intervals: it is alive, and this is what its workers are doing."""
+
     signs: tuple[WorkerActivity, ...]
     hosts: tuple[str, ...] = ()  # its address on each path, or "" where that is down
 
 
 class Relayed(Message):
+    """From an agent: a report of one of its workers."""
+
     worker: str
     report: Report
 
 
 class Signalled(Message):
+    """From an agent: it got a signal that asks it to exit."""
+
     signal: int
 
 
 class Recalled(Message):
-    """The cluster's scheduler wants the node back. With no cause, it no longer does."""
+    """Between an agent and the coordinator: the scheduler wants the node back or, with no cause, has relented."""
 
     cause: str  # as in "is cordoned"
     is_for_good: bool = False  # its agent is to exit once it holds no rank
 
 
 class Saved(Message):
+    """From an agent, in answer to `Save`. With no path, the checkpoint was not written."""
+
     ticket: int
     path: str | None
     error: str = ""
@@ -506,6 +620,8 @@ class Saved(Message):
 
 
 class Loaded(Message):
+    """From an agent, in answer to `Load`. With no holdings, no checkpoint could be used."""
+
     generation: int
     holdings: tuple[Holdings, ...] | None
     refusals: tuple[str, ...]
@@ -520,7 +636,7 @@ FromAgent = (
 
 
 class Layout(Message):
-    """A node's part in the job. With no group it is a spare, and gives up any workers and state that it has."""
+    """From the coordinator: a node's part in the job. With no group it is a spare, and drops its workers and state."""
 
     nodes: int
     attempt: int
@@ -533,7 +649,7 @@ class Layout(Message):
 
 
 class Adopt(Message):
-    """Fill a group's snapshot stores: from its old node if that is among `sites`, else from its backups."""
+    """From the coordinator: fill a group's snapshot stores, from its old node if that is in `sites`, or its backups."""
 
     generation: int
     group: int
@@ -541,12 +657,14 @@ class Adopt(Message):
 
 
 class Forget(Message):
-    """The job goes back in time, so the backups held for other nodes are wrong."""
+    """From the coordinator: the job goes back to a checkpoint, so drop the backups held for other nodes."""
 
     generation: int
 
 
 class Launch(Message):
+    """From the coordinator: start a worker for this rank."""
+
     worker: str  # a spare's name, or a new one
     rank: int
     start: Start
@@ -554,21 +672,27 @@ class Launch(Message):
 
 
 class Kill(Message):
+    """From the coordinator: kill this worker."""
+
     worker: str
 
 
 class AvoidGpu(Message):
-    """The worker's GPU is a last resort from here on."""
+    """From the coordinator: the worker's GPU is a last resort from here on."""
 
     worker: str
 
 
 class Tell(Message):
+    """From the coordinator: pass this order on to workers."""
+
     workers: tuple[str, ...] | None  # None: all that hold a rank
     order: Order
 
 
 class Save(Message):
+    """From the coordinator: write a checkpoint from every node's snapshot stores."""
+
     ticket: int
     point: Point
     committed: int
@@ -579,15 +703,21 @@ class Save(Message):
 
 
 class Load(Message):
+    """From the coordinator: read the newest usable checkpoint into every node's snapshot stores."""
+
     generation: int
     sites: tuple[Address, ...]
 
 
 class NewAttempt(Message):
+    """From the coordinator: the script starts again, so end all workers, drop their state, and answer `Ready`."""
+
     attempt: int
 
 
 class Shutdown(Message):
+    """From the coordinator: end the workers and exit."""
+
     status: int
     signal: int
     reason: str = ""  # for this node's console
@@ -615,51 +745,61 @@ class CheckpointTask(Message):
         return Loaded(self.request.generation, None, (refusal,), lost_a_node=lost_a_node)
 
 
-# How an agent's line to the coordinator outlasts its connections.
+# How an agent's channel to the coordinator outlasts its connections.
 
 
 class AskLeader(Message):
-    pass
+    """From a node that looks for the coordinator, to any other."""
 
 
 class LeaderInfo(Message):
+    """From a node, in answer to `AskLeader`."""
+
     leader: Leader | None  # None while the node asked has no coordinator itself
 
 
 class Attach(Message):
+    """From an agent, first on each connection: the channel and the path that the connection serves."""
+
     line: str
     path: int
     is_new: bool
 
 
 class Rewind(Message):
-    """What follows on this connection starts after that many messages."""
+    """From either end of a channel: what follows on this connection starts after that many messages."""
 
     sent: int
 
 
 class Ack(Message):
+    """From either end of a channel: how many messages have arrived. An agent's carries its heartbeat."""
+
     received: int
     heartbeat: Heartbeat | None = None
 
 
 class UnknownChannel(Message):
-    """The coordinator has given up on this line."""
+    """From the coordinator: it has given up on this channel, so the agent must join anew."""
 
 
 # Between a command and the coordinator.
 
 
 class AskStatus(Message):
-    pass
+    """From a command, which gets `Status`."""
 
 
 class AskMove(Message):
+    """From a command: move this rank, or all ranks of this node. It gets `Outcome` once the move is over."""
+
     rank: int | None = None
     node: str | None = None
 
 
 class RankStatus(Struct, frozen=True):
+    """One rank in `Status`."""
+
     rank: int
     node: str
     pid: int | None
@@ -667,6 +807,8 @@ class RankStatus(Struct, frozen=True):
 
 
 class SpareStatus(Struct, frozen=True):
+    """One spare in `Status`."""
+
     node: str
     pid: int
     ready: bool
@@ -676,6 +818,8 @@ JobState = Literal["starting", "running", "recovering", "waiting", "finished", "
 
 
 class Status(Message):
+    """From the coordinator, in answer to `AskStatus`."""
+
     state: JobState
     step: int
     ranks: tuple[RankStatus, ...]
@@ -688,6 +832,8 @@ class Status(Message):
 
 
 class Outcome(Message):
+    """From the coordinator: whether a request succeeded, and a line for the user."""
+
     ok: bool
     text: str
 

@@ -1,4 +1,4 @@
-"""Places in a script that mean the same on every rank.
+"""Points in a script that mean the same on every rank.
 
 All ranks make the same sequence of marked calls (steps and protected functions), numbered from 0. Each call has an
 entry, a commit and a return. A recovery picks one such point that every rank can go on from.
@@ -12,6 +12,8 @@ from msgspec import Struct
 
 
 class Phase(IntEnum):
+    """How far a marked call has got."""
+
     START = 0
     ENTRY = 1
     COMMIT = 2
@@ -19,6 +21,8 @@ class Phase(IntEnum):
 
 
 class Point(Struct, frozen=True, order=True, array_like=True, gc=False):
+    """A phase of one marked call. Points compare in the order in which a script passes them."""
+
     call: int
     phase: Phase
 

@@ -9,6 +9,8 @@ from samestep._protocol.health import HealthPolicySettings
 
 @dataclass(frozen=True)
 class JobSettings:
+    """The job's options, as the coordinator's own node was given them."""
+
     workers: int  # on each node
     nodes: int = 1
     most_nodes: int = 1  # above `nodes` for --nnodes MIN:MAX
@@ -24,7 +26,7 @@ class JobSettings:
     checkpoint_every_s: float | Literal["auto"] | None = None
     is_transparent: bool = False
     page: tuple[str, int] | None = None  # where the status page listens
-    gate_step: int | None = None
+    gate_step: int | None = None  # the ranks wait before it, for a drill
     care: HealthPolicySettings = HealthPolicySettings()  # noqa: RUF009 (it is immutable)
     settle_s: float = 3.0  # between a health verdict and its move
     clock_mode: Mode = "mesh"

@@ -1,26 +1,22 @@
 """The one place that decides who holds which rank: a message and the time go in, effects come out."""
 
-from samestep._coordinator.core import (
-    accounts,
-    departures,
-    endings,
-    hangs,
-    health_policy,
-    joining,
-    links,
-    losses,
-    nodes,
-    replicas,
-    requests,
-    stragglers,
-    watchdog,
-)
+from functools import partial
+
+from samestep._coordinator.core import departures, endings, hangs, losses, nodes, requests, wording
+from samestep._coordinator.core.causes import CollectiveBroke, Ending
 from samestep._coordinator.core.criu_migration import CriuMigrations
-from samestep._coordinator.core.effects import Effect, Record
-from samestep._coordinator.core.job import Ending, JobModel, Succession
-from samestep._coordinator.core.membership import Membership, Node, RankSlot, Spare, Worker
-from samestep._coordinator.core.recovery import HaltedWorker, Handover, Over, ReadyToSave, Recovery
+from samestep._coordinator.core.effects import Effect
+from samestep._coordinator.core.health_policy import HealthPolicy
+from samestep._coordinator.core.job import JobModel, Succession
+from samestep._coordinator.core.joining import Admission
+from samestep._coordinator.core.links import LinkMonitor
+from samestep._coordinator.core.members import Node, RankSlot, Worker
+from samestep._coordinator.core.membership import Membership
+from samestep._coordinator.core.recovery import AllParked, ReadyToSave, Recovered, Recovery
+from samestep._coordinator.core.replicas import ReplicaChecker, record_possible_damage
 from samestep._coordinator.core.resume import Plan
+from samestep._coordinator.core.stragglers import StragglerDetector
+from samestep._coordinator.core.watchdog import JobWatchdog
 from samestep._protocol import events
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import JobRecord
@@ -32,288 +28,278 @@ SUSPENDED_AFTER_S = 2.0
 
 
 class Coordinator:
+    """Passes each input to the part that it concerns, and then takes the job as far as it can go.
+
+    The same inputs give the same effects, so the simulator can drive it. A message costs constant time, amortized over
+    a recovery, because a large job sends thousands at once.
+    """
+
     def __init__(self, membership: Membership, history: History, succession: Succession | None = None) -> None:
         self.job = JobModel(membership, history, succession)
-        if membership.settings.is_transparent:
-            self.job.moves = CriuMigrations(membership, self.job.record)
+        self._membership = membership
+        self._admission = Admission(self.job)
+        self._health_policy = HealthPolicy(self.job)
+        self.links = LinkMonitor(self.job, self._health_policy)
+        self._watchdog = JobWatchdog(self.job)
+        self._stragglers = StragglerDetector(self.job)
+        self._replicas = ReplicaChecker(self.job)
+        self._boundary_reached_at = membership.now  # by the last worker to report one
 
     def from_agent(self, node: str, message: m.FromAgent, now: float) -> list[Effect]:
-        self._set_time(now)
-        if self.job.ended or self.job.has_left:
+        self._advance_clock(now)
+        if self.job.is_over_here:
             if isinstance(message, m.Join):
                 endings.tell_end(self.job, node)
         elif isinstance(message, m.Join):
-            joining.on_join(self.job, message)
+            self._admission.on_join(message)
             self._advance()
-        elif sender := self.job.membership.nodes.get(node):
-            self._dispatch(sender, message)
-            if not isinstance(message, m.Heartbeat):
+        elif node in self._membership.nodes:
+            sender = self._membership.nodes[node]
+            if isinstance(message, m.Heartbeat):
+                nodes.on_heartbeat(self.job, sender, message)
+            else:
+                self._on_message(sender, message)
                 self._advance()
-        return self._take_effects()
+        return self._membership.take_effects()
 
     def from_client(self, client: int, request: m.Request, now: float) -> list[Effect]:
-        self._set_time(now)
+        self._advance_clock(now)
         requests.answer(self.job, client, request)
         self._advance()
-        return self._take_effects()
+        return self._membership.take_effects()
 
     def tick(self, now: float) -> list[Effect]:
         """Once in each heartbeat. All work that grows with the job is here, and not behind each message."""
-        self._set_time(now)
-        for look in (
-            departures.watch,
-            nodes.watch,
-            links.watch,
-            watchdog.on_tick,
-            stragglers.watch,
-            health_policy.watch,
-        ):
-            if not (self.job.ended or self.job.has_left):
-                look(self.job)
+        self._advance_clock(now)
+        checks = (
+            partial(departures.on_tick, self.job),
+            partial(nodes.on_tick, self.job),
+            self.links.on_tick,
+            self._watchdog.on_tick,
+            self._stragglers.on_tick,
+            self._health_policy.on_tick,
+        )
+        for check in checks:
+            if not self.job.is_over_here:
+                check()
         self._advance()
-        return self._take_effects()
+        return self._membership.take_effects()
 
     def on_closed(self, node: str, now: float) -> None:
-        if closed := self.job.membership.nodes.get(node):
-            closed.gone_at = now
+        if node in self._membership.nodes:
+            self._membership.nodes[node].on_disconnected(now)
 
     def on_persisted(self, version: int, now: float) -> list[Effect]:
-        self._set_time(now)
-        self.job.membership.persisted = max(self.job.membership.persisted, version)
+        self._advance_clock(now)
+        self._membership.on_persisted(version)
         self._advance()
-        return self._take_effects()
+        return self._membership.take_effects()
 
     def job_record(self) -> JobRecord | None:
-        job, membership = self.job, self.job.membership
-        if not membership.placement:
-            return job.succession.job_record if job.succession else None
-        return JobRecord(
-            placement=membership.placement,
-            home=membership.home,
-            entropy=membership.entropy,
-            attempt=membership.attempt,
-            incidents=job.incidents,
-            step=membership.step,
-            has_committed=membership.has_committed,
-            path=membership.path,
-            gate=job.gate,
-            strikes=dict(job.strikes),
-        )
+        return self.job.to_record()
 
     def is_weak(self) -> bool:
         return nodes.is_weak(self.job)
 
-    def _set_time(self, now: float) -> None:
-        membership = self.job.membership
+    def _advance_clock(self, now: float) -> None:
+        membership = self._membership
         if now - membership.now > SUSPENDED_AFTER_S + membership.pace.heartbeat_s:
-            # We were not running ourselves, so the silence is no one's fault.
-            self.job.quiet_since = now
-            for worker in membership.workers.values():
-                worker.alive_at = now
-            for node in {*membership.nodes.values(), *membership.groups}:
-                node.heard_at += now - membership.now
-        membership.now = now
+            # The coordinator itself was not running, so the silence is no one's fault.
+            self.job.restart_hang_timer(now)
+            membership.excuse_silence_until(now)
+        membership.advance_clock(now)
 
-    def _take_effects(self) -> list[Effect]:
-        effects, self.job.membership.effects = self.job.membership.effects, []
-        return effects
-
-    def _dispatch(self, node: Node, message: m.FromAgent) -> None:
-        job, membership = self.job, self.job.membership
+    def _on_message(self, node: Node, message: m.FromAgent) -> None:
+        job = self.job
+        membership = self._membership
         match message:
-            case m.Heartbeat():
-                links.on_heartbeat(job, node, message.hosts)
-                nodes.on_heard(job, node)
-                watchdog.on_heartbeat(job, message)
-            case m.Relayed() if worker := membership.workers.get(message.worker):
-                worker.progress_at = worker.alive_at = membership.now
-                self._on_report(worker, message.report)
-            case m.Started() if worker := membership.workers.get(message.worker):
-                worker.pid = message.pid
-                if job.gate is not None:
-                    membership.tell([worker], m.HoldAtStep(job.gate))
-                if worker.start == m.Start.FIRST:
-                    membership.effects.append(Record(events.RankAssigned(worker.rank, node.name, message.pid)))
+            case m.Relayed() if message.worker in membership.workers:
+                self._on_report(membership.workers[message.worker], message.report)
+            case m.Started() if message.worker in membership.workers:
+                self._on_started(node, membership.workers[message.worker], message.pid)
             case m.SpareSeen() if message.worker not in membership.workers:
-                node.spares[message.worker] = Spare(message.worker, message.pid, message.ready)
+                node.on_spare_seen(message)
             case m.Exited():
                 losses.on_exit(job, node, message)
             case m.Imports():
-                joining.on_imports(job, message)
-            case m.Ready() if job.unready and message.attempt == membership.attempt:
-                job.unready.discard(node.id)
-            case m.Adopted() if not job.moves.on_adopted(node, message) and job.recovery:
-                job.recovery.on_adopted(message)
+                self._admission.on_imports(message)
+            case m.Ready() if message.attempt == membership.attempt:
+                job.stop_awaiting(node.id)
+            case m.Adopted():
+                was_for_a_move = job.moves.on_adopted(node, message)
+                if job.recovery and not was_for_a_move:
+                    job.recovery.on_adopted(message)
             case m.Outage():
-                links.on_outage(job, node, message)
+                self.links.on_outage(node, message)
             case m.Health():
-                health_policy.on_health(job, node, message)
+                self._health_policy.on_health(node, message)
             case m.Signalled():
-                nodes.on_signal(job, node, message.signal)
+                departures.on_signal(job, node, message.signal)
             case m.Recalled():
-                departures.on_recalled(job, node, message)
+                departures.on_reclaim(job, node, message)
             case m.Saved():
-                if (request := job.checkpoints.on_saved(message)) and not request.is_background:
+                request = job.checkpoints.on_saved(message)
+                if request and not request.is_background:
                     endings.end_after_saving(job, request.steps, message)
             case m.Loaded():
                 endings.on_loaded(job, message)
 
+    def _on_started(self, node: Node, worker: Worker, pid: int) -> None:
+        worker.on_started(pid)
+        if self.job.hold_step is not None:
+            self._membership.tell([worker], m.HoldAtStep(self.job.hold_step))
+        if worker.start == m.Start.FIRST:
+            self._membership.record(events.RankAssigned(worker.rank, node.name, pid))
+
     def _on_report(self, worker: Worker, report: m.Report) -> None:
-        membership, recovery = self.job.membership, self.job.recovery
+        job = self.job
+        membership = self._membership
+        recovery = job.recovery
+        worker.on_report(membership.now)
+        if isinstance(job.moves, CriuMigrations):
+            job.moves.on_report(worker, report)
+            return
         match report:
-            case _ if isinstance(self.job.moves, CriuMigrations):
-                self.job.moves.on_report(worker, report)
-            case m.UsesSamestep(after_all=False):
-                worker.is_member = False
-                self.job.uses_samestep = any(other.is_member for other in membership.workers.values())
-            case m.UsesSamestep():
-                self.job.told_protection &= self.job.uses_samestep  # its main file showed no sign of that
-                self.job.uses_samestep = worker.is_member = True
-            case m.Protection():
-                self._on_protection(worker, report)
-            case m.CollectiveFailed() if report.generation == membership.generation and not self.job.released:
-                if recovery and membership.rank_slots[worker.rank].successor is worker:
-                    losses.on_failed_copy(self.job, recovery, worker, report.error)
-                else:
-                    losses.on_broken(self.job, report.error)
-            case m.Halted() if recovery and membership.rank_slots[worker.rank].worker is worker:
+            case m.Halted() if recovery and membership.is_holder(worker):
                 recovery.on_halted(worker, report.generation)
             case m.Parked() if recovery:
                 recovery.on_parked(worker, report)
-            case m.ReplicasDiffer():
-                replicas.on_objected(self.job, report.call)
-            case m.StepTimed():
-                worker.worked = report
-            case m.Prepared():
-                worker.prepared = True
-                if recovery and membership.rank_slots[worker.rank].successor is worker:
-                    recovery.on_prepared(worker)
-            case m.Restored() if recovery and membership.rank_slots[worker.rank].successor is worker:
-                self._on_restored(worker, report, recovery)
             case m.Running() if recovery:
                 recovery.on_running(worker, report.generation)
+            case m.CollectiveFailed() if report.generation == membership.generation and not job.is_released:
+                if recovery and membership.is_successor(worker):
+                    losses.on_failed_copy(job, recovery, worker, report.error)
+                else:
+                    losses.on_collective_broke(job, CollectiveBroke(report.error))
+            case m.Prepared():
+                worker.on_prepared()
+                if recovery and membership.is_successor(worker):
+                    recovery.on_prepared(worker)
+            case m.Restored() if recovery and membership.is_successor(worker):
+                recovery.on_restored(worker, report)
             case m.Spilled() if recovery:
                 recovery.on_spilled(worker, report.holdings)
+            case m.UsesSamestep():
+                job.on_uses_samestep(worker, report)
+            case m.Protection():
+                self._on_protection(worker, report)
+            case m.ReplicasDiffer():
+                self._replicas.on_vote_failed(report.call)
+            case m.StepTimed():
+                self._stragglers.on_step_timed(worker, report)
             case m.AtBoundary():
-                worker.edge, worker.paused, self.job.edge_at = report.call, report.paused, membership.now
+                worker.on_boundary(report)
+                self._boundary_reached_at = membership.now
             case m.CheckpointStaged():
-                self.job.checkpoints.on_staged(worker.rank, report)
+                job.checkpoints.on_staged(worker.rank, report)
             case m.Finished():
-                worker.finished = True
-                membership.step = report.steps
+                worker.on_finished()
+                membership.on_step(report.steps)
             case m.Raised():
-                losses.on_raised(self.job, worker, report)
+                losses.on_raised(job, worker, report)
             case m.WantsMove():
-                self.job.moves.proposers.add(worker)
+                job.moves.on_worker_signalled(worker)
             case m.WorkerNotice(inexact=True):
-                self.job.note_inexact(worker, report.text)
+                job.note_inexact(worker, report.text)
             case m.WorkerNotice():
-                self.job.say_once(report.text)
+                job.say_once(report.text)
 
     def _on_protection(self, worker: Worker, report: m.Protection) -> None:
-        rank_slot = self.job.membership.rank_slots[worker.rank]
-        rank_slot.protection = report
+        self._membership.rank_slots[worker.rank].on_protection(report)
         if report.gap:
             self.job.say_once(f"warning: {report.gap}")
-        elif not self.job.told_protection and self.job.membership.every("settled", _is_settled):
-            self.job.tell_protection(accounts.describe_protection(self.job.membership))
-
-    def _on_restored(self, worker: Worker, report: m.Restored, recovery: Recovery) -> None:
-        recovery.copied_bytes += report.copied_bytes
-        recovery.copy_s = max(recovery.copy_s, report.copy_s)
-        recovery.on_restored(worker)
+        elif not self.job.has_announced_protection and self._membership.every("settled", _is_settled):
+            self.job.announce_protection(wording.describe_protection(self._membership))
 
     def _advance(self) -> None:
-        job, membership = self.job, self.job.membership
+        job = self.job
+        membership = self._membership
         if not (membership.rank_slots or job.ended):
-            joining.gather(job)
-        if job.recovery and not (job.ended or job.has_left):
-            match job.recovery.advance():
-                case HaltedWorker():
-                    replicas.review(job, job.recovery)
-                    self._advance()
-                    return
-                case Over(plan):
-                    self._on_recovered(job.recovery, plan)
-                case ReadyToSave(plan):
-                    endings.save_and_end(job, plan)
-        if job.recovery or job.ended or job.has_left or membership.missing or not membership.rank_slots:
+            self._admission.start_if_gathered()
+        self._advance_recovery()
+        if job.recovery or job.is_over_here or membership.missing or not membership.rank_slots:
             return
-        if job.unready is not None:
-            if not job.unready and membership.persisted == membership.version:
-                job.unready = None
-                for rank_slot in membership.rank_slots:
-                    rank_slot.worker = membership.launch(rank_slot, m.Start.FIRST)
-        elif membership.every("done", lambda rank_slot: rank_slot.done):
+        if job.is_launching:
+            job.launch_if_ready()
+        elif membership.every("done", lambda slot: slot.is_done):
             endings.end(job, None)
-        elif job.released:
-            pass
-        elif membership.every(
-            "finished", lambda rank_slot: rank_slot.done or (rank_slot.worker and rank_slot.worker.finished)
-        ):
-            job.released = True
-            job.moves.fail_all("the job finished first")
-            membership.tell_holders(m.Release())
+        elif job.is_released:
+            pass  # the workers are exiting
+        elif membership.every("finished", lambda slot: slot.is_finished):
+            job.release()
         else:
             job.checkpoints.advance()
             self._advance_moves()
 
+    def _advance_recovery(self) -> None:
+        job = self.job
+        if job.recovery is None or job.is_over_here:
+            return
+        match job.recovery.advance():
+            case None:
+                pass
+            case AllParked():
+                self._replicas.compare_survivors(job.recovery)
+                self._advance_recovery()
+            case Recovered(plan):
+                self._on_recovered(job.recovery, plan)
+            case ReadyToSave(plan):
+                endings.save_and_end(job, plan)
+
     def _advance_moves(self) -> None:
-        job, membership = self.job, self.job.membership
-        edge = membership.rank_slots[0].worker.edge if membership.rank_slots[0].worker else None
-        at_boundary = edge is not None and membership.every(
-            "edge", lambda rank_slot: rank_slot.worker and rank_slot.worker.edge == edge
-        )
-        if move := job.moves.advance(at_boundary):
-            began_at = membership.now if job.gate is not None and membership.step >= job.gate else job.edge_at
-            job.recovery = Recovery(membership, "planned", began_at, began_at, dict.fromkeys(move.ranks, move.cause))
-            job.recovery.stops_first = move.stops_first
-            if move.target:
-                job.recovery.handover = Handover(membership.group_of(move.ranks[0]), move.target)
-                membership.unbuilt[job.recovery.handover.group] = None
-            job.recovery.halt()
-        elif at_boundary and not any(move.is_prepared for move in job.moves.queue):
+        job = self.job
+        membership = self._membership
+        all_at_boundary = self._are_all_at_boundary()
+        move = job.moves.advance(all_at_boundary)
+        if move:
+            is_held = job.hold_step is not None and membership.step >= job.hold_step  # that wait is not the move's
+            job.begin_handover(move, paused_at=membership.now if is_held else self._boundary_reached_at)
+        elif all_at_boundary and not any(move.is_prepared for move in job.moves.queue):
             # They paused for a move that has been called off.
-            paused = [worker for worker in membership.holders() if worker.paused]
+            paused = [worker for worker in membership.holders() if worker.is_paused]
             for worker in paused:
-                worker.edge, worker.paused = None, False
+                worker.unpause()
             membership.tell(paused, m.Unpause())
 
+    def _are_all_at_boundary(self) -> bool:
+        rank_0 = self._membership.rank_slots[0].worker
+        if rank_0 is None or rank_0.boundary_call is None:
+            return False
+        call = rank_0.boundary_call
+        return self._membership.every("boundary", lambda slot: slot.worker and slot.worker.boundary_call == call)
+
     def _on_recovered(self, recovery: Recovery, plan: Plan) -> None:
-        membership = self.job.membership
-        self.job.recovery, self.job.quiet_since, membership.step = None, membership.now, plan.steps
-        steps_lost = max(0, recovery.steps_before - plan.steps) if recovery.recovery_level == "disk" else 0
-        if recovery.recovery_level == "disk" and not recovery.causes:
-            membership.notice(f"resumed from the checkpoint of step {plan.steps}")
+        job = self.job
+        incident = recovery.incident
+        job.close_recovery(plan.steps)
+        steps_lost = max(0, recovery.steps_before - plan.steps) if incident.level == "disk" else 0
+        if incident.level == "disk" and not incident.rank_causes:
+            self._membership.notice(f"resumed from the checkpoint of step {plan.steps}")
             if not steps_lost:
                 return
-        elif not recovery.causes:
-            if recovery.kind == "planned":
-                return  # a move that failed half way
-            step, count = self.job.regroups
-            self.job.regroups = (plan.steps, count + 1 if step == plan.steps else 1)
-            if self.job.regroups[1] >= MOST_REGROUPS_IN_A_STEP:
-                places = hangs.whereabouts({worker.rank: worker.activity for worker in membership.holders()})
-                endings.begin_ending(self.job, Ending(1, f"{recovery.job_cause} again with new groups: {places}"))
-        # A rank that died after its commit was still in the step before the one that the job goes on with.
-        in_tail = recovery.kind == "unplanned" and any(
-            membership.rank_slots[r].holdings.steps < plan.steps for r in recovery.causes
-        )
-        step = (
-            plan.steps
-            + steps_lost
-            - (in_tail and plan.point.phase == Phase.COMMIT and recovery.recovery_level != "disk")
-        )
-        self.job.moves.on_recovered(self.job.record(recovery, step, steps_lost))
-        for worker in membership.holders():
+        elif not incident.rank_causes:
+            if incident.is_planned:
+                return  # a move that failed half way, or another halt that was no failure
+            if job.count_regroup(plan.steps) >= MOST_REGROUPS_IN_A_STEP:
+                cause = wording.describe_job_cause(incident.job_cause)
+                where = hangs.describe_workers(self._membership.holders())
+                job.begin_ending(Ending(1, f"{cause} again with new groups: {where}"))
+        step = plan.steps - 1 if self._failed_after_commit(recovery, plan) else plan.steps + steps_lost
+        job.moves.on_recovered(job.record_incident(incident, step, steps_lost))
+        for worker in self._membership.holders():
             if worker.start != m.Start.FIRST and not worker.incident:
-                worker.incident = self.job.incidents
-                for text in worker.remarks:
-                    self.job.note_inexact(worker, text)
-        for rank, doubt in recovery.repaired.items():
-            if doubt:
-                self.job.record_inexact(self.job.incidents, rank, doubt)
+                worker.on_incident_recorded(job.incidents)
+                for text in worker.inexact_notes:
+                    job.note_inexact(worker, text)
+        record_possible_damage(job, recovery)
+
+    def _failed_after_commit(self, recovery: Recovery, plan: Plan) -> bool:
+        """A rank that died after its commit was still in the step before the one that the job goes on with."""
+        incident = recovery.incident
+        if incident.is_planned or incident.level == "disk" or plan.point.phase != Phase.COMMIT:
+            return False
+        return any(self._membership.rank_slots[rank].holdings.steps < plan.steps for rank in incident.rank_causes)
 
 
-def _is_settled(rank_slot: RankSlot) -> bool:
-    return bool(rank_slot.protection and rank_slot.protection.settled)
+def _is_settled(slot: RankSlot) -> bool:
+    return bool(slot.protection and slot.protection.settled)

@@ -4,108 +4,112 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from samestep._coordinator.core.membership import Worker
+from samestep._coordinator.core import causes, wording
+from samestep._coordinator.core.members import RankSlot, Worker
 from samestep._protocol.messages import Activity, Region
-from samestep._protocol.phrases import name_ranks
 
 FROZEN_DEFAULT_S = 5.0
 STEP_DEFAULT_S = 20.0
 BETWEEN_DEFAULT_S = 120.0
 SLOW_WORK_DEFAULT_S = 600.0
 SLOW_WORK_FACTOR = 10  # set-up, first steps and protected functions compile, evaluate and save
-# Heartbeats come five times a second; below this, silence says nothing.
-SHORTEST_LIMIT_S = 0.5
+SHORTEST_LIMIT_S = 0.5  # heartbeats come five times a second, so a shorter silence says nothing
+SHORTEST_SETUP_LIMIT_S = 60.0  # starting Python alone can take tens of seconds on a busy file system
+LONGEST_STEP_FACTOR = 10
 
 
 @dataclass(frozen=True)
 class Hang:
     worker: Worker
-    cause: str
+    cause: causes.RankCause
     since: float
 
 
 @dataclass(frozen=True)
-class Patience:
+class HangLimits:
+    """How long a worker may be stopped or make no progress."""
+
     hang_timeout_s: float | None
-    longest_step_s: float
+    longest_step_s: float = 0.0
+    rank_slots: Sequence[RankSlot] = ()
+    at_most_s: float = float("inf")
 
     def frozen_s(self) -> float:
         return FROZEN_DEFAULT_S if self.hang_timeout_s is None else max(self.hang_timeout_s, SHORTEST_LIMIT_S)
 
-    def stuck_s(self, region: Region) -> float:
+    def silent_s(self, region: Region) -> float:
         is_slow_work = region in (Region.SETUP, Region.FIRST_STEPS, Region.PROTECTED)
         if self.hang_timeout_s is not None:
-            # Starting Python alone can take tens of seconds on a busy file system.
-            floor_s = 60.0 if region == Region.SETUP else SHORTEST_LIMIT_S
+            floor_s = SHORTEST_SETUP_LIMIT_S if region == Region.SETUP else SHORTEST_LIMIT_S
             return max(self.hang_timeout_s * (SLOW_WORK_FACTOR if is_slow_work else 1), floor_s)
-        floor_s = BETWEEN_DEFAULT_S if region == Region.BETWEEN else STEP_DEFAULT_S
-        return max(SLOW_WORK_DEFAULT_S if is_slow_work else floor_s, 10 * self.longest_step_s)
-
-
-def find_frozen(workers: Sequence[Worker], ranks: int, patience: Patience, now: float) -> list[Hang]:
-    if len(workers) >= ranks > 1 and all(worker.stopped for worker in workers):
-        return []  # someone has suspended the whole job
-    return [
-        Hang(worker, "frozen", worker.alive_at)
-        for worker in workers
-        if now - worker.alive_at > (patience.frozen_s() if worker.stopped else patience.stuck_s(worker.activity.region))
-        and (worker.stopped or len(workers) > 1)
-    ]
-
-
-def find_stuck(suspects: Iterable[Worker], quiet_since: float, limit_s: "Limit", now: float) -> list[Hang]:
-    return [
-        Hang(worker, f"stuck ({worker.activity.region})", worker.progress_at)
-        for worker in suspects
-        if now - max(quiet_since, worker.progress_at) > limit_s.of(worker)
-    ]
-
-
-@dataclass(frozen=True)
-class Limit:
-    patience: Patience
-    deaths: Sequence[int]  # by rank
-    at_most_s: float = float("inf")
-
-    def of(self, worker: Worker) -> float:
-        # Twice the time for each new try: what looked stuck may only be slow.
-        return min(self.patience.stuck_s(worker.activity.region) * 2.0 ** self.deaths[worker.rank], self.at_most_s)
-
-
-def find_disagreement(activity: dict[int, Activity]) -> str | None:
-    """A difference between the ranks' marked calls that no waiting can repair."""
-    calling = {rank: v for rank, v in activity.items() if v.function}
-    ended = [v.calls for v in activity.values() if v.region == Region.FINISHED]
-    functions = defaultdict(set)
-    for v in calling.values():
-        functions[v.calls].add(v.function)
-    if any(len(names) > 1 for names in functions.values()) or (ended and max(functions, default=-1) >= min(ended)):
-        return diagnose(activity)
-    return None
-
-
-def diagnose(activity: dict[int, Activity]) -> str:
-    stepping = [rank for rank, v in activity.items() if v.region in (Region.STEP, Region.FIRST_STEPS)]
-    ran_out = [rank for rank, v in activity.items() if v.ran_out and rank not in stepping]
-    if stepping and ran_out:
-        return (
-            f"{name_ranks(ran_out)} ran out of batches at step {activity[ran_out[0]].steps} while "
-            f"{name_ranks(stepping)} went on. Give every rank the same number of batches (DistributedSampler does)."
-        )
-    return (
-        f"the ranks disagree on what to call: {whereabouts(activity)}. "
-        "Every rank must make the same marked calls and collectives, in the same order."
-    )
-
-
-def whereabouts(activity: dict[int, Activity]) -> str:
-    places = defaultdict(list)
-    for rank, v in activity.items():
-        if v.region == Region.FINISHED:
-            place = "reached the end of the script"
-        elif v.function:
-            place = f"called {v.function}()"
+        if is_slow_work:
+            floor_s = SLOW_WORK_DEFAULT_S
         else:
-            place = f"entered a collective ({v.region})" if v.waiting else f"stood still ({v.region})"
-        places[f"{place} at step {v.steps}"].append(rank)
-    return "; ".join(f"{name_ranks(ranks)} {place}" for place, ranks in places.items())
+            floor_s = BETWEEN_DEFAULT_S if region == Region.BETWEEN else STEP_DEFAULT_S
+        return max(floor_s, LONGEST_STEP_FACTOR * self.longest_step_s)
+
+    def stuck_s(self, worker: Worker) -> float:
+        """It doubles with each new try, since what looked stuck may only be slow."""
+        deaths = self.rank_slots[worker.rank].deaths
+        return min(self.silent_s(worker.activity.region) * 2.0**deaths, self.at_most_s)
+
+
+def find_frozen(workers: Sequence[Worker], ranks: int, limits: HangLimits, now: float) -> list[Hang]:
+    """The workers that are stopped, or send nothing at all."""
+    if len(workers) >= ranks > 1 and all(worker.is_stopped for worker in workers):
+        return []  # someone has suspended the whole job
+    found = []
+    for worker in workers:
+        limit_s = limits.frozen_s() if worker.is_stopped else limits.silent_s(worker.activity.region)
+        if now - worker.alive_at > limit_s and (worker.is_stopped or len(workers) > 1):
+            found.append(Hang(worker, causes.RankEvent.FROZEN, worker.alive_at))
+    return found
+
+
+def find_stuck(suspects: Iterable[Worker], quiet_since: float, limits: HangLimits, now: float) -> list[Hang]:
+    """The workers that are alive, but make no progress."""
+    return [
+        Hang(worker, causes.WorkerStuck(worker.activity.region), worker.progress_at)
+        for worker in suspects
+        if now - max(quiet_since, worker.progress_at) > limits.stuck_s(worker)
+    ]
+
+
+def find_disagreement(by_rank: dict[int, Activity]) -> causes.Disagreement | None:
+    """A difference between the ranks' marked calls that no waiting can repair."""
+    functions_by_call = defaultdict(set)
+    for activity in by_rank.values():
+        if activity.function:
+            functions_by_call[activity.calls].add(activity.function)
+    calls_at_end = [activity.calls for activity in by_rank.values() if activity.region == Region.FINISHED]
+    functions_differ = any(len(names) > 1 for names in functions_by_call.values())
+    some_go_further = calls_at_end and max(functions_by_call, default=-1) >= min(calls_at_end)
+    return diagnose(by_rank) if functions_differ or some_go_further else None
+
+
+def diagnose(by_rank: dict[int, Activity]) -> causes.Disagreement:
+    stepping = {rank for rank, activity in by_rank.items() if activity.region in (Region.STEP, Region.FIRST_STEPS)}
+    ran_out = [rank for rank, activity in by_rank.items() if activity.ran_out and rank not in stepping]
+    if stepping and ran_out:
+        return causes.BatchesRanOut(tuple(sorted(ran_out)), by_rank[ran_out[0]].steps, tuple(sorted(stepping)))
+    return causes.CallsDiffer(_group_by_location(by_rank))
+
+
+def describe_workers(workers: Iterable[Worker]) -> str:
+    """Where each of them stands in the script."""
+    return wording.describe_locations(_group_by_location({worker.rank: worker.activity for worker in workers}))
+
+
+def _group_by_location(by_rank: dict[int, Activity]) -> causes.RanksByLocation:
+    ranks_at = defaultdict(list)
+    for rank, activity in by_rank.items():
+        ranks_at[_locate(activity)].append(rank)
+    return tuple((location, tuple(sorted(ranks))) for location, ranks in ranks_at.items())
+
+
+def _locate(activity: Activity) -> causes.ScriptLocation:
+    if activity.region == Region.FINISHED:
+        return causes.ScriptLocation(activity.steps, region=Region.FINISHED)
+    if activity.function:
+        return causes.ScriptLocation(activity.steps, function=activity.function)
+    return causes.ScriptLocation(activity.steps, region=activity.region, is_waiting=activity.waiting)

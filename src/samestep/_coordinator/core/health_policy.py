@@ -3,21 +3,32 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 
 from samestep._coordinator.core import placement
-from samestep._coordinator.core.effects import Record, Say, Send
+from samestep._coordinator.core.causes import MovedForVerdict, RankCause
 from samestep._coordinator.core.job import JobModel
-from samestep._coordinator.core.membership import Node
+from samestep._coordinator.core.members import Node
 from samestep._protocol import events
 from samestep._protocol.health import Action, HealthVerdict
 from samestep._protocol.messages import AvoidGpu, Health
 
 RETRY_S = 60.0
 _HOUR_S = 3600.0
+_MOST_CONSOLE_LINES = 3  # for one symptom
+
+
+class _NoMove(Enum):
+    """Why nothing is moved. The value is for the console."""
+
+    WIDESPREAD = "most nodes show it, so its cause is not in any one of them"
+    OVER_BUDGET = "the limit of {moves_per_hour} moves an hour is reached"
+    SPARES_RESERVED = "the spares left are reserved for failures"
+    NO_SPARE = "there is no sound spare"
 
 
 @dataclass(frozen=True)
-class _Case:
+class _MoveCandidate:
     node: Node
     verdict: HealthVerdict
     rank: int | None  # None: all of the node
@@ -27,91 +38,120 @@ class _Case:
         return self.node.id, *self.verdict.key, self.rank
 
 
-def record(job: JobModel, verdict: HealthVerdict, say: bool = True) -> None:
+def record_verdict(job: JobModel, verdict: HealthVerdict, say: bool = True) -> None:
     event = events.VerdictLogged(
         verdict.node, verdict.action, verdict.sign, verdict.subject, verdict.reason, verdict.evidence
     )
-    job.membership.effects += [Record(event), Say(verdict.describe())] if say else [Record(event)]
+    job.membership.record(event)
+    if say:
+        job.membership.say(verdict.describe())
 
 
-def on_health(job: JobModel, node: Node, health: Health) -> None:
-    node.health = health
-    for verdict in health.fresh:
-        # A fault of the whole cluster is in the log for every node, and on the console for a few.
-        job.care.said[verdict.sign] += 1
-        record(job, verdict, say=job.care.said[verdict.sign] <= 3 or verdict.action == Action.LEAVE)
-    if health.blind_spots:
-        job.say_once(f"health checks go without {' and '.join(health.blind_spots)}")
+class HealthPolicy:
+    """Acts on the gravest verdict that has held for a while, and only when the job is otherwise at rest.
 
+    A move on a mere warning counts against an hourly budget, and never takes a spare that is reserved for failures.
+    """
 
-def _cases(job: JobModel) -> Iterator[_Case]:
-    membership = job.membership
-    for node in membership.nodes.values():
-        for issue in node.health.issues:
-            workers = filter(None, map(membership.workers.get, issue.workers or ()))
-            ranks = [worker.rank for worker in workers if membership.rank_slots[worker.rank].worker is worker]
-            yield from (_Case(node, issue.verdict, rank) for rank in ranks)
-            if issue.workers is None or (issue.verdict.action == Action.LEAVE and not ranks):
-                yield _Case(node, issue.verdict, None)
-    for worker in membership.holders():
-        if worker.verdict:
-            yield _Case(membership.node_of(worker.rank), worker.verdict, worker.rank)
+    def __init__(self, job: JobModel) -> None:
+        self._job = job
+        self._membership = job.membership
+        self._limits = job.membership.settings.care
+        self._due_at: dict[tuple[object, ...], float] = {}  # by candidate
+        self._moved_at: list[float] = []
+        self._verdicts_by_symptom: Counter[str] = Counter()
 
+    def on_health(self, node: Node, health: Health) -> None:
+        node.on_health(health)
+        for verdict in health.fresh:
+            # A fault of the whole cluster is in the log for every node, and on the console for a few.
+            self._verdicts_by_symptom[verdict.sign] += 1
+            is_news = self._verdicts_by_symptom[verdict.sign] <= _MOST_CONSOLE_LINES
+            record_verdict(self._job, verdict, say=is_news or verdict.action == Action.LEAVE)
+        if health.blind_spots:
+            self._job.say_once(f"health checks go without {' and '.join(health.blind_spots)}")
 
-def watch(job: JobModel) -> None:
-    membership, state = job.membership, job.care
-    cases = sorted(_cases(job), key=lambda case: -case.verdict.action.gravity)
-    # Other nodes get the time to show the same sign.
-    state.due_at = {
-        case.key: state.due_at.get(case.key, membership.now + membership.settings.settle_s) for case in cases
-    }
-    is_busy = job.recovery or job.moves.queue or job.ending or job.released or job.is_taking_over or membership.missing
-    if is_busy or not (cases and job.moves.are_possible(job.uses_samestep) and job.has_trained):
-        return
-    nodes_by_sign = Counter(
-        sign for node in membership.nodes.values() for sign in {issue.verdict.sign for issue in node.health.issues}
-    )
-    sound_spares = sum(not node.is_ailing for node in placement.spare_nodes(membership))
-    for case in cases:
-        if case.node.group is None or membership.now < state.due_at[case.key]:
-            continue
-        what = _what_to_move(job, case, nodes_by_sign[case.verdict.sign], sound_spares)
-        if isinstance(what, str):
-            who = "no node's ranks are moved" if case.rank is None else "no rank is moved"
-            job.say_once(f"{who} for the sign '{case.verdict.sign}': {what}")
-            continue
-        state.due_at[case.key] = membership.now + RETRY_S
-        state.moved_at.append(membership.now)
+    def is_within_budget(self) -> bool:
+        self._moved_at = [at for at in self._moved_at if self._membership.now - at < _HOUR_S]
+        return len(self._moved_at) < self._limits.moves_per_hour
+
+    def request_move(self, what: int | Node, cause: RankCause) -> None:
+        """Counts it against the budget."""
+        self._moved_at.append(self._membership.now)
+        self._job.moves.request(what, cause)
+
+    def on_tick(self) -> None:
+        job = self._job
+        membership = self._membership
+        candidates = sorted(self._candidates(), key=lambda candidate: -candidate.verdict.action.gravity)
+        settled_at = membership.now + membership.settings.settle_s  # other nodes get the time to show the same symptom
+        self._due_at = {candidate.key: self._due_at.get(candidate.key, settled_at) for candidate in candidates}
+        is_busy = job.recovery or job.moves.queue or job.is_taking_over or membership.missing
+        if not candidates or is_busy or job.ending or job.is_released or not job.can_move:
+            return
+        nodes_by_symptom: Counter[str] = Counter()
+        for node in membership.nodes.values():
+            nodes_by_symptom.update({issue.verdict.sign for issue in node.health.issues})
+        healthy_spare_nodes = sum(not node.is_unhealthy for node in placement.spare_nodes(membership))
+        for candidate in candidates:
+            if candidate.node.group is None or membership.now < self._due_at[candidate.key]:
+                continue
+            what = self._what_to_move(candidate, nodes_by_symptom[candidate.verdict.sign], healthy_spare_nodes)
+            if isinstance(what, _NoMove):
+                self._explain(candidate, what)
+            else:
+                self._move(candidate, what)
+                return
+
+    def _candidates(self) -> Iterator[_MoveCandidate]:
+        membership = self._membership
+        for node in membership.nodes.values():
+            for issue in node.health.issues:
+                workers = filter(None, map(membership.workers.get, issue.workers or ()))
+                ranks = [worker.rank for worker in workers if membership.is_holder(worker)]
+                yield from (_MoveCandidate(node, issue.verdict, rank) for rank in ranks)
+                if issue.workers is None or (issue.verdict.action == Action.LEAVE and not ranks):
+                    yield _MoveCandidate(node, issue.verdict, None)
+        for worker in membership.holders():
+            if worker.verdict:
+                yield _MoveCandidate(membership.node_of(worker.rank), worker.verdict, worker.rank)
+
+    def _what_to_move(self, candidate: _MoveCandidate, nodes_affected: int, spare_nodes: int) -> int | Node | _NoMove:
+        must_leave = candidate.verdict.action == Action.LEAVE
+        if nodes_affected > 1 and 2 * nodes_affected > len(self._membership.nodes):
+            return _NoMove.WIDESPREAD
+        if not must_leave and not self.is_within_budget():
+            return _NoMove.OVER_BUDGET
+        if candidate.verdict.action == Action.RESTART and candidate.rank is not None:
+            return candidate.rank
+        local_spares = _count_local_spares(candidate)
+        reserved = 0 if must_leave else self._limits.reserved_spares
+        if spare_nodes > reserved and (must_leave or local_spares <= reserved):
+            return candidate.node
+        if local_spares > reserved and candidate.rank is not None:
+            return candidate.rank
+        return _NoMove.SPARES_RESERVED if local_spares or spare_nodes else _NoMove.NO_SPARE
+
+    def _explain(self, candidate: _MoveCandidate, why: _NoMove) -> None:
+        who = "no node's ranks are moved" if candidate.rank is None else "no rank is moved"
+        reason = why.value.format(moves_per_hour=self._limits.moves_per_hour)
+        self._job.say_once(f"{who} for the symptom '{candidate.verdict.sign}': {reason}")
+
+    def _move(self, candidate: _MoveCandidate, what: int | Node) -> None:
+        verdict = candidate.verdict
+        self._due_at[candidate.key] = self._membership.now + RETRY_S
         if isinstance(what, Node):
-            what.is_suspect = True  # idle, it will soon look well
-            job.moves.request(what, f"moved off node {what.name} ({case.verdict.reason})")
-        else:
-            if (worker := membership.rank_slots[what].worker) and worker.verdict is case.verdict:
-                membership.effects.append(Send(case.node.id, AvoidGpu(worker.name)))
-            job.moves.request(what, f"moved ({case.verdict.reason})")
-        return
+            what.suspect()  # once it is idle, its checks will soon pass again
+            self.request_move(what, MovedForVerdict(verdict.reason, what.name))
+            return
+        worker = self._membership.rank_slots[what].worker
+        if worker and worker.verdict is verdict:  # its agent does not know of the coordinator's own verdicts
+            self._membership.send(candidate.node.id, AvoidGpu(worker.name))
+        self.request_move(what, MovedForVerdict(verdict.reason))
 
 
-def _what_to_move(job: JobModel, case: _Case, nodes_with_sign: int, spare_nodes: int) -> int | Node | str:
-    """Or why nothing is moved."""
-    node, action = case.node, case.verdict.action
-    if nodes_with_sign > 1 and 2 * nodes_with_sign > len(job.membership.nodes):
-        return "most nodes show it, so its cause is not in any one of them"
-    if refusal := action != Action.LEAVE and why_not_now(job):
-        return refusal
-    if action == Action.RESTART and case.rank is not None:
-        return case.rank
-    free_gpus = node.health.free_gpus
-    local = 0 if case.rank is None or not node.join else node.join.spares if free_gpus is None else free_gpus
-    reserved = 0 if action == Action.LEAVE else job.membership.settings.care.reserved_spares
-    if spare_nodes > reserved and (action == Action.LEAVE or local <= reserved):
-        return node
-    if local > reserved and case.rank is not None:
-        return case.rank
-    return "the spares left are reserved for failures" if local or spare_nodes else "there is no sound spare"
-
-
-def why_not_now(job: JobModel) -> str:
-    state, most = job.care, job.membership.settings.care.moves_per_hour
-    state.moved_at = [at for at in state.moved_at if job.membership.now - at < _HOUR_S]
-    return f"the limit of {most} moves an hour is reached" if len(state.moved_at) >= most else ""
+def _count_local_spares(candidate: _MoveCandidate) -> int:
+    node = candidate.node
+    if candidate.rank is None or node.join is None:
+        return 0
+    return node.join.spares if node.health.free_gpus is None else node.health.free_gpus

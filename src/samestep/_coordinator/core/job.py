@@ -1,29 +1,23 @@
-"""All that the coordinator knows about its job."""
+"""Where the job is in its life, and what the coordinator is doing about it."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass
 
-from samestep._coordinator.core import accounts
+from samestep._coordinator.core import placement
+from samestep._coordinator.core.causes import Ending, JobCause, JobEvent
 from samestep._coordinator.core.checkpoints import BackgroundCheckpoints
-from samestep._coordinator.core.effects import Record, Say
-from samestep._coordinator.core.membership import Membership, Node, Worker
-from samestep._coordinator.core.moves import Move, Moves
+from samestep._coordinator.core.criu_migration import CriuMigrations
+from samestep._coordinator.core.incidents import OpenIncident
+from samestep._coordinator.core.members import Node, Worker
+from samestep._coordinator.core.membership import Membership
+from samestep._coordinator.core.moves import Moves, PlannedMove
 from samestep._coordinator.core.recovery import Recovery
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import JobRecord
 from samestep._protocol.events import Inexact
 from samestep._protocol.settings import History
 
-UNPROTECTED = "this script does not call samestep.attach(), so it is not protected: it runs as under torchrun"
-
-
-@dataclass(frozen=True)
-class Ending:
-    status: int
-    reason: str
-    signal: int = 0
-    traceback: str = ""
-    is_incident: bool = False
+_MOST_SILENT_FAULTS = 64
 
 
 @dataclass(frozen=True)
@@ -32,98 +26,288 @@ class Succession:
 
     job_record: JobRecord | None  # None if no election could be held: it may then only save the step and stop
     nodes: int
-    orphaned_s: float
+    orphaned_s: float  # how long the job has had no coordinator
     is_predecessor_gone: bool = False
 
 
-@dataclass
-class Care:
-    """What has been done about health verdicts."""
+@dataclass(frozen=True)
+class SilentFault:
+    """A fault that no agent sees, since it shows only as silence."""
 
-    due_at: dict[tuple[object, ...], float] = field(default_factory=dict)
-    moved_at: list[float] = field(default_factory=list)
-    said: Counter[str] = field(default_factory=Counter)  # by sign
-    compared_at: float = 0.0
+    incident: int
+    node: str
+    rank: int | None
+    text: str
+    since: float  # the last sign of life
 
 
 class JobModel:
+    """The job's life cycle, and the recovery, moves and checkpoint that are under way.
+
+    The job gathers its nodes (or is taken over), launches an attempt, trains, and is released once every rank has
+    finished the script. At any point it may get an `ending`, save its step, and end. There is at most one recovery at
+    a time, and each later fault joins it.
+    """
+
     def __init__(self, membership: Membership, history: History, succession: Succession | None) -> None:
-        self.membership, self.succession, self.began_at = membership, succession, membership.now
-        self.is_taking_over = False  # some of the job's nodes have yet to find this coordinator
-        self.unready: set[str] | None = None  # before an attempt is launched: nodes that still clear up the last
-        self.unready_since = membership.now
-        self.enough_at: float | None = None  # when the least number of nodes had gathered
-        self.strikes: Counter[str] = Counter()
-        self.imports: list[m.Imports] = []
-        self.imported: set[str] = set()
-        self.outages: dict[Node, tuple[float, float]] = {}  # not yet blamed on anyone: when, and how long
-        self.detours, self.first_path_down_at = 0, membership.now
-        self.recovery: Recovery | None = None
-        self.ending: Ending | None = None
-        self.ended = self.has_left = False  # the second: the job goes on, but this coordinator's node leaves it
+        self.membership = membership
         self.history = history
-        self.moves = Moves(self.membership)
-        self.checkpoints = BackgroundCheckpoints(self.membership)
-        self.uses_samestep = self.released = self.told_protection = self.has_trained = False
-        self.incidents = history.incidents
-        self.gate = membership.settings.gate_step
-        self.regroups = (0, 0)  # at which step, and how many
-        self.progress = (-1, float("-inf"))  # the last step logged, and when
-        self.quiet_since = self.edge_at = membership.now
-        self.disagreement: tuple[str | None, float] = (None, 0.0)  # and since when
-        self.remarks: set[str] = set()
-        self.care = Care()
-        self.doubted: int | None = None  # the last call at whose entry replicas differed, perhaps for a harmless reason
-        self.objected: int | None = None  # the last call that was redone because replicas differed only inside it
+        self.succession = succession
+        self.began_at = membership.now
+        self.is_taking_over = False  # some of the job's nodes have yet to find this coordinator
+        self.is_launching = False  # an attempt waits for its nodes to clean up after the last one
+        self.launching_since = membership.now
+        self.uses_samestep = False
+        self.has_trained = False
+        self.is_released = False  # every rank has finished the script, and may exit
+        self.ending: Ending | None = None
+        self.ended = False
+        self.has_left = False  # the job goes on, but this coordinator's node leaves it
+        self.recovery: Recovery | None = None
+        self.moves = Moves(membership)
+        if membership.settings.is_transparent:
+            self.moves = CriuMigrations(membership, self.record_incident)
+        self.checkpoints = BackgroundCheckpoints(membership)
+        self.incidents = history.incidents  # how many have been recorded
+        self.hold_step = membership.settings.gate_step  # all ranks wait before it, for a drill
+        self.hang_timer_at = membership.now  # a lack of progress before this is not a hang
+        self.has_announced_protection = False
+        self._unready_nodes: set[str] = set()
+        self._regroup_step = 0
+        self._regroups = 0
+        self._said: set[str] = set()
+        self._silent_faults: deque[SilentFault] = deque(maxlen=_MOST_SILENT_FAULTS)
 
-    def tell_protection(self, text: str) -> None:
-        if not self.told_protection:
-            self.told_protection = True
-            self.membership.notice(text)
+    @property
+    def is_over_here(self) -> bool:
+        """This coordinator has nothing more to decide."""
+        return self.ended or self.has_left
 
-    def say_once(self, text: str) -> None:
-        if text not in self.remarks:
-            self.remarks.add(text)
-            self.membership.notice(text)
+    @property
+    def supports_moves(self) -> bool:
+        return self.uses_samestep or self.membership.settings.is_transparent
 
-    def note_inexact(self, worker: Worker, text: str) -> None:
-        """In the record of the incident that seated the worker."""
-        if worker.incident:
-            self.record_inexact(worker.incident, worker.rank, text)
-        else:
-            worker.remarks.append(text)
+    @property
+    def can_move(self) -> bool:
+        return self.supports_moves and self.has_trained
 
-    def record_inexact(self, incident: int, rank: int, text: str) -> None:
-        text = f"on rank {rank}, {text}"
-        self.membership.effects += [Record(Inexact(incident, text)), Say(f"warning: {text}")]
+    def to_record(self) -> JobRecord | None:
+        """What the lease keeps for the next coordinator."""
+        membership = self.membership
+        if not membership.placement:
+            return self.succession.job_record if self.succession else None
+        return JobRecord(
+            placement=membership.placement,
+            home=membership.coordinator_id,
+            entropy=membership.entropy,
+            attempt=membership.attempt,
+            incidents=self.incidents,
+            step=membership.step,
+            has_committed=membership.has_committed,
+            path=membership.path,
+            gate=self.hold_step,
+            strikes=dict(membership.node_failures),
+        )
 
-    def new_recovery(self) -> Recovery:
-        return Recovery(self.membership, "unplanned", began_at=self.membership.now, noticed_at=self.membership.now)
+    # Starting and taking over.
 
-    def disrupt(self, cause: str, since: float) -> Recovery:
+    def on_node_joined(self, join: m.Join, holds_group: bool) -> None:
+        self.uses_samestep |= join.uses_samestep
+        if holds_group:
+            self.is_released |= join.released
+
+    def start(self, nodes: list[Node]) -> None:
+        self.succession = None
+        self.membership.start(nodes)
+
+    def resume_from_checkpoint(self) -> None:
+        incident = OpenIncident("unplanned", self.membership.now, JobEvent.WHOLE_JOB_LOST)
+        self.membership.on_step(self.history.steps)
+        self.recovery = Recovery(self.membership, incident, steps_before=self.history.steps)
+        self.recovery.load_checkpoint()
+
+    def take_over(self, record: JobRecord) -> None:
+        assert self.succession
+        last_heard_at = self.began_at - self.succession.orphaned_s
+        self.membership.inherit(record, last_heard_at, self.succession.is_predecessor_gone)
+        self.is_taking_over = True
+        self.incidents = max(self.incidents, record.incidents)
+        self.hold_step = record.gate
+        self.has_trained = record.has_committed
+        self.has_announced_protection = record.has_committed
+        if self.succession.job_record is None:
+            self.uses_samestep = True  # it took over only to save the step
+
+    def finish_takeover_if_complete(self) -> None:
+        """Once every group has a node again, all learn who their peers and the fallback coordinators are."""
+        if self.is_taking_over and not self.membership.missing:
+            self.is_taking_over = False
+            self.restart_hang_timer(self.membership.now)
+            if self.succession and self.succession.job_record and not self.is_released:
+                placement.reroute(self.membership)
+
+    def begin_launch(self, unready_nodes: set[str]) -> None:
+        self.is_launching = True
+        self.launching_since = self.membership.now
+        self._unready_nodes = unready_nodes
+
+    def await_cleanup(self, node_id: str) -> None:
+        self._unready_nodes.add(node_id)
+        self.membership.send(node_id, m.NewAttempt(self.membership.attempt))
+
+    def stop_awaiting(self, node_id: str) -> None:
+        self._unready_nodes.discard(node_id)
+
+    def launch_if_ready(self) -> None:
+        if not self._unready_nodes and self.membership.is_persisted:
+            self.is_launching = False
+            for slot in self.membership.rank_slots:
+                slot.assign(self.membership.launch(slot, m.Start.FIRST))
+
+    def restart_script(self) -> None:
+        self.membership.abandon_attempt()
+        if self.recovery:
+            steps = self.recovery.steps_before
+            self.record_incident(self.recovery.incident, step=steps, steps_lost=steps)
+        self.moves.fail_all("the script starts again")
+        self.recovery = None
+        self.membership.begin_attempt()
+        self.begin_launch({node.id for node in self.membership.groups})
+
+    # Training.
+
+    def on_uses_samestep(self, worker: Worker, report: m.UsesSamestep) -> None:
+        worker.on_uses_samestep(report)
+        if not report.after_all:
+            self.uses_samestep = any(other.is_attached for other in self.membership.workers.values())
+        elif not self.uses_samestep:  # its main file showed no sign of that, so it was announced as unprotected
+            self.uses_samestep = True
+            self.has_announced_protection = False
+
+    def on_setup_over(self) -> None:
+        self.has_trained = True
+
+    def restart_hang_timer(self, now: float) -> None:
+        self.hang_timer_at = now
+
+    def hold_at(self, order: m.HoldAtStep) -> None:
+        self.hold_step = order.step
+        for worker in self.membership.workers.values():
+            worker.leave_boundary()
+        self.membership.tell(self.membership.workers.values(), order)
+
+    # Recoveries.
+
+    def open_recovery(self) -> Recovery:
+        """The one under way, or a new one for a failure. The caller halts the ranks."""
+        if self.recovery is None:
+            self.recovery = Recovery(self.membership, OpenIncident("unplanned", self.membership.now))
+        return self.recovery
+
+    def disrupt(self, cause: JobCause | None, since: float) -> Recovery:
         """Halts the job for something that concerns a node or a path, and no single worker."""
-        recovery = self.recovery = self.recovery or self.new_recovery()
+        recovery = self.open_recovery()
         self.moves.call_off(recovery)
-        if not recovery.to_save:
-            recovery.kind = "unplanned"
-        recovery.job_cause, recovery.began_at = cause, min(recovery.began_at, since)
-        self.regroups, self.checkpoints.saving = (0, 0), None
-        for rank_slot in self.membership.rank_slots:
+        recovery.incident.on_disruption(cause, since, is_ending=recovery.is_for_saving)
+        self._regroups = 0
+        self.checkpoints.abandon_save()
+        for slot in self.membership.rank_slots:
             # It may wait for a donor or a store that will never answer.
-            if (worker := rank_slot.successor) and (worker.resuming or not worker.prepared):
-                self.membership.kill(worker)
+            if slot.successor and (slot.successor.is_resuming or not slot.successor.is_prepared):
+                self.membership.kill(slot.successor)
         recovery.halt(is_node_lost=True)
         return recovery
 
-    def fail_move(self, move: Move, reason: str) -> None:
-        is_handing_over = move.handing_over
+    def begin_handover(self, move: PlannedMove, paused_at: float) -> None:
+        incident = OpenIncident("planned", paused_at)
+        incident.blame(move.ranks, move.cause)
+        self.recovery = Recovery(self.membership, incident, stops_first=move.stops_first)
+        if move.target:
+            self.recovery.hand_group_to(self.membership.group_of(move.ranks[0]), move.target)
+        self.recovery.halt()
+
+    def fail_move(self, move: PlannedMove, reason: str) -> None:
+        was_handing_over = move.is_handing_over
         self.moves.fail(move, reason, self.recovery)
-        if self.recovery and is_handing_over:
+        if self.recovery and was_handing_over:
             self.recovery.halt()
 
-    def record(self, recovery: Recovery, step: int, steps_lost: int, say: bool = True) -> str:
+    def close_recovery(self, steps: int) -> None:
+        self.recovery = None
+        self.restart_hang_timer(self.membership.now)
+        self.membership.on_step(steps)
+
+    def count_regroup(self, step: int) -> int:
+        """Returns how often in a row the groups were rebuilt in this step with no one to blame."""
+        self._regroups = self._regroups + 1 if step == self._regroup_step else 1
+        self._regroup_step = step
+        return self._regroups
+
+    # Ending.
+
+    def release(self) -> None:
+        self.is_released = True
+        self.moves.fail_all("the job finished first")
+        self.membership.tell_holders(m.Release())
+
+    def begin_ending(self, ending: Ending) -> None:
+        """Gathers the last committed step, to save it before the job ends."""
+        if self.ending:
+            return
+        self.ending = ending
+        self.moves.fail_all("the job is ending", self.recovery)
+        for slot in self.membership.rank_slots:
+            if slot.successor:
+                self.membership.kill(slot.successor)
+        if self.recovery is None:
+            self.recovery = Recovery(self.membership, OpenIncident("planned", self.membership.now, ending))
+        self.recovery.halt_to_save()
+
+    def on_ended(self, ending: Ending | None) -> None:
+        self.ending = ending
+        self.ended = True
+        self.moves.fail_all("the job has ended")
+
+    def leave(self) -> None:
+        self.has_left = True
+
+    # The console and the event log.
+
+    def announce_protection(self, text: str) -> None:
+        if not self.has_announced_protection:
+            self.has_announced_protection = True
+            self.membership.notice(text)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.membership.notice(text)
+
+    def note_inexact(self, worker: Worker, text: str) -> None:
+        """The note goes with the incident in which the worker got its rank, and waits until that is recorded."""
+        if worker.incident:
+            self.record_inexact(worker.incident, worker.rank, text)
+        else:
+            worker.hold_inexact_note(text)
+
+    def record_inexact(self, incident: int, rank: int, text: str) -> None:
+        text = f"on rank {rank}, {text}"
+        self.membership.record(Inexact(incident, text))
+        self.membership.say(f"warning: {text}")
+
+    def record_incident(self, incident: OpenIncident, step: int, steps_lost: int, say: bool = True) -> str:
+        """Returns its console line."""
         self.incidents += 1
-        incident = accounts.record_incident(recovery, self.incidents, step, steps_lost)
-        text = accounts.describe_incident(recovery, incident)
-        self.membership.effects += [Record(incident), Say(text)] if say else [Record(incident)]
+        event = incident.to_event(self.incidents, step, steps_lost, self.membership.now)
+        text = incident.describe(event)
+        self.membership.record(event)
+        if say:
+            self.membership.say(text)
         return text
+
+    def note_silent_fault(self, node: Node, text: str, since: float, rank: int | None = None) -> None:
+        self._silent_faults.append(SilentFault(self.incidents + 1, node.name, rank, text, since))
+
+    def take_silent_fault(self) -> SilentFault | None:
+        """For the shell, which puts it on the job's time base."""
+        return self._silent_faults.popleft() if self._silent_faults else None

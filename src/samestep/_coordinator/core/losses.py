@@ -1,114 +1,105 @@
-"""What follows when a worker exits or raises: a recovery, or the verdict that trying again is of no use."""
+"""What follows when a worker exits or raises: a recovery, or the end of the job if trying again is of no use."""
 
-from samestep._coordinator.core import endings, hangs
-from samestep._coordinator.core.job import Ending, JobModel
-from samestep._coordinator.core.membership import Node, Onset, RankSlot, Worker
+from samestep._coordinator.core import endings, hangs, wording
+from samestep._coordinator.core.causes import Ending, JobCause, RankCause, WorkerExited, WorkerRaised
+from samestep._coordinator.core.job import JobModel
+from samestep._coordinator.core.members import Node, RankSlot, Worker
 from samestep._coordinator.core.recovery import Recovery, Stage
 from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_exit
 
 MOST_DEATHS_IN_A_STEP = 5
-BROKEN = "a collective failed"
 
 
 def on_exit(job: JobModel, node: Node, exited: m.Exited) -> None:
     membership = job.membership
-    node.spares.pop(exited.worker, None)
-    if worker := membership.workers.get(exited.worker):
-        rank_slot = membership.rank_slots[worker.rank]
-        if exited.holdings and rank_slot.worker is worker:
-            rank_slot.holdings = exited.holdings
-        if rank_slot.worker is worker and not job.recovery and (exited.status == 0 or worker.finished):
-            membership.release(worker)
-            rank_slot.done = True
-            membership.step = max(membership.step, rank_slot.holdings.steps)
-            if exited.status > 0:
-                endings.end(
-                    job, Ending(1, f"rank {rank_slot.rank} {name_exit(exited.status)} after its script had ended")
-                )
+    node.on_process_exited(exited.worker)
+    worker = membership.workers.get(exited.worker)
+    if worker:
+        slot = membership.rank_slots[worker.rank]
+        if exited.holdings and slot.worker is worker:
+            slot.on_holdings(exited.holdings)
+        if slot.worker is worker and not job.recovery and (exited.status == 0 or worker.is_finished):
+            _on_exit_after_script(job, worker, slot, exited.status)
         else:
-            lose(job, worker, name_exit(exited.status), membership.now - exited.dying_s, has_exited=True)
-    if (rank := membership.leaving.pop(exited.worker, None)) is not None:
-        membership.rank_slots[rank].holdings = exited.holdings or membership.rank_slots[rank].holdings
+            lose(job, worker, WorkerExited(exited.status), membership.now - exited.dying_s)
+    membership.on_exited(exited)
+
+
+def _on_exit_after_script(job: JobModel, worker: Worker, slot: RankSlot, status: int) -> None:
+    job.membership.release(worker)
+    slot.finish()
+    job.membership.on_rank_ended_at(slot.holdings.steps)
+    if status > 0:
+        endings.end(job, Ending(1, f"rank {slot.rank} {name_exit(status)} after its script had ended"))
 
 
 def on_raised(job: JobModel, worker: Worker, raised: m.Raised) -> None:
-    rank_slot = job.membership.rank_slots[worker.rank]
-    is_move = worker not in (rank_slot.worker, rank_slot.successor) or (
-        rank_slot.worker and rank_slot.successor is worker
-    )
-    if not is_move and not job.ending:
-        _forgive_if_further(
-            job, rank_slot, raised.committed if rank_slot.worker is worker else rank_slot.holdings.committed
-        )
+    slot = job.membership.rank_slots[worker.rank]
+    is_needed = slot.worker is worker or (slot.worker is None and slot.successor is worker)  # and no move's spare
+    if is_needed and not job.ending:
+        slot.forget_failures_before(raised.committed if slot.worker is worker else slot.holdings.committed)
         if raised.kind == "misuse":
             source = job.recovery.loaded_from if job.recovery else ""
-            who = f"can't resume from {source}" if source else f"rank {rank_slot.rank}"
-            endings.begin_ending(job, Ending(1, f"{who}: {raised.summary}"))
-        elif raised.kind == "bug" and rank_slot.first_traceback is not None:
-            reason = f"rank {rank_slot.rank} raised again in a fresh process, so this is a bug in the script"
-            endings.begin_ending(job, Ending(1, reason, traceback=rank_slot.first_traceback))
+            who = f"can't resume from {source}" if source else f"rank {slot.rank}"
+            job.begin_ending(Ending(1, f"{who}: {raised.summary}"))
+        elif raised.kind == "bug" and slot.first_traceback is not None:
+            reason = f"rank {slot.rank} raised again in a fresh process, so this is a bug in the script"
+            job.begin_ending(Ending(1, reason, traceback=slot.first_traceback))
         elif raised.kind == "bug":
-            rank_slot.first_traceback = raised.traceback
+            slot.on_first_exception(raised.traceback)
     if worker.name in job.membership.workers:
-        lose(job, worker, raised.summary, job.membership.now, committed=raised.committed)
+        lose(job, worker, WorkerRaised(raised.summary), job.membership.now, committed=raised.committed)
 
 
-def _forgive_if_further(job: JobModel, rank_slot: RankSlot, committed: int) -> None:
-    if committed > rank_slot.troubled_after:
-        rank_slot.troubled_after, rank_slot.deaths, rank_slot.first_traceback = committed, 0, None
-
-
-def lose(
-    job: JobModel, worker: Worker, cause: str, since: float, has_exited: bool = False, committed: int | None = None
-) -> None:
-    membership, rank_slot = job.membership, job.membership.rank_slots[worker.rank]
-    was_holder, move = rank_slot.worker is worker, job.moves.of(worker)
+def lose(job: JobModel, worker: Worker, cause: RankCause, since: float, committed: int | None = None) -> None:
+    """Gives up on a worker that has failed since that time. `committed` is its last commit, if it has said."""
+    membership = job.membership
+    slot = membership.rank_slots[worker.rank]
+    was_holder = slot.worker is worker
+    has_exited = isinstance(cause, WorkerExited)
+    text = wording.describe_rank_cause(cause)
+    move = job.moves.of(worker)
     if has_exited:
         membership.release(worker)
     else:
         membership.kill(worker)
-    if move and not was_holder and rank_slot.worker:
-        job.fail_move(move, f"its spare failed ({cause}); the job trains on")
+    if move and not was_holder and slot.worker:
+        job.fail_move(move, f"its spare failed ({text}); the job trains on")
         return
     if not job.uses_samestep:
-        endings.restart(job, f"rank {rank_slot.rank} {cause}")
+        endings.restart(job, f"rank {slot.rank} {text}")
         return
     if committed is None:
-        committed = max(rank_slot.holdings.committed, worker.activity.calls - 1 if was_holder else -1)
-    _forgive_if_further(job, rank_slot, committed)
-    rank_slot.deaths += 1
-    recovery = job.recovery = job.recovery or job.new_recovery()
-    if recovery.kind == "planned" or rank_slot.rank not in recovery.causes:
-        recovery.causes[rank_slot.rank] = cause
-    recovery.kind, recovery.began_at = "unplanned", min(recovery.began_at, since)
-    if was_holder and since < membership.now and not has_exited:  # an exit is its agent's to stamp
-        note_onset(job, membership.node_of(rank_slot.rank), f"was {cause}", since, rank_slot.rank)
+        committed = max(slot.holdings.committed, worker.activity.calls - 1 if was_holder else -1)
+    slot.on_death(committed)
+    recovery = job.open_recovery()
+    recovery.incident.on_worker_lost(slot.rank, cause, since)
     if was_holder:
-        job.moves.call_off(recovery, rank_slot.rank)
-        recovery.causes[rank_slot.rank] = recovery.causes.get(rank_slot.rank, cause)
-    if rank_slot.deaths >= MOST_DEATHS_IN_A_STEP and not job.ending:
-        places = hangs.whereabouts({w.rank: w.activity for w in [*membership.holders(), worker]})
-        reason = f"rank {rank_slot.rank} died {rank_slot.deaths} times running in one step, last {cause} ({places})"
-        endings.begin_ending(job, Ending(1, reason, traceback=rank_slot.first_traceback or ""))
+        if since < membership.now and not has_exited:  # the time of an exit comes from its agent
+            job.note_silent_fault(membership.node_of(slot.rank), f"was {text}", since, slot.rank)
+        job.moves.call_off(recovery, slot.rank)
+        recovery.incident.blame_unless_explained(slot.rank, cause)  # a move that was called off took its cause along
+    if slot.deaths >= MOST_DEATHS_IN_A_STEP and not job.ending:
+        where = hangs.describe_workers([*membership.holders(), worker])
+        reason = f"rank {slot.rank} died {slot.deaths} times running in one step, last {text} ({where})"
+        job.begin_ending(Ending(1, reason, traceback=slot.first_traceback or ""))
     recovery.halt()
 
 
-def note_onset(job: JobModel, node: Node, text: str, since: float, rank: int | None = None) -> None:
-    job.membership.onsets.append(Onset(job.incidents + 1, node.name, rank, text, since))
-
-
-def on_failed_copy(job: JobModel, recovery: Recovery, worker: Worker, error: str) -> None:
-    if recovery.handover and (move := job.moves.of(worker)):
+def on_failed_copy(job: JobModel, recovery: Recovery, successor: Worker, error: str) -> None:
+    move = job.moves.of(successor)
+    if move and recovery.handover:
         job.fail_move(move, f"{error}; the job trains on")
     else:
         recovery.halt()
 
 
-def on_broken(job: JobModel, error: str) -> None:
+def on_collective_broke(job: JobModel, cause: JobCause) -> Recovery:
     """Usually the first news of a death, whose exit joins this incident. If not, new groups may be enough."""
     if job.recovery and job.recovery.stage != Stage.JOINING:
-        return
-    job.recovery = job.recovery or job.new_recovery()
-    job.recovery.job_cause = f"{BROKEN} ({error})"
-    job.recovery.halt()
+        return job.recovery
+    recovery = job.open_recovery()
+    recovery.incident.on_collective_broke(cause)
+    recovery.halt()
+    return recovery

@@ -1,270 +1,216 @@
-"""Nodes that go silent, come back, or are told to leave."""
+"""Nodes that go silent, come back, or keep failing, and the spares that replace them."""
 
-import signal
-
-from samestep._coordinator.core import endings, joining, losses, placement
-from samestep._coordinator.core.effects import Send
-from samestep._coordinator.core.job import Ending, JobModel
-from samestep._coordinator.core.membership import Node
+from samestep._coordinator.core import departures, endings, placement, wording
+from samestep._coordinator.core.causes import LostWithNode, NodesLost, RankEvent
+from samestep._coordinator.core.job import JobModel
+from samestep._coordinator.core.joining import GRACE_S
+from samestep._coordinator.core.members import Node
+from samestep._coordinator.core.recovery import Recovery
 from samestep._protocol import messages as m
 
-GONE_S = 0.6  # a closed connection is dialled again sooner than this, if the agent lives
 WEAK_AFTER_S = 4.0
 MAJORITY_WAIT_S = 30.0
-SIGNALS_APART_S = 1.0  # a scheduler's signals reach all nodes within this
 DEATHS_BEFORE_LEAVING = 3
 
 
 def is_weak(job: JobModel) -> bool:
     """Whether another node would probably make a better coordinator."""
     membership = job.membership
-    known = {*membership.groups, *membership.nodes.values()}
+    leading_s = membership.now - job.began_at
+    if not membership.groups and job.succession:
+        return leading_s > 2 * GRACE_S
+    known = membership.known_nodes()
     limit_s = max(WEAK_AFTER_S, 2 * membership.pace.quiet_s)
     unheard = sum(node.gone_at is None and membership.now - node.heard_at > limit_s for node in known)
-    if not membership.groups and job.succession:
-        return membership.now - job.began_at > 2 * joining.GRACE_S
-    return 2 * unheard > len(known) and membership.now - job.began_at > joining.GRACE_S
+    return 2 * unheard > len(known) and leading_s > GRACE_S
 
 
-def on_heard(job: JobModel, node: Node) -> None:
+def on_heartbeat(job: JobModel, node: Node, heartbeat: m.Heartbeat) -> None:
     membership = job.membership
-    node.heard_at, node.gone_at = membership.now, None
-    if node.group in membership.missing and node.group is not None:
-        # No spare had taken its place, so its workers and its state still count.
-        membership.missing.remove(node.group)
-        node.is_mourned = False
-        if recovery := job.recovery:
-            for rank_slot in membership.rank_slots_of(node.group):
-                if rank_slot.worker:
-                    recovery.causes.pop(rank_slot.rank, None)
-        membership.notice(f"node {node.name} is back")
-        joining.settle(job)
+    now = membership.now
+    if node.group is not None and now - node.heard_at > membership.pace.quiet_s:
+        job.restart_hang_timer(now)  # all ranks have had to wait for this node
+    node.on_heartbeat(heartbeat.hosts, now, membership.pace)
+    if node.group is not None and node.group in membership.missing:
+        _on_back(job, node, node.group)
+    for seen in heartbeat.signs:
+        worker = membership.workers.get(seen.worker)
+        if worker:
+            worker.on_heartbeat(seen, now)
 
 
-def watch(job: JobModel) -> None:
+def _on_back(job: JobModel, node: Node, group: int) -> None:
+    """No spare had taken its place, so its workers and its state still count."""
+    membership = job.membership
+    membership.stop_missing(group)
+    node.on_back()
+    if job.recovery:
+        job.recovery.incident.retract(slot.rank for slot in membership.rank_slots_of(group) if slot.worker)
+    membership.notice(f"node {node.name} is back")
+    job.finish_takeover_if_complete()
+
+
+def on_tick(job: JobModel) -> None:
     membership = job.membership
     for node in [node for node in membership.nodes.values() if node.group is None and _is_lost(job, node)]:
-        placement.evict(membership, node)
+        membership.evict(node)
         membership.notice(f"the spare node {node.name} is gone")
-        _fail_moves_to(job, node, f"its spare node {node.name} was lost; the job trains on")
-    _see_off(job)
-    lost = [(group, node) for group, node in enumerate(membership.groups) if _is_lost(job, node)]
-    _on_lost(job, [(group, node) for group, node in lost if not _is_counted(job, group, node)])
-    if membership.missing and len(lost) >= len(membership.missing) and not (job.ended or job.released):
-        _replace(job)
+        departures.fail_moves_to(job, node, f"its spare node {node.name} was lost; the job trains on")
+    departures.handle_signalled_nodes(job)
+    lost = [group for group, node in enumerate(membership.groups) if _is_lost(job, node)]
+    newly_lost = [group for group in lost if not _is_loss_handled(job, group)]
+    if job.is_released:
+        _on_lost_after_script(job, newly_lost)
+    elif newly_lost:
+        _on_lost(job, newly_lost)
+    if membership.missing and len(lost) >= len(membership.missing) and not (job.ended or job.is_released):
+        _replace_missing(job)
     elif job.recovery and not membership.missing:
-        _leave_if_failing(job)
+        _leave_failing_node(job, job.recovery)
 
 
 def _is_lost(job: JobModel, node: Node) -> bool:
     membership = job.membership
-    if node.id == membership.home and node.join:
+    if node.id == membership.coordinator_id and node.join:
         return False
-    if node.join is None and membership.now - job.began_at < (GONE_S if node.gone_at is not None else joining.GRACE_S):
-        return False
-    if node.gone_at is not None and membership.now - node.gone_at >= GONE_S:
+    if node.join is None:  # it may still be looking for this coordinator
+        grace_s = GRACE_S if node.gone_at is None else departures.GONE_S
+        if membership.now - job.began_at < grace_s:
+            return False
+    if node.gone_at is not None and membership.now - node.gone_at >= departures.GONE_S:
         return True
     return membership.now - node.heard_at > membership.pace.silent_s
 
 
-def _is_counted(job: JobModel, group: int, node: Node) -> bool:
-    return node.is_mourned or all(rank_slot.done for rank_slot in job.membership.rank_slots_of(group))
-
-
-def _on_lost(job: JobModel, lost: list[tuple[int, Node]]) -> None:
+def _is_loss_handled(job: JobModel, group: int) -> bool:
     membership = job.membership
-    if job.released:
-        for group, node in lost:
-            placement.unassign(membership, group)
-            membership.missing.discard(group)
-            for rank_slot in membership.rank_slots_of(group):
-                rank_slot.done = True
-            membership.notice(f"node {node.name} was lost after its script had ended")
+    return membership.groups[group].is_declared_lost or all(slot.is_done for slot in membership.rank_slots_of(group))
+
+
+def _on_lost_after_script(job: JobModel, groups: list[int]) -> None:
+    membership = job.membership
+    for group in groups:
+        membership.vacate(group)
+        membership.stop_missing(group)
+        for slot in membership.rank_slots_of(group):
+            slot.finish()
+        membership.notice(f"node {membership.groups[group].name} was lost after its script had ended")
+
+
+def _on_lost(job: JobModel, groups: list[int]) -> None:
+    membership = job.membership
+    for group in groups:
+        membership.declare_lost(group)
+    if job.is_launching:
         return
-    if not lost:
-        return
-    for group, node in lost:
-        membership.missing.add(group)
-        node.is_mourned = True
-    cause = "; ".join(_cause(node) for _, node in lost[:3])
-    if job.unready is not None:
-        return
+    lost = [membership.groups[group] for group in groups]
+    cause = NodesLost(tuple(LostWithNode(node.name, is_silent=node.gone_at is None) for node in lost))
     if not job.uses_samestep:
-        endings.restart(job, cause)
+        endings.restart(job, wording.describe_job_cause(cause))
         return
-    recovery = job.disrupt(cause, min(node.heard_at for _, node in lost))
-    for group, node in lost:
-        losses.note_onset(job, node, "fell silent" if node.gone_at is None else "lost its agent", node.heard_at)
-        recovery.causes.update(
-            {rank_slot.rank: f"lost with {_cause(node)}" for rank_slot in membership.rank_slots_of(group)}
-        )
+    recovery = job.disrupt(cause, min(node.heard_at for node in lost))
+    for group, node, loss in zip(groups, lost, cause.nodes, strict=True):
+        job.note_silent_fault(node, "fell silent" if loss.is_silent else "lost its agent", node.heard_at)
+        recovery.incident.blame(membership.ranks_of(group), loss)
     if len(placement.spare_nodes(membership)) < len(membership.missing) and not job.ending:
-        membership.notice(f"lost {cause}; waiting for it or for a spare node")
+        membership.notice(f"lost {wording.describe_job_cause(cause)}; waiting for it or for a spare node")
 
 
-def _cause(node: Node) -> str:
-    return f"node {node.name} ({'silent' if node.gone_at is None else 'its agent is gone'})"
-
-
-def _replace(job: JobModel) -> None:
-    membership, recovery = job.membership, job.recovery
-    is_saving = bool(recovery and recovery.to_save)
+def _replace_missing(job: JobModel) -> None:
+    membership = job.membership
+    recovery = job.recovery
     missing = sorted(membership.missing)
-    successors = (
-        [membership.nodes.get(membership.home)] * len(missing) if is_saving else list(placement.spare_nodes(membership))
-    )
-    if len(successors) < len(missing) or not (is_saving or _may_replace(job)):
+    if recovery and recovery.is_for_saving:
+        _host_missing_stores(job, recovery, missing)
+        return
+    spares = placement.spare_nodes(membership)
+    if len(spares) < len(missing) or not _may_replace(job):
         return  # an eviction gives up state, so wait until it repairs the job
-    for group, successor in zip(missing, successors, strict=False):
-        if successor:
-            placement.evict(membership, membership.groups[group])
-            _place(job, group, successor, is_guest=is_saving)
-    if membership.missing:
-        return
-    if is_saving:
-        assert recovery
-        recovery.halt(is_node_lost=True)
-        return
+    for group, spare in zip(missing, spares, strict=False):
+        membership.evict(membership.groups[group])
+        _replace(job, group, spare)
     membership.persist()
     if job.is_taking_over:
-        joining.settle(job)
+        job.finish_takeover_if_complete()
     else:
         placement.reroute(membership, missing)
-    if recovery:
-        if missing[0] == 0:  # its store is gone, so those that have yet to connect to it never will
-            for worker in [worker for worker in membership.holders() if not worker.is_member]:
+    if recovery is None:
+        return
+    if missing[0] == 0:  # the job's store is gone, so the workers that have yet to connect to it never will
+        for worker in membership.holders():
+            if not worker.is_attached:
                 membership.kill(worker)
-                recovery.causes[worker.rank] = "lost the job's store in its set-up"
-        job.disrupt(recovery.job_cause, recovery.began_at)
+                recovery.incident.blame([worker.rank], RankEvent.STORE_LOST_IN_SETUP)
+    job.disrupt(recovery.incident.job_cause, recovery.incident.began_at)
+
+
+def _host_missing_stores(job: JobModel, recovery: Recovery, missing: list[int]) -> None:
+    """The job is ending, so the coordinator's node rebuilds the lost snapshot stores only to save them."""
+    membership = job.membership
+    own_node = membership.nodes.get(membership.coordinator_id)
+    if own_node is None:
+        return
+    for group in missing:
+        membership.evict(membership.groups[group])
+        _replace(job, group, own_node, only_to_save=True)
+    recovery.halt(is_node_lost=True)
 
 
 def _may_replace(job: JobModel) -> bool:
-    """The old workers can't train on while one of them answers to us. And most of a job seldom dies: it is cut off."""
+    """Fencing: the old workers can't train on as long as another node of their placement obeys this coordinator.
+
+    If most nodes are silent they are more likely cut off than dead, so they get more time.
+    """
     membership = job.membership
-    witnesses = set(range(len(membership.groups))) - membership.missing - membership.unbuilt.keys()
-    if not any(membership.now - membership.groups[group].heard_at < membership.pace.quiet_s for group in witnesses):
+    witnesses = set(range(len(membership.groups))) - membership.missing - membership.unfilled.keys()
+    if not any(membership.is_heard(membership.groups[group]) for group in witnesses):
         return False
-    silent = [
-        membership.groups[group].heard_at for group in membership.missing if membership.groups[group].gone_at is None
-    ]
-    return 2 * len(silent) <= len(membership.groups) or membership.now - max(silent) > MAJORITY_WAIT_S
+    missing_nodes = [membership.groups[group] for group in membership.missing]
+    silent_since = [node.heard_at for node in missing_nodes if node.gone_at is None]
+    return 2 * len(silent_since) <= len(membership.groups) or membership.now - max(silent_since) > MAJORITY_WAIT_S
 
 
-def _place(job: JobModel, group: int, node: Node, is_guest: bool = False) -> None:
-    """A guest's snapshot stores are filled only to be saved."""
-    membership, old = job.membership, job.membership.groups[group]
-    if job.unready is not None:
-        job.unready.discard(old.id)
+def _replace(job: JobModel, group: int, node: Node, only_to_save: bool = False) -> None:
+    membership = job.membership
+    if job.is_launching:
+        job.stop_awaiting(membership.groups[group].id)
     else:
-        membership.unbuilt[group] = None
-    job.strikes[old.name] += not old.signalled
-    old.group, membership.groups[group] = None, node
-    membership.missing.discard(group)
-    if not is_guest:
-        node.group = group
-        if job.recovery:
-            job.recovery.new_nodes.append(node.name)
+        membership.require_fill(group)
+    membership.replace_failed_node(group, node, only_to_save)
+    if job.recovery and not only_to_save:
+        job.recovery.incident.on_new_node(node.name)
 
 
-def _leave_if_failing(job: JobModel) -> None:
+def _leave_failing_node(job: JobModel, recovery: Recovery) -> None:
     """A rank that dies again and again in one step may have a bad node, and not a bug."""
-    membership, recovery = job.membership, job.recovery
-    if recovery is None or recovery.to_save or recovery.new_nodes or membership.unbuilt or len(membership.groups) == 1:
+    membership = job.membership
+    incident = recovery.incident
+    is_changing_nodes = incident.new_nodes or recovery.handover or membership.unfilled
+    if recovery.is_for_saving or is_changing_nodes or len(membership.groups) == 1:
         return
-    failing = {
-        membership.group_of(rank)
-        for rank in recovery.causes
-        if membership.rank_slots[rank].deaths >= DEATHS_BEFORE_LEAVING
-        or (
-            membership.rank_slots[rank].worker is None
-            and membership.rank_slots[rank].deaths
-            and membership.node_of(rank).is_unfit
-        )
-    }
-    if len(failing) == 1 and (spares := placement.spare_nodes(membership)) and not recovery.handover:
-        group = failing.pop()
-        old = membership.groups[group]
-        job.moves.call_off(recovery)
-        placement.unassign(membership, group)
-        _place(job, group, spares[0])
-        old.is_shunned = True
-        placement.send_layout(membership, old, None)
-        why = "a worker died on the unfit node" if old.is_unfit else "workers keep dying on node"
-        membership.notice(f"{why} {old.name}, so its ranks go to {spares[0].name}")
-        recovery.causes = {
-            rank_slot.rank: "left a node that keeps failing" for rank_slot in membership.rank_slots_of(group)
-        } | recovery.causes
-        membership.persist()
-        placement.reroute(membership, [group])
-        job.disrupt(recovery.job_cause, recovery.began_at)
+    failing = {membership.group_of(rank) for rank in incident.rank_causes if _is_node_to_blame(job, rank)}
+    if len(failing) != 1:
+        return
+    spares = placement.spare_nodes(membership)
+    if not spares:
+        return
+    group = failing.pop()
+    old = membership.groups[group]
+    job.moves.call_off(recovery)
+    membership.vacate(group)
+    _replace(job, group, spares[0])
+    old.make_last_resort()
+    placement.send_layout(membership, old, None)
+    why = "a worker died on the unfit node" if old.is_unfit else "workers keep dying on node"
+    membership.notice(f"{why} {old.name}, so its ranks go to {spares[0].name}")
+    incident.on_failing_node_left(membership.ranks_of(group))
+    membership.persist()
+    placement.reroute(membership, [group])
+    job.disrupt(incident.job_cause, incident.began_at)
 
 
-def on_signal(job: JobModel, node: Node, number: int) -> None:
-    """One node's signal is not the job's verdict. Only that of all is."""
-    membership, is_second = job.membership, node.signalled is not None
-    node.signalled = node.signalled or (membership.now, number)
-    concerns_all = node.group is not None and all(
-        other.signalled or group in membership.missing for group, other in enumerate(membership.groups)
-    )
-    if job.ending:
-        if is_second:
-            endings.on_signal(job, number)
-    elif concerns_all:
-        endings.on_signal(job, number)
-    elif is_second:
-        _dismiss(job, node)
-
-
-def _see_off(job: JobModel) -> None:
-    membership = job.membership
-    leaving = [(node, node.signalled) for node in membership.nodes.values() if node.signalled]
-    active = sum(node.group is not None for node, _ in leaving)
-    for node, (since, number) in leaving:
-        waited_s, cause = membership.now - since, f"moved after {signal.Signals(number).name}"
-        if job.ending or job.ended or waited_s < SIGNALS_APART_S:
-            continue
-        can_move = job.moves.are_possible(job.uses_samestep) and job.has_trained
-        has_time = can_move and waited_s < membership.settings.shutdown_timeout_s * 2 / 3
-        if has_time and any(move.source is node for move in job.moves.queue):
-            pass
-        elif node.group is None:
-            _dismiss(job, node)
-        elif has_time and node.recalled and active == 1 and not job.released:
-            pass  # its scheduler may yet bring a spare
-        elif has_time and len(placement.spare_nodes(membership)) >= active - len(job.moves.queue) and not job.released:
-            job.moves.request(node, cause)
-        elif active + len(membership.missing) > 1 and job.uses_samestep:
-            endings.on_signal(job, number)  # backups cover only one loss at a time
-        else:
-            _dismiss(job, node)
-
-
-def _dismiss(job: JobModel, node: Node) -> None:
-    membership = job.membership
-    assert node.signalled
-    why = f"since it {node.recalled.cause}" if node.recalled else f"after {signal.Signals(node.signalled[1]).name}"
-    reason = f"node {node.name} leaves the job {why}"
-    membership.notice(reason)
-    membership.effects.append(
-        Send(node.id, m.Shutdown(1, node.signalled[1], "" if node.id == membership.home else reason))
-    )
-    if node.id == membership.home:
-        job.has_left = True
-    else:
-        del membership.nodes[node.id]
-        node.gone_at = membership.now - GONE_S
-        _fail_moves_to(job, node, reason)
-
-
-def _fail_moves_to(job: JobModel, node: Node, reason: str) -> None:
-    for move in [move for move in job.moves.queue if move.target is node and node.group is None]:
-        job.fail_move(move, reason)
-
-
-def give_up(job: JobModel) -> None:
-    reason = f"no spare was ready within {job.membership.settings.spare_timeout_s:g} s"
-    ending = Ending(endings.EXIT_NO_SPARE, reason, is_incident=True)
-    if job.unready is None:
-        endings.begin_ending(job, ending)
-    else:
-        endings.end(job, ending)
+def _is_node_to_blame(job: JobModel, rank: int) -> bool:
+    slot = job.membership.rank_slots[rank]
+    if slot.deaths >= DEATHS_BEFORE_LEAVING:
+        return True
+    return slot.worker is None and slot.deaths > 0 and job.membership.node_of(rank).is_unfit

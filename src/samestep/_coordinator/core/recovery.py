@@ -1,10 +1,11 @@
-"""One incident, from the first loss until every rank trains again.
+"""One recovery, from the first loss until every rank trains again.
 
     HALTING ──▶ RESTORING ──▶ JOINING ──▶ over
        │ no live plan, or the job is ending
        ▼
-    SPILLING ──▶ HALTING, with every rank slot vacant (the `memory` recovery level) ── no plan ──▶ LOADING (the `disk` recovery level)
-       └──▶ SAVING
+    SPILLING ──▶ HALTING, with every rank slot vacant (the `memory` recovery level)
+       ├─ no plan from memory either ──▶ LOADING (the `disk` recovery level) ──▶ HALTING
+       └─ the job is ending ──▶ SAVING
 
 With NCCL, HALTING has two parts: every rank hears of the halt, and only then are the ranks told to abort.
 HALTING lasts until every group has a node that can be reached, with its snapshot stores filled.
@@ -12,33 +13,20 @@ A loss in any stage starts HALTING again under a new generation. Survivors stand
 chosen stays the same and a replacement that is under way is kept.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
 
 from msgspec import structs
 
 from samestep._coordinator.core import placement
-from samestep._coordinator.core.effects import Record, Send
-from samestep._coordinator.core.membership import Membership, Node, RankSlot, Worker
+from samestep._coordinator.core.causes import RankCause, RankEvent, RankStateLost
+from samestep._coordinator.core.incidents import OpenIncident
+from samestep._coordinator.core.members import Node, RankSlot, Worker
+from samestep._coordinator.core.membership import Membership
 from samestep._coordinator.core.resume import NoPlan, Plan, choose_plan, last_commit
-from samestep._protocol.events import RankAssigned, RecoveryLevel
-from samestep._protocol.messages import (
-    Abort,
-    Adopted,
-    CommitDecision,
-    Donor,
-    Forget,
-    Go,
-    Halt,
-    Load,
-    Parked,
-    Resume,
-    Spill,
-    Start,
-    Terminate,
-)
-from samestep._protocol.points import MOST_DONORS, START, Holdings, Position, Spans, ranks_in
+from samestep._protocol import messages as m
+from samestep._protocol.points import MOST_DONORS, START, Holdings, Policy, Position, Spans, ranks_in
 
 
 class Stage(Enum):
@@ -51,12 +39,12 @@ class Stage(Enum):
 
 
 @dataclass(frozen=True)
-class HaltedWorker:
+class AllParked:
     """The survivors' checksums are to be compared, before any is chosen as a donor."""
 
 
 @dataclass(frozen=True)
-class Over:
+class Recovered:
     plan: Plan
 
 
@@ -65,7 +53,7 @@ class ReadyToSave:
     plan: Plan | NoPlan
 
 
-Outcome = HaltedWorker | Over | ReadyToSave | None
+Milestone = AllParked | Recovered | ReadyToSave  # where the coordinator must act before the recovery can go on
 
 
 @dataclass(frozen=True)
@@ -76,325 +64,394 @@ class Handover:
     target: Node
 
 
-@dataclass(eq=False)
 class Recovery:
-    membership: Membership
-    kind: Literal["planned", "unplanned"]
-    began_at: float
-    noticed_at: float
-    causes: dict[int, str] = field(default_factory=dict)  # by rank
-    job_cause: str = ""  # when no rank is to blame
-    recovery_level: RecoveryLevel = "live"
-    stage: Stage = Stage.HALTING
-    to_save: bool = False  # the job is ending: gather its state and rank slot no one
-    awaited: set[int] = field(default_factory=set)
-    unaware: set[int] = field(default_factory=set)  # ranks that may not have heard of the halt yet
-    owes_abort: bool = False  # some ranks can't park until their NCCL kernels are aborted
-    plan: Plan | None = None
-    steps_before: int = 0
-    why_not_live: str = ""
-    loaded_from: str = ""
-    copied_bytes: int = 0
-    copy_s: float = 0.0
-    asked_at: float = 0.0  # when the awaited ranks got their order; until then they may have waited for long
-    prepared_at: float = 0.0
-    restored_at: float = 0.0
-    handover: Handover | None = None
-    stops_first: Worker | None = None  # it is moved on a GPU that has no room for two workers
-    new_nodes: list[str] = field(default_factory=list)
-    objected: int | None = None  # the call whose vote showed that replicas differ
-    policy: int = 0  # what the coordinator has learned, and no vote yet
-    repairs: int = 0
-    repaired: dict[int, str] = field(default_factory=dict)  # by rank: what may be inexact
-    _is_reviewed: bool = False
-    _is_loading: bool = False
-    _alike: dict[Position, Position] = field(default_factory=dict)
-    _donors: dict[Spans, tuple[list[int], bool]] = field(default_factory=dict)
+    """The state machine of the diagram above. Reports come in through `on_...`, and `advance` takes the next steps.
 
-    def halt(self, is_node_lost: bool = False) -> None:
-        membership = self.membership
-        if self.stage in (Stage.LOADING, Stage.SAVING) and not is_node_lost:
-            return  # these need no worker
-        membership.begin_generation()
-        self.stage, self.plan, self._is_loading = Stage.HALTING, None, False
-        holders = membership.holders()
-        membership.tell_holders(Halt(membership.generation))
-        for rank_slot in membership.rank_slots:
-            rank_slot.done = False  # the others may need its part in the last collectives again
-        for worker in holders:
-            worker.position = worker.edge = None
-        self.awaited, self.asked_at = {worker.rank for worker in holders}, membership.now
-        self.unaware = set(self.awaited)
+    A stage ends when no rank is `awaited`. Reports of an earlier generation or another stage are ignored.
+    """
 
-    def halt_latecomers(self, workers: list[Worker]) -> None:
-        """For a node that has only now found a new coordinator."""
-        self.awaited.update(worker.rank for worker in workers)
-        self.unaware.update(worker.rank for worker in workers)
-        self.membership.tell(workers, Halt(self.membership.generation))
-
-    def on_halted(self, worker: Worker, generation: int) -> None:
-        if self.stage == Stage.HALTING and generation == self.membership.generation:
-            self.owes_abort = True
-            self.unaware.discard(worker.rank)
-
-    def _abort_if_all_know(self) -> None:
-        """A rank that has not heard would take the garbage of a peer's aborted kernel for a result."""
-        if self.owes_abort and not (self.unaware or self.membership.missing):
-            self.owes_abort = False
-            self.asked_at = self.membership.now
-            self.membership.tell_holders(Abort())
+    def __init__(
+        self, membership: Membership, incident: OpenIncident, steps_before: int = 0, stops_first: Worker | None = None
+    ) -> None:
+        self._membership = membership
+        self.incident = incident
+        self.stage = Stage.HALTING
+        self.is_for_saving = False  # the job is ending: gather its state, and replace no worker
+        self.steps_before = steps_before  # the most that the job is known to have done
+        self.loaded_from = ""  # a checkpoint's path
+        self.handover: Handover | None = None
+        self.stops_first = stops_first  # it is moved on a GPU that has no room for two workers
+        self.awaited: set[int] = set()
+        self.asked_at = 0.0  # when the awaited ranks got their order; until then they may have waited for long
+        self.policy = 0  # what the coordinator has learned, and no vote yet
+        self.repair_rounds = 0
+        self.repaired: dict[int, int | None] = {}  # by rank: the steps since its replicas last agreed, if known
+        self._plan: Plan | None = None
+        self._unaware: set[int] = set()  # ranks that may not have heard of the halt yet
+        self._owes_abort = False  # some ranks can't park until their NCCL kernels are aborted
+        self._failed_vote_call: int | None = None  # the call whose vote showed that replicas differ
+        self._are_checksums_compared = False
+        self._is_loading = False
+        self._shared_positions: dict[Position, Position] = {}
+        self._donors: dict[Spans, tuple[list[int], bool]] = {}
 
     @property
     def holding_up(self) -> set[int]:
         """The ranks that the recovery waits for, without those that wait for it in turn."""
-        return self.unaware if self.owes_abort and self.stage == Stage.HALTING else self.awaited
+        return self._unaware if self._owes_abort and self.stage == Stage.HALTING else self.awaited
 
-    def on_parked(self, worker: Worker, parked: Parked) -> None:
-        if self.stage == Stage.HALTING and parked.generation == self.membership.generation:
-            position, worker.checksums, self._is_reviewed = parked.position, parked.checksums, False
-            # Most ranks stand alike. One object for them all keeps the plan, which reads every one, in the CPU's cache.
-            bare = structs.replace(position, donor_port=position.donor_port and 1)
-            worker.position, worker.donor_port = self._alike.setdefault(bare, bare), position.donor_port or 0
-            self.unaware.discard(worker.rank)
-            self.awaited.discard(worker.rank)
+    def donor(self, rank: int, is_live: bool) -> m.Donor:
+        node = self._membership.node_of(rank)
+        worker = self._membership.rank_slots[rank].worker
+        if is_live and worker:
+            return m.Donor(rank, (self._membership.host_of(node), worker.donor_port), True)
+        return m.Donor(rank, self._membership.store_address_of(node), False)
+
+    # The coordinator's decisions.
+
+    def halt(self, is_node_lost: bool = False) -> None:
+        membership = self._membership
+        if self.stage in (Stage.LOADING, Stage.SAVING) and not is_node_lost:
+            return  # these need no worker
+        membership.begin_generation()
+        self.stage = Stage.HALTING
+        self._plan = None
+        self._is_loading = False
+        membership.tell_holders(m.Halt(membership.generation))
+        ranks = []
+        for slot in membership.rank_slots:
+            if slot.is_done:
+                slot.reopen()  # the others may need its part in the last collectives again
+            if slot.worker:
+                slot.worker.on_halt_sent()
+                ranks.append(slot.rank)
+        self._await(ranks)
+        self._unaware = set(self.awaited)
+
+    def halt_latecomers(self, workers: list[Worker]) -> None:
+        """For a node that has only now found a new coordinator."""
+        self.awaited.update(worker.rank for worker in workers)
+        self._unaware.update(worker.rank for worker in workers)
+        self._membership.tell(workers, m.Halt(self._membership.generation))
+
+    def halt_to_save(self) -> None:
+        self.is_for_saving = True
+        self.halt()
+
+    def load_checkpoint(self) -> None:
+        self.incident.fall_back_to("disk")
+        self.stage = Stage.LOADING
+        self.awaited = set()
+
+    def hand_group_to(self, group: int, target: Node) -> None:
+        self.handover = Handover(group, target)
+        self._membership.require_fill(group)
+
+    def withdraw_move(self, ranks: tuple[int, ...], source: Node | None, cause: RankCause) -> None:
+        if self.stops_first and self.stops_first.rank in ranks:
+            self.stops_first = None
+        if source and self.handover and self.handover.group == source.group:
+            self._membership.end_fill(self.handover.group)
+            self.handover = None
+        self.incident.retract([rank for rank in ranks if self.incident.rank_causes.get(rank) == cause])
+
+    def _await(self, ranks: Iterable[int]) -> None:
+        self.awaited = set(ranks)
+        self.asked_at = self._membership.now
+
+    # Replicas that differ.
+
+    def on_vote_failed(self, call: int) -> None:
+        self._failed_vote_call = call
+        self.incident.on_replicas_differed()
+
+    def take_failed_vote(self) -> int | None:
+        call = self._failed_vote_call
+        self._failed_vote_call = None
+        return call
+
+    def stop_treating_as_replicas(self) -> None:
+        if not self.is_for_saving:
+            self.policy |= Policy.REPLICAS_DIFFER
+
+    def begin_repair_round(self) -> None:
+        self.repair_rounds += 1
+
+    def on_corruption_found(self, rank: int, unchecked_steps: int | None) -> None:
+        self.incident.blame_unless_explained(rank, RankEvent.CORRUPTION_REPAIRED)
+        self.repaired[rank] = unchecked_steps
+
+    def await_repairs(self, ranks: Iterable[int]) -> None:
+        """Each parks again once it is repaired."""
+        self._await(ranks)
+
+    # Reports.
+
+    def on_halted(self, worker: Worker, generation: int) -> None:
+        if self.stage == Stage.HALTING and generation == self._membership.generation:
+            self._owes_abort = True
+            self._unaware.discard(worker.rank)
+
+    def on_parked(self, worker: Worker, parked: m.Parked) -> None:
+        if self.stage != Stage.HALTING or parked.generation != self._membership.generation:
+            return
+        donor_port = parked.position.donor_port
+        # Most ranks differ only in their port. One object for them all keeps the plan, which reads every position, in
+        # the CPU's cache. The plan only asks whether there is a port.
+        shared = structs.replace(parked.position, donor_port=1) if donor_port else parked.position
+        worker.on_parked(self._shared_positions.setdefault(shared, shared), donor_port or 0, parked.checksums)
+        self._are_checksums_compared = False
+        self._unaware.discard(worker.rank)
+        self.awaited.discard(worker.rank)
 
     def on_spilled(self, worker: Worker, holdings: Holdings) -> None:
         if self.stage == Stage.SPILLING:
-            self.membership.rank_slots[worker.rank].holdings = holdings
+            self._membership.rank_slots[worker.rank].on_holdings(holdings)
             self.awaited.discard(worker.rank)
 
     def on_prepared(self, worker: Worker) -> None:
-        self.prepared_at = self.membership.now
+        self.incident.on_prepared(self._membership.now)
         if self.stage == Stage.RESTORING:
             self._send_resume(worker)
 
-    def on_restored(self, worker: Worker) -> None:
+    def on_restored(self, worker: Worker, report: m.Restored) -> None:
+        self.incident.on_rank_copied(report.copied_bytes, report.copy_s)
         if not self.handover:
-            self._assign(worker)
+            self._membership.promote(worker)
         if self.stage == Stage.RESTORING:
             self.awaited.discard(worker.rank)
         else:
             self.halt()  # it has not heard of the later loss
 
-    def _assign(self, worker: Worker) -> None:
-        membership, rank_slot = self.membership, self.membership.rank_slots[worker.rank]
-        if old := rank_slot.worker:
-            # Not killed, so that it can flush its files. It has stopped writing to the snapshot store.
-            membership.tell([old], Terminate(0))
-            del membership.workers[old.name]
-        rank_slot.worker, rank_slot.successor = worker, None
-        membership.effects.append(
-            Record(RankAssigned(worker.rank, membership.nodes[worker.node].name, worker.pid or 0))
-        )
-
-    def _hand_over(self, handover: Handover) -> None:
-        membership, old, new = self.membership, self.membership.groups[handover.group], handover.target
-        for rank_slot in membership.rank_slots_of(handover.group):
-            assert rank_slot.successor
-            self._assign(rank_slot.successor)
-        membership.groups[handover.group], self.handover = new, None
-        old.group, old.is_shunned, new.group, new.is_reserved = None, True, handover.group, False
-        self.new_nodes.append(new.name)
-        membership.persist()
-        placement.send_layout(membership, old, None)
-        placement.reroute(membership, [handover.group])
-
-    def on_adopted(self, adopted: Adopted) -> None:
-        membership = self.membership
-        if membership.unbuilt.get(adopted.group) != adopted.generation or adopted.generation != membership.generation:
+    def on_adopted(self, adopted: m.Adopted) -> None:
+        membership = self._membership
+        if membership.unfilled.get(adopted.group) != adopted.generation or adopted.generation != membership.generation:
             return
         if adopted.holdings is None:
             self.halt()  # which waits for the peer that failed, or for its replacement
             return
-        del membership.unbuilt[adopted.group]
-        for rank_slot, held in zip(membership.rank_slots_of(adopted.group), adopted.holdings, strict=True):
-            rank_slot.holdings = held
-        self.copied_bytes += adopted.copied_bytes
-        self.copy_s += adopted.copy_s
+        membership.end_fill(adopted.group)
+        for slot, holdings in zip(membership.rank_slots_of(adopted.group), adopted.holdings, strict=True):
+            slot.on_holdings(holdings)
+        self.incident.on_stores_filled(adopted.copied_bytes, adopted.copy_s)
 
     def on_running(self, worker: Worker, generation: int) -> None:
-        if self.stage == Stage.JOINING and generation == self.membership.generation:
+        if self.stage == Stage.JOINING and generation == self._membership.generation:
             self.awaited.discard(worker.rank)
 
-    def on_loaded(self, holdings: tuple[Holdings, ...]) -> None:
-        for rank_slot, held in zip(self.membership.rank_slots, holdings, strict=True):
-            rank_slot.holdings = held
-        self.stage, self._is_loading = Stage.HALTING, False
+    def on_loaded(self, by_rank: tuple[Holdings, ...], path: str) -> None:
+        for slot, holdings in zip(self._membership.rank_slots, by_rank, strict=True):
+            slot.on_holdings(holdings)
+        self.stage = Stage.HALTING
+        self.loaded_from = path
+        self._is_loading = False
 
-    def advance(self) -> Outcome:
+    # The stages.
+
+    def advance(self) -> Milestone | None:
         self._abort_if_all_know()
-        if self.stage == Stage.HALTING and not self.to_save:
+        if self.stage == Stage.HALTING and not self.is_for_saving:
             self._start_successors_early()
         if self.awaited:
             return None
-        if self.stage == Stage.HALTING:
-            return self._decide()
-        if self.stage == Stage.SPILLING:
-            return self._after_spill()
-        if self.stage == Stage.LOADING and not (self._is_loading or self.membership.leaving):
-            self._start_loading()
-        if self.stage == Stage.RESTORING and self.handover:
-            self._hand_over(self.handover)
-        if self.stage == Stage.RESTORING and self.membership.persisted == self.membership.version:
-            assert self.plan
-            self.stage, self.restored_at = Stage.JOINING, self.membership.now
-            self.awaited, self.asked_at = set(range(len(self.membership.rank_slots))), self.membership.now
-            self.membership.tell_holders(Go(self.membership.generation, self.plan.point, self.plan.policy))
-        elif self.stage == Stage.JOINING:
-            assert self.plan
-            return Over(self.plan)
+        match self.stage:
+            case Stage.HALTING:
+                return self._after_halt()
+            case Stage.SPILLING:
+                return self._after_spill()
+            case Stage.LOADING if not (self._is_loading or self._membership.leaving):
+                self._start_loading()
+            case Stage.RESTORING:
+                self._after_restore()
+            case Stage.JOINING:
+                assert self._plan
+                return Recovered(self._plan)
         return None
+
+    def _abort_if_all_know(self) -> None:
+        """A rank that has not heard would take the garbage of a peer's aborted kernel for a result."""
+        if self._owes_abort and not (self._unaware or self._membership.missing):
+            self._owes_abort = False
+            self.asked_at = self._membership.now
+            self._membership.tell_holders(m.Abort())
 
     def _start_successors_early(self) -> None:
         """Set-up and warm-up overlap with the survivors' halt, unless the job may not have left its own set-up."""
-        membership = self.membership
-        for rank in () if membership.missing or membership.unbuilt else self.causes:
-            rank_slot = membership.rank_slots[rank]
-            if (
-                not (rank_slot.worker or rank_slot.successor or rank in membership.leaving.values())
-                and rank_slot.holdings.committed >= 0
-            ):
-                rank_slot.successor = membership.launch(rank_slot, Start.FROM_SNAPSHOT)
+        membership = self._membership
+        if membership.missing or membership.unfilled:
+            return
+        for rank in self.incident.rank_causes:
+            slot = membership.rank_slots[rank]
+            is_vacant = not (slot.worker or slot.successor or rank in membership.leaving.values())
+            if is_vacant and slot.holdings.committed >= 0:
+                slot.nominate(membership.launch(slot, m.Start.FROM_SNAPSHOT))
 
-    def _decide(self) -> Outcome:
-        membership = self.membership
+    def _after_halt(self) -> Milestone | None:
+        membership = self._membership
         if membership.leaving or membership.missing:
             return None
-        if membership.unbuilt:  # only now, when the survivors' snapshot stores stand still
-            for group in [group for group, asked_in in membership.unbuilt.items() if asked_in != membership.generation]:
-                membership.unbuilt[group] = membership.generation
-                placement.request_snapshot_stores(
-                    membership, self.handover.target if self.handover else membership.groups[group], group
-                )
+        if membership.unfilled:
+            self._fill_snapshot_stores()
             return None
-        survivors, snapshot_stores = self._reports()
+        survivors, snapshot_stores = self._positions_and_holdings()
         committed, steps = last_commit(survivors, snapshot_stores)
         self.steps_before = max(self.steps_before, steps)
-        membership.has_committed |= committed >= 0
-        if undecided := [worker for worker in membership.holders() if worker.position and worker.position.undecided]:
-            for verdict in (True, False):
-                told = [w for w in undecided if w.position and (committed >= w.position.at.call) == verdict]
-                membership.tell(told, CommitDecision(verdict))
-            self.awaited, self.asked_at = {worker.rank for worker in undecided}, membership.now
+        if committed >= 0:
+            membership.on_commit_seen()
+        if self._settle_open_votes(committed):
             return None
-        if not self._is_reviewed:
-            self._is_reviewed = True
-            return HaltedWorker()
+        if not self._are_checksums_compared:
+            self._are_checksums_compared = True
+            return AllParked()
         if self._stop_to_make_room():
             return None
-        plan = NoPlan("") if self.to_save else self._choose(survivors, snapshot_stores)
+        plan = NoPlan(None) if self.is_for_saving else self._choose(survivors, snapshot_stores)
         if isinstance(plan, NoPlan):
-            self.why_not_live = plan.reason
-            self.stage, self.awaited = Stage.SPILLING, {worker.rank for worker in membership.holders()}
-            membership.tell_holders(Spill())
-            return self.advance()
-        if (
-            not survivors
-            and self.kind == "unplanned"
-            and self.recovery_level == "live"
-            and len(membership.rank_slots) > 1
-        ):
-            self.recovery_level = "memory"
-        self.stage, self.plan, self.awaited, self._donors = Stage.RESTORING, plan, set(snapshot_stores), {}
-        for rank in snapshot_stores:
-            self._assign_successor(membership.rank_slots[rank], plan)
+            self._start_spilling(plan)
+        else:
+            self._start_restoring(plan, snapshot_stores.keys(), has_survivors=bool(survivors))
         return self.advance()
 
+    def _fill_snapshot_stores(self) -> None:
+        """This waits for the halt, because the survivors' snapshot stores must stand still."""
+        membership = self._membership
+        for group, ordered_in in list(membership.unfilled.items()):
+            if ordered_in != membership.generation:
+                membership.on_fill_ordered(group)
+                node = self.handover.target if self.handover else membership.groups[group]
+                placement.request_snapshot_stores(membership, node, group)
+
+    def _positions_and_holdings(self) -> tuple[dict[int, Position], dict[int, Holdings]]:
+        """Where each survivor stands, and what is stored for each rank that gets a new worker."""
+        survivors = {}
+        snapshot_stores = {}
+        for slot in self._membership.rank_slots:
+            position = slot.worker.position if slot.worker else None
+            if position is None:
+                snapshot_stores[slot.rank] = slot.holdings
+            elif slot.successor:  # a planned move: the old worker stays until the new one has its state
+                snapshot_stores[slot.rank] = position.holdings
+            else:
+                survivors[slot.rank] = position
+        return survivors, snapshot_stores
+
+    def _settle_open_votes(self, committed: int) -> bool:
+        """Tells the ranks that voted and never heard the result. Returns whether there are any: they park again."""
+        membership = self._membership
+        calls = {w: w.position.at.call for w in membership.holders() if w.position and w.position.undecided}
+        if not calls:
+            return False
+        membership.tell([worker for worker, call in calls.items() if call <= committed], m.CommitDecision(True))
+        membership.tell([worker for worker, call in calls.items() if call > committed], m.CommitDecision(False))
+        self._await(worker.rank for worker in calls)
+        return True
+
     def _stop_to_make_room(self) -> bool:
-        """Only now, when the worker has parked and its snapshot store is complete."""
+        """This waits until the worker has parked, because only then is its snapshot store complete."""
         worker = self.stops_first
         self.stops_first = None
-        if worker is None or self.membership.rank_slots[worker.rank].worker is not worker:
+        if worker is None or not self._membership.is_holder(worker):
             return False
-        self.membership.tell([worker], Terminate(0))
-        self.membership.release(worker)
+        self._membership.tell([worker], m.Terminate(0))
+        self._membership.release(worker)
         return True
 
     def _choose(self, survivors: dict[int, Position], snapshot_stores: dict[int, Holdings]) -> Plan | NoPlan:
         plan = choose_plan(survivors, snapshot_stores, self.policy)
-        if isinstance(plan, Plan) and plan.point == START and self.membership.has_committed:
-            return NoPlan("no copy is left of any rank's state")
+        if isinstance(plan, Plan) and plan.point == START and self._membership.has_committed:
+            return NoPlan(RankStateLost(None))
         return plan
 
-    def _reports(self) -> tuple[dict[int, Position], dict[int, Holdings]]:
-        survivors, snapshot_stores = {}, {}
-        for rank_slot in self.membership.rank_slots:
-            position = rank_slot.worker.position if rank_slot.worker else None
-            if position is None:
-                snapshot_stores[rank_slot.rank] = rank_slot.holdings
-            elif rank_slot.successor:  # a planned move: the old worker stays until the new one has its state
-                snapshot_stores[rank_slot.rank] = position.holdings
-            else:
-                survivors[rank_slot.rank] = position
-        return survivors, snapshot_stores
+    def _start_restoring(self, plan: Plan, ranks: Iterable[int], has_survivors: bool) -> None:
+        slots = self._membership.rank_slots
+        replaces_all = not has_survivors and len(slots) > 1
+        if replaces_all and not self.incident.is_planned and self.incident.level == "live":
+            self.incident.fall_back_to("memory")
+        self.stage = Stage.RESTORING
+        self._plan = plan
+        self._donors = {}
+        for rank in ranks:
+            self.awaited.add(rank)
+            self._provide_successor(slots[rank], plan)
 
-    def _assign_successor(self, rank_slot: RankSlot, plan: Plan) -> None:
-        start = Start.FROM_TOP if plan.point == START else Start.FROM_SNAPSHOT
-        if rank_slot.successor and rank_slot.successor.start != start:
-            self.membership.kill(rank_slot.successor)
-        if rank_slot.successor is None:
-            rank_slot.successor = self.membership.launch(rank_slot, start)
-        elif rank_slot.successor.prepared:
-            self._send_resume(rank_slot.successor)
+    def _provide_successor(self, slot: RankSlot, plan: Plan) -> None:
+        start = m.Start.FROM_TOP if plan.point == START else m.Start.FROM_SNAPSHOT
+        if slot.successor and slot.successor.start != start:
+            self._membership.kill(slot.successor)
+        if slot.successor is None:
+            slot.nominate(self._membership.launch(slot, start))
+        elif slot.successor.is_prepared:
+            self._send_resume(slot.successor)
 
     def _send_resume(self, worker: Worker) -> None:
-        assert self.plan
-        worker.resuming = True
-        donors: list[Donor] = []
-        for replicas in self.plan.replica_sets.get(worker.rank, ()):
-            able, are_live = self._able_donors(replicas, self.plan)
+        plan = self._plan
+        assert plan
+        worker.on_resume_sent()
+        donors: list[m.Donor] = []
+        for replicas in plan.replica_sets.get(worker.rank, ()):
+            able, are_live = self._able_donors(replicas, plan)
             # Each replacement starts at another donor, so that all of a node's ranks copy at once.
-            first, count = worker.rank * MOST_DONORS, min(MOST_DONORS, len(able))
+            first = worker.rank * MOST_DONORS
+            count = min(MOST_DONORS, len(able))
             donors += [self.donor(able[(first + offset) % len(able)], are_live) for offset in range(count)]
-        self.membership.tell(
-            [worker], Resume(self.membership.generation, self.plan.point, self.plan.committed, tuple(donors))
-        )
+        resume = m.Resume(self._membership.generation, plan.point, plan.committed, tuple(donors))
+        self._membership.tell([worker], resume)
 
     def _able_donors(self, replicas: Spans, plan: Plan) -> tuple[list[int], bool]:
+        """Live workers if there are any, else snapshot stores; and whether they are live."""
         if replicas not in self._donors:
             ranks = set(ranks_in(replicas))
             live = [rank for rank in plan.live_donors if rank in ranks]
-            self._donors[replicas] = (live, True) if live else ([r for r in plan.stored_donors if r in ranks], False)
+            able = live or [rank for rank in plan.stored_donors if rank in ranks]
+            self._donors[replicas] = (able, bool(live))
         return self._donors[replicas]
 
-    def donor(self, rank: int, is_live: bool) -> Donor:
-        node, worker = self.membership.node_of(rank), self.membership.rank_slots[rank].worker
-        if is_live and worker:
-            return Donor(rank, (self.membership.host_of(node), worker.donor_port), True)
-        return Donor(rank, self.membership.snapshot_stores_of(node), False)
+    def _after_restore(self) -> None:
+        membership = self._membership
+        if self.handover:
+            self._complete_handover(self.handover)
+        if membership.is_persisted:
+            assert self._plan
+            self.stage = Stage.JOINING
+            self.incident.on_all_restored(membership.now)
+            self._await(range(len(membership.rank_slots)))
+            membership.tell_holders(m.Go(membership.generation, self._plan.point, self._plan.policy))
 
-    def _after_spill(self) -> Outcome:
-        membership = self.membership
-        plan = self._choose({}, {rank_slot.rank: rank_slot.holdings for rank_slot in membership.rank_slots})
-        if self.to_save:
+    def _complete_handover(self, handover: Handover) -> None:
+        for slot in self._membership.rank_slots_of(handover.group):
+            assert slot.successor
+            self._membership.promote(slot.successor)
+        self.handover = None
+        self.incident.on_new_node(handover.target.name)
+        placement.hand_over(self._membership, handover.group, handover.target)
+
+    def _start_spilling(self, no_plan: NoPlan) -> None:
+        self.incident.on_no_plan(no_plan.obstacle)
+        self.stage = Stage.SPILLING
+        self.awaited = {worker.rank for worker in self._membership.holders()}
+        self._membership.tell_holders(m.Spill())
+
+    def _after_spill(self) -> Milestone | None:
+        membership = self._membership
+        plan = self._choose({}, {slot.rank: slot.holdings for slot in membership.rank_slots})
+        if self.is_for_saving:
             self.stage = Stage.SAVING
             return ReadyToSave(plan)
         for worker in list(membership.workers.values()):
-            if isinstance(plan, NoPlan) or worker.resuming or membership.rank_slots[worker.rank].worker is worker:
+            if isinstance(plan, NoPlan) or worker.is_resuming or membership.is_holder(worker):
                 membership.kill(worker)
         if isinstance(plan, Plan):
-            self.recovery_level = "memory"
+            self.incident.fall_back_to("memory")
             self.halt()
-            return self.advance()
-        self.why_not_live = plan.reason
-        self.load()
+        else:
+            self.incident.on_no_plan(plan.obstacle)
+            self.load_checkpoint()
         return self.advance()
 
-    def load(self) -> None:
-        self.recovery_level, self.stage, self.awaited = "disk", Stage.LOADING, set()
-
     def _start_loading(self) -> None:
-        membership, self._is_loading = self.membership, True
+        membership = self._membership
+        self._is_loading = True
         membership.begin_generation()
-        membership.tell_agents(Forget(membership.generation))
-        membership.effects.append(
-            Send(newest_checkpoint(membership).id, Load(membership.generation, membership.sites()))
-        )
-
-
-def newest_checkpoint(membership: Membership) -> Node:
-    """The node that has it. With a shared run directory that is any, and so the coordinator's."""
-    return max(
-        membership.nodes.values(),
-        key=lambda node: (-1 if node.checkpoint_step is None else node.checkpoint_step, node.id == membership.home),
-    )
+        membership.tell_agents(m.Forget(membership.generation))
+        load = m.Load(membership.generation, membership.store_addresses())
+        membership.send(membership.node_with_newest_checkpoint().id, load)

@@ -4,152 +4,172 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from samestep._coordinator.core import endings, health_policy, losses
-from samestep._coordinator.core.job import Ending, JobModel
-from samestep._coordinator.core.membership import Worker
+from samestep._coordinator.core import endings, losses
+from samestep._coordinator.core.causes import Ending, JobEvent
+from samestep._coordinator.core.health_policy import record_verdict
+from samestep._coordinator.core.job import JobModel
+from samestep._coordinator.core.members import RankSlot
 from samestep._coordinator.core.recovery import Recovery
 from samestep._protocol import messages as m
 from samestep._protocol.health import Action, HealthVerdict
 from samestep._protocol.phrases import name_ranks
-from samestep._protocol.points import CHECKSUM_SLICES, Policy, Spans
+from samestep._protocol.points import CHECKSUM_SLICES, Point, Policy, Spans
 
-OBJECTION = "replicas differed in a step"
 REPAIRS_BEFORE_A_MOVE = 2
 MOST_REPAIRS = 3  # of one rank
-_MOST_TRIES = 3  # in one recovery
-_PARTED = "ranks that were replicas now hold different weights, so each has a backup from here on"
+_MOST_REPAIR_ROUNDS = 3  # in one recovery
+_DIVERGED = "ranks that were replicas now hold different weights, so each has a backup from here on"
 _IF_MEANT = "If the script does this on purpose, set mend_twins = false under [job] in the --health file"
 
-Slices = tuple[int, ...]
+Slices = tuple[int, ...]  # one checksum for each slice of the tensors
 
 
 @dataclass(frozen=True)
-class Split:
+class Mismatch:
+    """How the replicas of one set differ."""
+
+    by_rank: Mapping[int, Slices]
     majority: list[int]  # empty if there is none
     others: list[int]
-    is_narrow: bool  # most of every tensor is the same on all: not what training apart looks like
+    is_narrow: bool  # most of every tensor is the same on all, which is not what training apart looks like
+
+    def evidence(self) -> tuple[str, ...]:
+        shown = {rank: self.by_rank[rank] for rank in sorted([*self.majority[:2], *self.others[:4]])}
+        part = next(part for part in range(CHECKSUM_SLICES) if len({slices[part] for slices in shown.values()}) > 1)
+        return tuple(f"rank {rank}: checksum {slices[part]:016x} of part {part}" for rank, slices in shown.items())
 
 
-def compare(by_rank: Mapping[int, Slices]) -> Split | None:
-    camps = defaultdict(list)
+def compare(by_rank: Mapping[int, Slices]) -> Mismatch | None:
+    ranks_by_value = defaultdict(list)
     for rank, slices in by_rank.items():
-        camps[slices].append(rank)
-    if len(camps) < 2:
+        ranks_by_value[slices].append(rank)
+    if len(ranks_by_value) < 2:
         return None
-    largest = max(camps.values(), key=len)
+    largest = max(ranks_by_value.values(), key=len)
     majority = largest if 2 * len(largest) > len(by_rank) else []
-    differing = sum(len(set(column)) > 1 for column in zip(*camps, strict=True))
-    return Split(majority, sorted(by_rank.keys() - majority), 4 * differing <= CHECKSUM_SLICES)
+    differing = sum(len(set(column)) > 1 for column in zip(*ranks_by_value, strict=True))
+    return Mismatch(by_rank, majority, sorted(by_rank.keys() - majority), 4 * differing <= CHECKSUM_SLICES)
 
 
-def on_objected(job: JobModel, call: int) -> None:
-    losses.on_broken(job, OBJECTION)
-    assert job.recovery
-    job.recovery.objected = call
-    if job.recovery.job_cause.startswith(losses.BROKEN):  # by the objection itself, which cuts the groups
-        job.recovery.job_cause = OBJECTION
+class ReplicaChecker:
+    """Compares the survivors' checksums in each recovery, so that no replacement copies from a corrupt donor."""
 
+    def __init__(self, job: JobModel) -> None:
+        self._job = job
+        self._membership = job.membership
+        self._doubted_call: int | None = None  # the last at whose entry replicas differed, perhaps harmlessly
+        self._redone_call: int | None = None  # the last that was redone because replicas differed only inside it
 
-def review(job: JobModel, recovery: Recovery) -> None:
-    """Every survivor stands still, and no one has copied from any yet."""
-    if recovery.policy & Policy.REPLICAS_DIFFER:
-        return
-    sets: dict[Spans, dict[int, Slices]] = defaultdict(dict)
-    stands = [(worker, worker.position, worker.checksums) for worker in job.membership.holders()]
-    latest = max((position.at for _, position, checksums in stands if position and checksums), default=None)
-    for worker, position, checksums in stands:
-        for replicas, slices in checksums.sets if position and checksums and position.at == latest else ():
-            sets[replicas][worker.rank] = slices
-    splits = {replicas: split for replicas, by_rank in sets.items() if (split := compare(by_rank))}
-    tied = [(replicas, split) for replicas, split in splits.items() if not split.majority]
-    objected, recovery.objected = recovery.objected, None
-    if not splits:
-        # What went wrong inside the step was undone with it. If the redo does the same, the script does it.
-        if objected is not None and objected == job.objected:
-            _part_ways(job, recovery)
-        job.objected = job.objected if objected is None else objected
-    elif not job.membership.settings.care.repair_replicas or any(not split.is_narrow for _, split in tied):
-        _part_ways(job, recovery)
-    elif tied and latest and objected is None and all(_goes_with_trying(job, sets[replicas]) for replicas, _ in tied):
-        job.doubted = latest.call  # its vote will tell
-    elif tied or (objected is not None and objected == job.doubted):  # then a majority may be of copies
-        replicas, split = (tied or list(splits.items()))[0]
-        what = f"{name_ranks(sets[replicas])} should hold the same weights, but don't, and none can be trusted"
-        _stop(job, split.others[0], what, _evidence(sets[replicas], split))
-    else:
-        _repair(job, recovery, splits, sets)
+    def on_vote_failed(self, call: int) -> None:
+        recovery = losses.on_collective_broke(self._job, JobEvent.REPLICAS_DIFFERED)
+        recovery.on_vote_failed(call)
 
-
-def _goes_with_trying(job: JobModel, by_rank: Mapping[int, Slices]) -> bool:
-    """A forward pass may clamp a weight behind our back, and only some ranks may have begun theirs."""
-    workers = [job.membership.rank_slots[rank].worker for rank in by_rank]
-    kinds = {(w.checksums.has_tried, by_rank[w.rank]) for w in workers if w and w.checksums}
-    return len(kinds) == len({has_tried for has_tried, _ in kinds})
-
-
-def _part_ways(job: JobModel, recovery: Recovery) -> None:
-    if not recovery.to_save:
-        recovery.policy |= Policy.REPLICAS_DIFFER
-    if recovery.job_cause == OBJECTION and not recovery.causes:
-        recovery.kind = "planned"  # and so no incident
-    newcomers = [worker for worker in job.membership.holders() if worker.checksums and worker.checksums.is_replacement]
-    for worker in newcomers:
-        job.note_inexact(worker, _PARTED)
-    if not newcomers:
-        job.say_once(f"warning: {_PARTED}")
-
-
-def _evidence(by_rank: Mapping[int, Slices], split: Split) -> tuple[str, ...]:
-    shown = [*split.majority[:2], *split.others[:4]]
-    part = next(index for index in range(CHECKSUM_SLICES) if len({by_rank[rank][index] for rank in shown}) > 1)
-    return tuple(f"rank {rank}: checksum {by_rank[rank][part]:016x} of part {part}" for rank in sorted(shown))
-
-
-def _verdict(job: JobModel, rank: int, action: Action, what: str, evidence: tuple[str, ...]) -> HealthVerdict:
-    return HealthVerdict(job.membership.node_of(rank).name, action, "silent corruption", what, evidence, f"rank {rank}")
-
-
-def _stop(job: JobModel, rank: int, what: str, evidence: tuple[str, ...]) -> None:
-    health_policy.record(job, _verdict(job, rank, Action.IGNORE, what, evidence), say=False)
-    cure = "Run `samestep check` on the nodes, and go on from an earlier checkpoint"
-    endings.end(job, Ending(1, f"silent corruption: {what}. This step is not saved. {cure}. {_IF_MEANT}"))
-
-
-def _repair(
-    job: JobModel, recovery: Recovery, splits: dict[Spans, Split], sets: dict[Spans, dict[int, Slices]]
-) -> None:
-    membership, recovery.repairs = job.membership, recovery.repairs + 1
-    donors: dict[int, list[tuple[Spans, m.Donor]]] = defaultdict(list)
-    for replicas, split in splits.items():
-        for rank in split.others:
-            donors[rank].append((replicas, recovery.donor(split.majority[rank % len(split.majority)], is_live=True)))
-    for rank, sources in donors.items():
-        rank_slot, replicas = membership.rank_slots[rank], sources[0][0]
-        evidence = _evidence(sets[replicas], splits[replicas])
-        assert rank_slot.worker
-        if recovery.repairs > _MOST_TRIES or (rank_slot.repairs >= MOST_REPAIRS and rank not in recovery.repaired):
-            _stop(job, rank, f"rank {rank} differs from its replicas again, however often it is repaired", evidence)
+    def compare_survivors(self, recovery: Recovery) -> None:
+        """Every survivor stands still, and no one has copied from any yet."""
+        if recovery.policy & Policy.REPLICAS_DIFFER:
             return
-        if rank not in recovery.repaired:
-            rank_slot.repairs += 1
-            _note_repair(job, recovery, rank_slot.worker, len(splits[replicas].majority), evidence)
-        membership.tell([rank_slot.worker], m.Repair(tuple(sources)))
-    recovery.awaited, recovery.asked_at = set(donors), membership.now
+        point, mismatches = self._find_mismatches()
+        tied = [mismatch for mismatch in mismatches.values() if not mismatch.majority]
+        failed_vote = recovery.take_failed_vote()
+        if not mismatches:
+            if failed_vote is not None:
+                # What went wrong inside the step was undone with it. If the redo does the same, the script does it.
+                if failed_vote == self._redone_call:
+                    self._accept_divergence(recovery)
+                self._redone_call = failed_vote
+        elif not self._membership.settings.care.repair_replicas or not all(one.is_narrow for one in tied):
+            self._accept_divergence(recovery)
+        elif tied and point and failed_vote is None and all(map(self._may_be_from_forward_pass, tied)):
+            self._doubted_call = point.call  # its vote will tell
+        elif tied or (failed_vote is not None and failed_vote == self._doubted_call):
+            # After a doubted call, a majority may consist of copies of the corrupt rank.
+            mismatch = tied[0] if tied else next(iter(mismatches.values()))
+            what = f"{name_ranks(mismatch.by_rank)} should hold the same weights, but don't, and none can be trusted"
+            self._stop(mismatch.others[0], what, mismatch)
+        else:
+            self._repair(recovery, mismatches)
+
+    def _find_mismatches(self) -> tuple[Point | None, dict[Spans, Mismatch]]:
+        """The latest point that has checksums, and the sets of replicas that differ there."""
+        holders = self._membership.holders()
+        latest = max((worker.position.at for worker in holders if worker.position and worker.checksums), default=None)
+        by_set: dict[Spans, dict[int, Slices]] = defaultdict(dict)
+        for worker in holders:
+            if worker.position and worker.checksums and worker.position.at == latest:
+                for replicas, slices in worker.checksums.sets:
+                    by_set[replicas][worker.rank] = slices
+        return latest, {replicas: found for replicas, by_rank in by_set.items() if (found := compare(by_rank))}
+
+    def _may_be_from_forward_pass(self, mismatch: Mismatch) -> bool:
+        """A forward pass may clamp a weight in place, and only some ranks may have begun theirs."""
+        values_by_has_tried = defaultdict(set)
+        for rank, slices in mismatch.by_rank.items():
+            worker = self._membership.rank_slots[rank].worker
+            if worker and worker.checksums:
+                values_by_has_tried[worker.checksums.has_tried].add(slices)
+        return all(len(values) == 1 for values in values_by_has_tried.values())
+
+    def _accept_divergence(self, recovery: Recovery) -> None:
+        """The script trains these ranks apart on purpose."""
+        recovery.stop_treating_as_replicas()
+        if recovery.incident.job_cause == JobEvent.REPLICAS_DIFFERED and not recovery.incident.rank_causes:
+            recovery.incident.count_as_planned()
+        replacements = [w for w in self._membership.holders() if w.checksums and w.checksums.is_replacement]
+        for worker in replacements:
+            self._job.note_inexact(worker, _DIVERGED)
+        if not replacements:
+            self._job.say_once(f"warning: {_DIVERGED}")
+
+    def _record_verdict(self, rank: int, action: Action, what: str, mismatch: Mismatch) -> HealthVerdict:
+        node = self._membership.node_of(rank)
+        verdict = HealthVerdict(node.name, action, "silent corruption", what, mismatch.evidence(), f"rank {rank}")
+        record_verdict(self._job, verdict, say=False)
+        return verdict
+
+    def _stop(self, rank: int, what: str, mismatch: Mismatch) -> None:
+        self._record_verdict(rank, Action.IGNORE, what, mismatch)
+        cure = "Run `samestep check` on the nodes, and go on from an earlier checkpoint"
+        endings.end(self._job, Ending(1, f"silent corruption: {what}. This step is not saved. {cure}. {_IF_MEANT}"))
+
+    def _repair(self, recovery: Recovery, mismatches: dict[Spans, Mismatch]) -> None:
+        recovery.begin_repair_round()
+        donors_by_rank: dict[int, list[tuple[Spans, m.Donor]]] = defaultdict(list)
+        for replicas, mismatch in mismatches.items():
+            for rank in mismatch.others:
+                donor = recovery.donor(mismatch.majority[rank % len(mismatch.majority)], is_live=True)
+                donors_by_rank[rank].append((replicas, donor))
+        for rank, donors in donors_by_rank.items():
+            slot = self._membership.rank_slots[rank]
+            assert slot.worker
+            first_set, _ = donors[0]
+            is_new = rank not in recovery.repaired
+            if recovery.repair_rounds > _MOST_REPAIR_ROUNDS or (is_new and slot.repairs >= MOST_REPAIRS):
+                what = f"rank {rank} differs from its replicas again, however often it is repaired"
+                self._stop(rank, what, mismatches[first_set])
+                return
+            if is_new:
+                self._note_corruption(recovery, slot, mismatches[first_set])
+            self._membership.tell([slot.worker], m.Repair(tuple(donors)))
+        recovery.await_repairs(donors_by_rank)
+
+    def _note_corruption(self, recovery: Recovery, slot: RankSlot, mismatch: Mismatch) -> None:
+        assert slot.worker and slot.worker.checksums
+        slot.on_repaired()
+        what = f"rank {slot.rank}'s weights or optimizer state differed from those of {len(mismatch.majority)} replicas"
+        if slot.repairs >= REPAIRS_BEFORE_A_MOVE:
+            slot.worker.flag(self._record_verdict(slot.rank, Action.MOVE, what, mismatch))
+        else:
+            self._record_verdict(slot.rank, Action.IGNORE, what, mismatch)
+        recovery.on_corruption_found(slot.rank, slot.worker.checksums.unchecked_steps)
 
 
-def _note_repair(job: JobModel, recovery: Recovery, worker: Worker, witnesses: int, evidence: tuple[str, ...]) -> None:
-    is_again = job.membership.rank_slots[worker.rank].repairs >= REPAIRS_BEFORE_A_MOVE
-    what = f"rank {worker.rank}'s weights or optimizer state differed from those of {witnesses} replicas"
-    verdict = _verdict(job, worker.rank, Action.MOVE if is_again else Action.IGNORE, what, evidence)
-    health_policy.record(job, verdict, say=False)
-    if is_again:
-        worker.verdict = verdict
-    recovery.causes.setdefault(worker.rank, "had silent corruption, repaired from its replicas")
-    assert worker.checksums
-    steps, doubt = worker.checksums.unchecked_steps, "may have gone into the gradients of"
-    if steps is None:
-        recovery.repaired[worker.rank] = f"the corruption {doubt} the steps since it took its rank"
-    else:
-        recovery.repaired[worker.rank] = f"the corruption {doubt} the last {steps} step{'s' * (steps > 1)}" * bool(
-            steps
-        )
+def record_possible_damage(job: JobModel, recovery: Recovery) -> None:
+    """Warns of the steps that a repaired rank took while it may have been corrupt. Its incident is recorded by now."""
+    for rank, steps in recovery.repaired.items():
+        if steps == 0:
+            continue
+        if steps is None:
+            which = "the steps since it took its rank"
+        else:
+            which = "the last 1 step" if steps == 1 else f"the last {steps} steps"
+        job.record_inexact(job.incidents, rank, f"the corruption may have gone into the gradients of {which}")

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-from samestep._protocol.phrases import name_ranks
-from samestep._protocol.points import START, Holdings, Phase, Point, Policy, Position, Spans, ranks_in
+from samestep._coordinator.core.causes import CannotRepeatCollectives, Obstacle, RankStateLost, SharedWeightsLost
+from samestep._protocol.points import START, Holdings, Phase, Point, Policy, Position, Resumable, Spans, ranks_in
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The point to go on from, and who can give each replacement its weights."""
+
     point: Point
     committed: int
     steps: int
@@ -22,7 +24,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class NoPlan:
-    reason: str
+    obstacle: Obstacle | None  # to the earliest point; None if no plan was looked for
 
 
 def last_commit(survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings]) -> tuple[int, int]:
@@ -34,6 +36,7 @@ def last_commit(survivors: Mapping[int, Position], snapshot_stores: Mapping[int,
 
 
 def _distinct(survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings]) -> list[Position | Holdings]:
+    """Survivors that stand alike share one Position, which is read once."""
     return [*{id(position): position for position in survivors.values()}.values(), *snapshot_stores.values()]
 
 
@@ -49,39 +52,44 @@ def choose_plan(
     policy = reduce(or_, {report.policy for report in reports}, policy)
 
     if policy & Policy.REPLICAS_DIFFER:
-        live = stored = ()
+        live = ()
+        stored = ()
 
     entries = {report.at for report in reports if isinstance(report, Position)}
     entries |= {resumable.point for holdings in snapshot_stores.values() for resumable in holdings.points}
     candidates = sorted((p for p in entries if p.phase == Phase.ENTRY and p.call > committed), reverse=True)
     candidates += [Point(committed, Phase.RETURN), Point(committed, Phase.COMMIT)] if committed >= 0 else [START]
 
-    reason = ""
+    obstacle = None
     for point in candidates:
-        reason = _obstacle(point, survivors, snapshot_stores, {*live, *stored})
-        if not reason:
-            replica_sets = {
-                rank: r.replica_sets for rank, held in snapshot_stores.items() for r in held.points if r.point == point
-            }
+        snapshots = {rank: _snapshot_at(point, holdings) for rank, holdings in snapshot_stores.items()}
+        obstacle = _find_lost_state(point, snapshots, {*live, *stored}) or _find_ranks_behind(point, survivors)
+        if obstacle is None:
+            replica_sets = {rank: snapshot.replica_sets for rank, snapshot in snapshots.items() if snapshot}
             return Plan(point, committed, steps, policy, live, stored, replica_sets)
-    return NoPlan(reason)
+    return NoPlan(obstacle)
 
 
-def _obstacle(
-    point: Point, survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings], donors: set[int]
-) -> str:
-    if point != START:
-        snapshots = {
-            rank: next((r for r in held.points if r.point == point), None) for rank, held in snapshot_stores.items()
-        }
-        if missing := [rank for rank, snapshot in snapshots.items() if snapshot is None]:
-            return f"no copy is left of the state of {name_ranks(missing)}"
-        for replicas in {replicas for snapshot in snapshots.values() if snapshot for replicas in snapshot.replica_sets}:
-            if donors.isdisjoint(ranks_in(replicas)):
-                return f"no copy is left of the weights that {name_ranks(ranks_in(replicas))} shared"
-    behind = [
+def _snapshot_at(point: Point, holdings: Holdings) -> Resumable | None:
+    return next((snapshot for snapshot in holdings.points if snapshot.point == point), None)
+
+
+def _find_lost_state(point: Point, snapshots: Mapping[int, Resumable | None], donors: set[int]) -> Obstacle | None:
+    if point == START:
+        return None
+    missing = tuple(rank for rank, snapshot in snapshots.items() if snapshot is None)
+    if missing:
+        return RankStateLost(missing)
+    for replicas in {replicas for snapshot in snapshots.values() if snapshot for replicas in snapshot.replica_sets}:
+        if donors.isdisjoint(ranks_in(replicas)):
+            return SharedWeightsLost(replicas)
+    return None
+
+
+def _find_ranks_behind(point: Point, survivors: Mapping[int, Position]) -> Obstacle | None:
+    behind = tuple(
         rank
         for rank, position in survivors.items()
         if position.at < point or position.repeats_from is None or position.repeats_from > point
-    ]
-    return f"{name_ranks(behind)} can't repeat the collectives since the last commit" if behind else ""
+    )
+    return CannotRepeatCollectives(behind) if behind else None
