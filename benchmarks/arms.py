@@ -50,15 +50,23 @@ def port():
 
 class Arm:
     def __init__(self, name, out, model, steps, turn_steps, failures=(), save_every=100, spares=1, hosts=None):
-        self.name, self.out, self.model, self.steps, self.turn_steps = name, Path(out), model, steps, turn_steps
-        self.failures, self.save_every, self.spares = list(failures), save_every, spares
+        self.name = name
+        self.out = Path(out)
+        self.model = model
+        self.steps = steps
+        self.turn_steps = turn_steps
+        self.failures = list(failures)
+        self.save_every = save_every
+        self.spares = spares
         self.hosts = hosts or Hosts()
         self.warnings = [failure.step for failure in self.failures if failure.is_planned]
         self.notes = [[] for _ in range(model.ranks)]
         self.turns = []  # when each began and ended; the first holds the start-up
         self.struck = []  # each failure, and when it came
         self._read_to = [0] * model.ranks
-        self._launchers, self._services, self._cleanup = [], [], ExitStack()
+        self._launchers = []
+        self._services = []
+        self._cleanup = ExitStack()
 
     def __enter__(self):
         self.out.mkdir(parents=True)
@@ -95,7 +103,8 @@ class Arm:
             self._launchers.append(self._spawn(host, line, variables | more))
 
     def _start(self):
-        hosts, model = self.hosts.names or ["localhost"], self.model
+        hosts = self.hosts.names or ["localhost"]
+        model = self.model
         restarting = [*TORCHRUN, "--max-restarts", 1000, "--monitor-interval", 0.02]
         # Without this, restarted workers on gloo connect to the addresses of those that are gone.
         fresh_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
@@ -103,7 +112,8 @@ class Arm:
             flags = ["--run-dir", self.out / "run", "--spares", self.spares, "--hang-timeout", "1h"]  # for the turns
             self._launch([*SAMESTEP, "run", *flags], hosts, model.ranks, {"SAMESTEP_TOKEN": secrets.token_hex()})
         elif self.name == "torchft":
-            replicas, address = model.ranks // model.replica_size, f"{hosts[0]}:{port()}"
+            replicas = model.ranks // model.replica_size
+            address = f"{hosts[0]}:{port()}"
             tuning = ["--join_timeout_ms", 1000, "--heartbeat_timeout_ms", 1000, "--quorum_tick_ms", 10]
             lighthouse = [Path(sys.executable).with_name("torchft_lighthouse"), "--min_replicas", replicas, *tuning]
             bind = (
@@ -139,7 +149,8 @@ class Arm:
             self.notes[rank] += map(json.loads, whole)
 
     def take_turn(self):
-        first, began_at = len(self.turns) * self.turn_steps, time.time()
+        first = len(self.turns) * self.turn_steps
+        began_at = time.time()
         last = min(first + self.turn_steps, self.steps)
         if first:
             self._gates[first].close()

@@ -18,7 +18,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import train_gpt
 
 WARM_UP_STEPS = 20  # until then most steps compare everything
-batch, rest_s, out, cost = int(sys.argv[1]), float(sys.argv[2]), Path(os.environ["OUT"]), Counter()
+batch = int(sys.argv[1])
+rest_s = float(sys.argv[2])
+out = Path(os.environ["OUT"])
+cost = Counter()
 
 
 def timed(name, native):
@@ -49,7 +52,8 @@ def train_step(text):
 began = time.perf_counter()
 for step in job.iterate(itertools.count()):
     if step == WARM_UP_STEPS:
-        cost, began = Counter(surveys=0, survey=0), time.perf_counter()
+        cost = Counter(surveys=0, survey=0)
+        began = time.perf_counter()
     train_step(torch.randint(256, (batch, 65), device=device))
     time.sleep(rest_s)
     stop = torch.tensor(float((out / "stop").exists()), device=device)

@@ -2,7 +2,12 @@
 
 from xml.sax.saxutils import escape
 
-WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 760, 360, 60, 40, 20, 44
+WIDTH = 760
+HEIGHT = 360
+LEFT = 60
+TOP = 40
+RIGHT = 20
+BOTTOM = 44
 COLOURS = ["#888888", "#d55e00", "#cc79a7", "#0072b2"]
 
 
@@ -40,7 +45,8 @@ def draw(lines, title):
     parts += [text(x(60 * minute), y(0) + 18, f"{minute:g}", "middle") for minute in _ticks(most_s / 60)]
     parts.append(text(x(most_s / 2), HEIGHT - 8, "minutes", "middle"))
     for index, ((name, points), colour) in enumerate(zip(lines.items(), COLOURS, strict=False)):
-        (_, held), path = points[0], []
+        (_, held) = points[0]
+        path = []
         for seconds, step in _corners(points, most_s / 150):
             path += [f"{x(seconds)},{y(held)}"] * (step < held) + [f"{x(seconds)},{y(step)}"]
             held = step

@@ -20,9 +20,9 @@ import numpy as np
 
 from benchmarks.figures import print_table, spread
 from samestep._clock.standalone import TEMPO, Measurement, MeasurementSettings
-from samestep._clock.wall import Skew, Wall
+from samestep._clock.wall import Skew, SystemClock
 from samestep._coordinator.client import ask
-from samestep._protocol.clock import AskClock, Reading
+from samestep._protocol.clock import AskClock, ClockReading
 from tests.clock import truth
 from tests.clock.simulated import simulate
 from tests.harness import ROOT, wait_until
@@ -47,7 +47,7 @@ async def be_a_host(own, seconds, addresses):
     """What `samestep clock --listen` runs. The reference prints a reading twice a second."""
     peers = {host: (address, PORT) for host, address in zip(HOSTS, addresses, strict=True)}
     measurement = Measurement(
-        MeasurementSettings(peers, own, peers[own], HOSTS[0], "benchmark"), Wall(Skew.from_environment())
+        MeasurementSettings(peers, own, peers[own], HOSTS[0], "benchmark"), SystemClock(Skew.from_environment())
     )
     running = asyncio.create_task(measurement.run(float(seconds)))
     await asyncio.sleep(WARM_UP_S)
@@ -103,7 +103,7 @@ def measure_accuracy(is_busy, seconds):
             theirs += [(chrony_error_ns(folder, host), None) for host in HOSTS[1:] if has_chrony]
             time.sleep(TEMPO.report_s)
         assert not any(host.wait() for host in hosts)
-        readings = [msgspec.json.decode(line, type=Reading) for line in output.read_text().splitlines()]
+        readings = [msgspec.json.decode(line, type=ClockReading) for line in output.read_text().splitlines()]
     ours = [error for reading in readings for error in truth.errors(reading, skews)]
     assert len(ours) == len(readings) * (len(HOSTS) - 1), "an offset was not known"
     delays_ns = [np.median([getattr(d, of) for r in readings for d in r.delays]) for of in ("median_ns", "most_ns")]

@@ -17,7 +17,9 @@ TITLES = {"plain": "No failure", "restart": "Checkpoint restart", "torchft": "To
 
 def schedule(options):
     """Every third failure gives warning. None comes late in a turn, so that all of its cost falls in its own arm's."""
-    chance, failures, step = random.Random(options.seed), [], 0
+    chance = random.Random(options.seed)
+    failures = []
+    step = 0
     while True:
         step += chance.randint(*options.steps_between)
         if options.turn_steps < options.steps and step % options.turn_steps > 0.7 * options.turn_steps:
@@ -54,7 +56,8 @@ def parse_options():
 
 
 def report(arms):
-    plain, costs = arms[0], [incidents.measure(arm) for arm in arms]
+    plain = arms[0]
+    costs = [incidents.measure(arm) for arm in arms]
 
     def row(title, cell):
         return [title, *(cell(arm, found) for arm, found in zip(arms, costs, strict=True))]

@@ -11,7 +11,8 @@ def spread(values, digits=3):
 
 def ratio_of_turns(times, baseline):
     """The ratio of the totals, and where it falls in 95% of resamplings of the pairs of turns."""
-    pairs, random = list(zip(times, baseline, strict=True)), Random(0)
+    pairs = list(zip(times, baseline, strict=True))
+    random = Random(0)
 
     def ratio(chosen):
         return sum(mine for mine, _ in chosen) / sum(theirs for _, theirs in chosen)

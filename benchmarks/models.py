@@ -41,7 +41,8 @@ class Llama4:
     arguments: list = field(default_factory=list)
 
     def command(self, arm, replica=0):
-        replicas, module = self.ranks // self.replica_size, "torchtitan.train"
+        replicas = self.ranks // self.replica_size
+        module = "torchtitan.train"
         settings = {
             "training.steps": arm.steps,
             "training.seq_len": 64,
@@ -49,10 +50,12 @@ class Llama4:
             "parallelism.data_parallel_replicate_degree": replicas,
             "parallelism.expert_parallel_degree": self.replica_size,
         }
-        switches, env = [], launch.environment("llama4", self.assets, self.on_cpu)
+        switches = []
+        env = launch.environment("llama4", self.assets, self.on_cpu)
         if arm.name == "restart":
             settings |= {"checkpoint.interval": arm.save_every, "checkpoint.async_mode": "async"}
-            switches, env["SAVE_AT"] = ["--checkpoint.enable"], " ".join(map(str, arm.warnings))
+            switches = ["--checkpoint.enable"]
+            env["SAVE_AT"] = " ".join(map(str, arm.warnings))
         elif arm.name == "torchft":
             module = "torchtitan.experiments.ft.train"
             settings |= {

@@ -21,7 +21,8 @@ CASES = {
 
 
 def measure(out, case, options):
-    turns, with_torchft = options.turns, not options.no_torchft
+    turns = options.turns
+    with_torchft = not options.no_torchft
     turn_steps, arguments = CASES[case]
     model = sized_gpt(options, arguments) if arguments else Llama4(launch.write_assets(out / "assets"))
     warm_up = -(-8 // turn_steps)

@@ -27,7 +27,8 @@ def _count(owner, name, kind):
 
     @functools.wraps(native)
     def counted(*args, **kwargs):
-        outer, started = _switch(kind), time.monotonic()
+        outer = _switch(kind)
+        started = time.monotonic()
         try:
             return native(*args, **kwargs)
         finally:

@@ -62,7 +62,8 @@ def _send(port, data):
 
 def bare_bytes_per_s(count):
     """From one process's memory into another's, with no checksum."""
-    data, target = b"1" * count, memoryview(bytearray(count))
+    data = b"1" * count
+    target = memoryview(bytearray(count))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         sender = multiprocessing.get_context("fork").Process(target=_send, args=(listener.getsockname()[1], data))
         sender.start()

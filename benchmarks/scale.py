@@ -38,7 +38,7 @@ def coordinate(nodes, folder, pipe):
         office.id = "node00000"
         await office.open()
         office.lead(Leader("", 0, office.endpoint, ""), RunDirectory(Path(folder)), None, None)
-        server = office.reign.server
+        server = office.own_term.server
         took_s = defaultdict(list)
         decide = server._decide
         bare = frames.encode(m.UnknownChannel())

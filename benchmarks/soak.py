@@ -35,7 +35,8 @@ def strike(job, chance, rank, struck):
 def burst(job, chance, layout):
     """One fault, and one time in four a second: at once, or somewhere in the recovery from the first."""
     time.sleep(chance.uniform(0, 0.15))
-    first, struck = chance.randrange(4), {}
+    first = chance.randrange(4)
+    struck = {}
     strike(job, chance, first, struck)
     if chance.random() < 0.25:
         time.sleep(chance.choice([0, chance.uniform(0, 0.2)]))
@@ -51,7 +52,8 @@ def burst(job, chance, layout):
 
 def soak(layout, faults, seed, scratch, env=None):
     """Returns the faults by kind and the incidents. Raises if the job hangs, loses a step or differs by a bit."""
-    chance, kinds = random.Random(f"{seed} {layout}"), Counter()
+    chance = random.Random(f"{seed} {layout}")
+    kinds = Counter()
     flags = ["--spares", 2, "--hang-timeout", 2]
     with Job(scratch / "faults", "train_layout.py", layout, 10**6, flags=flags, env=env) as job:
         job.await_step(0, spares=1)
@@ -80,7 +82,9 @@ def main():
     options = parser.parse_args()
     options.layouts = options.layouts or (machine.LAYOUTS if options.gpu else LAYOUTS)
     env = machine.environment(gpus=6) if options.gpu else None
-    scratch, kinds, recoveries = Path(tempfile.mkdtemp(prefix="samestep-soak-")), Counter(), Counter()
+    scratch = Path(tempfile.mkdtemp(prefix="samestep-soak-"))
+    kinds = Counter()
+    recoveries = Counter()
     print(f"The jobs' logs are in {scratch}", flush=True)
     # A compiled replacement takes ten times as long to get ready, so those layouts get a third as many faults.
     shares = {layout: 1 if layout.startswith("compiled") else 3 for layout in options.layouts}
@@ -96,7 +100,8 @@ def main():
         for struck, recovery_levels in [
             job.result() for job in [pool.submit(run, layout) for layout in options.layouts]
         ]:
-            kinds, recoveries = kinds + struck, recoveries + recovery_levels
+            kinds = kinds + struck
+            recoveries = recoveries + recovery_levels
     live = recoveries["live"] / recoveries.total()
     print(f"{kinds.total()} faults {dict(kinds)}, {recoveries.total()} incidents, {live:.1%} live")
     sys.exit(live < 0.99)

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 import samestep
 
-folder, steps = sys.argv[1], int(sys.argv[2])
+folder = sys.argv[1]
+steps = int(sys.argv[2])
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 16))

@@ -58,7 +58,8 @@ def train_step(batch):
 
 
 def train_with_checkpoints():
-    first, checkpoint = 0, probe.OUT / "checkpoint.pt"
+    first = 0
+    checkpoint = probe.OUT / "checkpoint.pt"
     probe.timing(torch, "load", "copy")
     if checkpoint.exists():
         load(saved := torch.load(checkpoint))
@@ -79,7 +80,8 @@ def train_with_torchft():
     probe.time_torchft()
     group = (torchft.ProcessGroupGloo if device.type == "cpu" else torchft.ProcessGroupNCCL)(timedelta(seconds=2))
     manager = torchft.Manager(group, load, state, int(os.environ["REPLICAS"]), replica_id=f"replica{probe.RANK}")
-    model, stepper = torchft.DistributedDataParallel(manager, bare), torchft.Optimizer(manager, optimizer)
+    model = torchft.DistributedDataParallel(manager, bare)
+    stepper = torchft.Optimizer(manager, optimizer)
     while (step := manager.current_step()) < options.steps:
         train_step(text[step % len(text)])
         if manager.current_step() > step:

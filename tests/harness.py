@@ -63,11 +63,14 @@ class Job:
     @classmethod
     def finished(cls, out, ranks):
         job = cls.__new__(cls)
-        job.out, job.ranks = out, ranks
+        job.out = out
+        job.ranks = ranks
         return job
 
     def prepare(self, out, ranks, plan, gate, env):
-        self.out, self.ranks, self.plan = Path(out), ranks, list(plan)
+        self.out = Path(out)
+        self.ranks = ranks
+        self.plan = list(plan)
         self.out.mkdir(parents=True, exist_ok=True)
         self.run = RunDirectory(self.out / "run")
         (self.out / "plan.json").write_text(json.dumps(self.plan))
@@ -141,7 +144,8 @@ class Job:
     def assert_same_as(self, oracle):
         """The same bits at the end, the same values on the way, and no process that logged anything twice."""
         for rank in range(self.ranks):
-            expected, lines = {line["key"]: line["values"] for line in oracle.log(rank)}, self.log(rank)
+            expected = {line["key"]: line["values"] for line in oracle.log(rank)}
+            lines = self.log(rank)
             wrong = [line["key"] for line in lines if line["values"] != expected.get(line["key"])]
             assert not wrong, f"rank {rank} logged other values at {wrong[:5]}\n{self.console}"
             assert {line["key"] for line in lines} == expected.keys(), self.console

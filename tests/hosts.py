@@ -43,7 +43,9 @@ class Network:
 
     def __init__(self, hosts, paths=1, ipv6=False):
         need(os.geteuid() == 0 and shutil.which("ip"), "test hosts need root and iproute2")
-        self.hosts, self.paths, self.ipv6 = hosts, PATHS[:paths], ipv6
+        self.hosts = hosts
+        self.paths = PATHS[:paths]
+        self.ipv6 = ipv6
         self._prefix = f"samestep-{secrets.token_hex(3)}-"
 
     def namespace(self, host):
@@ -69,7 +71,8 @@ class Network:
             subprocess.run(["ip", "netns", "add", self.namespace(host)], check=True)
             ip(self.namespace(host), "link set lo up")
         for path in self.paths:
-            bridge, switch = f"br{path}", self.namespace("switch")
+            bridge = f"br{path}"
+            switch = self.namespace("switch")
             ip(switch, f"link add {bridge} type bridge", self._assign("switch", path, bridge), f"link set {bridge} up")
             for host in self.hosts:
                 port = f"port-{host}{path}"
@@ -142,7 +145,8 @@ class Loopback:
     """Agents side by side on this host, which needs no root."""
 
     def __init__(self, hosts):
-        self.hosts, self.port = hosts, free_port()
+        self.hosts = hosts
+        self.port = free_port()
 
     def endpoint(self, host):
         return f"localhost:{self.port}"
@@ -159,7 +163,9 @@ class Cluster(Job):
 
     def __init__(self, out, network, *command, nodes=4, workers=1, flags=(), plan=(), gate=None, env=None, shared=True):
         self.prepare(out, nodes * workers, plan, gate, {"GLOO_SOCKET_IFNAME": "", **(env or {})})
-        self.network, self.shared, self.agents = network, shared, {}
+        self.network = network
+        self.shared = shared
+        self.agents = {}
         self._flags = ["--nnodes", nodes, "--nproc-per-node", workers, "--rdzv-backend", "c10d", "--rdzv-id", "test"]
         self._flags += ["--rdzv-endpoint", network.endpoint(network.hosts[0]), *flags]
         self._command = [SCRIPTS / command[0], *command[1:]]
@@ -207,7 +213,8 @@ class Cluster(Job):
     def get_going(self, steps=16):
         """Returns while the ranks are in the middle of that many more steps."""
         log = self.out / "log-0.jsonl"
-        step, lines = self.status().step, log.read_text().count("\n")
+        step = self.status().step
+        lines = log.read_text().count("\n")
         self.set_gate(step + steps)
         wait_until(lambda: log.read_text().count("\n") > lines, "a step", every_s=0.002)
         return step + steps

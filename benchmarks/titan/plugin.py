@@ -19,8 +19,10 @@ def count_own_time(trainer):
 
 
 def watch(trainer):
-    checkpointer, noted = trainer.checkpointer, [None]
-    save, should_save = checkpointer.save, checkpointer._should_save
+    checkpointer = trainer.checkpointer
+    noted = [None]
+    save = checkpointer.save
+    should_save = checkpointer._should_save
 
     def save_and_note(step, last_step=False):
         save(step, last_step)

@@ -7,7 +7,7 @@ from samestep._clock.estimator import OffsetEstimator
 from samestep._clock.packets import Received, Sent
 from samestep._clock.survey import survey
 from samestep._clock.wall import Skew
-from samestep._protocol.clock import Edge, Sightings
+from samestep._protocol.clock import PeerOffset, ProbeReport
 from tests.clock.truth import errors
 
 START_NS = 1_800_000_000 * 10**9
@@ -36,7 +36,7 @@ def simulate(seed, hosts=256, pairs=50, load=0.4):
     chance = random.Random(seed)
     names = [f"host{index}" for index in range(hosts)]
     skews = {name: Skew(round(chance.uniform(-3e9, 3e9)), chance.uniform(-30e-6, 30e-6), START_NS) for name in names}
-    sightings = {}
+    probe_report = {}
     for index, name in enumerate(names):
         now_ns = skews[name].apply(START_NS + WINDOW_NS)
         edges = []
@@ -46,7 +46,7 @@ def simulate(seed, hosts=256, pairs=50, load=0.4):
             loads = {is_out: chance.uniform(0.5, 1.5) * load for is_out in (True, False)}
             trip = lambda is_out: trip_ns(chance, wire_ns, loads[is_out])  # noqa: B023, E731
             exchange(estimator, skews[name], skews[peer], trip, pairs)
-            edges.append(Edge(peer, 1, estimator.estimate(now_ns)))
-        sightings[name] = Sightings(0, 1, now_ns, tuple(edges))
-    now_ns = sightings[names[0]].now_ns
-    return [errors(survey(sightings, names[0], now_ns, is_mesh), skews) for is_mesh in (False, True)]
+            edges.append(PeerOffset(peer, 1, estimator.estimate(now_ns)))
+        probe_report[name] = ProbeReport(0, 1, now_ns, tuple(edges))
+    now_ns = probe_report[names[0]].now_ns
+    return [errors(survey(probe_report, names[0], now_ns, is_mesh), skews) for is_mesh in (False, True)]

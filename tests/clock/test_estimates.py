@@ -12,7 +12,7 @@ from samestep._clock.estimator import ESTIMATE_LIFETIME_NS, OffsetEstimator
 from samestep._clock.fit import Pair, undistorted_points
 from samestep._clock.survey import rebased, survey
 from samestep._clock.wall import Skew
-from samestep._protocol.clock import ClockLine, Edge, Sightings
+from samestep._protocol.clock import ClockLine, PeerOffset, ProbeReport
 from tests.clock import truth
 from tests.clock.simulated import START_NS, WINDOW_NS, exchange, simulate
 
@@ -89,10 +89,10 @@ def test_a_standing_queue_is_not_taken_for_an_offset():
 
 def triangle(wrong_by_ns=0, era_of_c=1):
     def edge(peer, offset_ns):
-        return Edge(peer, 1, ClockLine(START_NS, offset_ns, 0.0, 100))
+        return PeerOffset(peer, 1, ClockLine(START_NS, offset_ns, 0.0, 100))
 
     edges = {"a": (edge("b", 1000), edge("c", 3000 + wrong_by_ns)), "b": (edge("c", 2000),), "c": (), "d": ()}
-    return {name: Sightings(0, era_of_c if name == "c" else 1, START_NS, found) for name, found in edges.items()}
+    return {name: ProbeReport(0, era_of_c if name == "c" else 1, START_NS, found) for name, found in edges.items()}
 
 
 def test_the_mesh_spreads_a_loops_surplus_and_can_be_switched_off():

@@ -12,14 +12,14 @@ from msgspec import structs
 from samestep._agent import worker_output as agent_lines
 from samestep._agent.health.config import Config
 from samestep._agent.health.rules import Rules
-from samestep._clock.congestion import find_jams
+from samestep._clock.congestion import find_congestion
 from samestep._coordinator.clocks import Clocks
 from samestep._coordinator.core import losses
 from samestep._coordinator.core.causes import RankEvent
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.members import Node, RankSlot, Worker
 from samestep._coordinator.core.membership import Membership
-from samestep._protocol.clock import ClockMoment, Delay, Witnessed
+from samestep._protocol.clock import ClockMoment, Delay, FaultSeen
 from samestep._protocol.events import Fault, RunStarted
 from samestep._protocol.settings import History, JobSettings
 from samestep._rundir.run_directory import RunDirectory
@@ -85,9 +85,9 @@ def test_of_thousands_of_failed_collectives_few_are_written_and_the_first_is_amo
     times_ns = random.Random(0).sample(range(0, 4096 * MS, MS), 4096)
 
     def report_all(job, clocks):
-        clocks.hear("a node that was replaced", Witnessed(0, "stale", False, ClockMoment(-MS, 100), 0, 0))
+        clocks.hear("a node that was replaced", FaultSeen(0, "stale", False, ClockMoment(-MS, 100), 0, 0))
         for rank, time_ns in enumerate(times_ns):
-            clocks.hear(str(rank), Witnessed(rank, "saw a collective fail", True, ClockMoment(time_ns, 100), 0, 0))
+            clocks.hear(str(rank), FaultSeen(rank, "saw a collective fail", True, ClockMoment(time_ns, 100), 0, 0))
 
     recorded = record_in_a_job(len(times_ns), report_all)
     assert len(recorded) < 64 and verdict(*recorded) == (f"node{times_ns.index(0)}", True)
@@ -96,7 +96,7 @@ def test_of_thousands_of_failed_collectives_few_are_written_and_the_first_is_amo
 def test_a_frozen_rank_counts_from_its_last_sign_of_life_and_not_from_its_discovery():
     def freeze(job, clocks):
         moment = structs.replace(clocks.moment_at(time.monotonic_ns() - 2000 * MS), bound_ns=0)
-        clocks.hear("0", Witnessed(0, "raised", False, moment, 0, 0))
+        clocks.hear("0", FaultSeen(0, "raised", False, moment, 0, 0))
         clocks.moment_at = lambda at_ns, own=clocks.moment_at: structs.replace(own(at_ns), bound_ns=0)
         losses.lose(job, job.membership.rank_slots[1].worker, RankEvent.FROZEN, job.membership.now - 60)
         clocks.record_silent_faults()
@@ -104,15 +104,19 @@ def test_a_frozen_rank_counts_from_its_last_sign_of_life_and_not_from_its_discov
     assert first_causes(record_in_a_job(2, freeze))[1]["text"].startswith("first cause: rank 1 on node1 was frozen; ")
 
 
-def jams(slow, hosts="abcd", bound_ns=10_000):
+def congested_links(slow, hosts="abcd", bound_ns=10_000):
     delays = [
         Delay(a, b, 20 * MS if a + b in slow else 5000, 90 * MS, bound_ns) for a in hosts for b in hosts if a != b
     ]
-    return find_jams(delays, 5 * MS, str)
+    return find_congestion(delays, 5 * MS, str)
 
 
 def blamed(*arguments, **more):
-    return {(node, jam.direction, jam.peer) for node, found in jams(*arguments, **more).items() for jam in found}
+    return {
+        (node, congestion.direction, congestion.peer)
+        for node, found in congested_links(*arguments, **more).items()
+        for congestion in found
+    }
 
 
 def test_a_link_is_blamed_in_the_direction_in_which_most_of_its_paths_are_slow():
@@ -124,8 +128,8 @@ def test_a_link_is_blamed_in_the_direction_in_which_most_of_its_paths_are_slow()
 
 
 def test_congestion_must_last_and_moves_ranks_only_on_request():
-    link = jams(["ba", "bc", "bd"])["b"]
-    path = jams(["ba"])["b"]
+    link = congested_links(["ba", "bc", "bd"])["b"]
+    path = congested_links(["ba"])["b"]
     for config, found, action in [
         (Config(), link, "ignore"),
         (Config(move_for_congestion=True), link, "move"),
@@ -133,12 +137,12 @@ def test_congestion_must_last_and_moves_ranks_only_on_request():
     ]:
         rules = Rules("b", config)
         assert not [
-            v for now, seen in ((0, found), (29, []), (31, found), (60, found)) for v in rules.on_jams(seen, now)
+            v for now, seen in ((0, found), (29, []), (31, found), (60, found)) for v in rules.on_congestion(seen, now)
         ]
-        assert [v.action for v in rules.on_jams(found, 61)] == [action]
-        assert len(rules.position(61)) == (action == "move")
-        rules.on_jams([], 62)
-        assert not rules.position(62)
+        assert [v.action for v in rules.on_congestion(found, 61)] == [action]
+        assert len(rules.active_verdicts(61)) == (action == "move")
+        rules.on_congestion([], 62)
+        assert not rules.active_verdicts(62)
 
 
 def test_printing_is_unchanged_and_never_waits_and_the_copies_are_bounded(tmp_path, monkeypatch):
@@ -148,7 +152,7 @@ def test_printing_is_unchanged_and_never_waits_and_the_copies_are_bounded(tmp_pa
     text = "10%\r100%\nhalf of \udcff"
 
     async def scene():
-        lines = agent_lines.Lines(run, "../a node", "abcdef")
+        lines = agent_lines.OutputCollector(run, "../a node", "abcdef")
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", streams[0])
             patch.setattr(sys, "stderr", streams[1])

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from samestep._clock.wall import Skew
 from samestep._coordinator.client import ask
-from samestep._protocol.clock import AskClock, Reading
+from samestep._protocol.clock import AskClock, ClockReading
 from samestep._protocol.events import Fault, VerdictLogged
 from samestep._rundir.worker_output import read_lines
 from samestep._tools.report.causes import first_causes
@@ -27,7 +27,7 @@ def await_reading(job, reference, hosts="abc"):
     def read():
         assert job.is_alive()
         reading = job.run.log.exists() and ask(job.run, AskClock())
-        is_whole = isinstance(reading, Reading) and all(reading.lines.get(host) for host in hosts)
+        is_whole = isinstance(reading, ClockReading) and all(reading.lines.get(host) for host in hosts)
         return is_whole and reading.reference == reference and len(reading.delays) >= len(hosts) and reading
 
     return wait_until(read, "every node's offset", every_s=0.2)

@@ -11,15 +11,15 @@ import pytest
 from samestep._clock import nic, stamping
 from samestep._clock.nic import NicClock
 from samestep._clock.packets import PACKET_BYTES
-from samestep._clock.prober import Prober, Tempo
+from samestep._clock.prober import Prober, ProbeTiming
 from samestep._clock.stamping import StampedSocket
 from samestep._clock.survey import survey
-from samestep._clock.wall import Wall
+from samestep._clock.wall import SystemClock
 from tests.clock import truth
 from tests.harness import wait_until
 
 HOST = "127.0.0.1"
-TEMPO = Tempo(0.005, 0.1, window_s=30)
+TEMPO = ProbeTiming(0.005, 0.1, window_s=30)
 
 
 class Bench:
@@ -39,7 +39,7 @@ class Bench:
 
     def start(self, name, secret="one"):
         other = "b" if name == "a" else "a"
-        self.probers[name] = Prober(name, self.sockets[name], secret, Wall(self.skews[name]), TEMPO)
+        self.probers[name] = Prober(name, self.sockets[name], secret, SystemClock(self.skews[name]), TEMPO)
         self.probers[name].meet({other: self.relays[other].getsockname()})
 
     def turn(self):
@@ -54,8 +54,8 @@ class Bench:
 
     def read(self):
         """b's offset, if it is known. It is never outside its bound."""
-        sightings = {name: prober.sightings() for name, prober in self.probers.items()}
-        reading = survey(sightings, "a", sightings["a"].now_ns, is_mesh=True)
+        probe_report = {name: prober.probe_report() for name, prober in self.probers.items()}
+        reading = survey(probe_report, "a", probe_report["a"].now_ns, is_mesh=True)
         assert all(error_ns <= bound_ns for error_ns, bound_ns in truth.errors(reading, self.skews))
         return reading.lines["b"]
 

@@ -67,7 +67,8 @@ def test_the_stock_trainer_ends_with_the_same_bits(layout, assets, plain_runs, t
 
 
 def test_a_job_that_began_at_its_own_checkpoint_is_protected(assets, plain_runs, tmp_path):
-    layout, checkpoint = "llama4 hsdp+ep", "outputs/checkpoint/step-6"
+    layout = "llama4 hsdp+ep"
+    checkpoint = "outputs/checkpoint/step-6"
     shutil.copytree(plain_runs(layout).out / checkpoint, tmp_path / checkpoint)
     plan = [fault("backward", 2, 7), fault("forward", 0, 13)]  # the second finds a newer checkpoint
     job = start(tmp_path, assets, layout, flags=["--spares", 1], plan=plan).wait()
@@ -84,7 +85,8 @@ def test_fsdp_alone_is_protected(tmp_path):
 
 
 def test_only_known_releases_are_taken_on(tmp_path, monkeypatch):
-    main_file, version = tmp_path / "torchtitan" / "train.py", tmp_path / "assets" / "version.txt"
+    main_file = tmp_path / "torchtitan" / "train.py"
+    version = tmp_path / "assets" / "version.txt"
     assert not is_known_trainer(main_file)
     version.parent.mkdir()
     for release, is_known in (("0.4.0\n", False), ("0.3.1\n", True)):

@@ -105,7 +105,8 @@ def test_a_stopped_trainer_goes_on_from_our_checkpoint(script, oracle, tmp_path)
     plan = [fault("backward", 1, 9, "stop job"), fault("backward", 0, 10)]
     first = Job(tmp_path, script, "ddp", plan=plan)
     assert first.process.wait() and "is saved in" in first.console, first.console
-    job, plain = Job(tmp_path, script, "ddp", flags=SPARE, plan=plan).wait(), oracle(script, "ddp")
+    job = Job(tmp_path, script, "ddp", flags=SPARE, plan=plan).wait()
+    plain = oracle(script, "ddp")
     job.assert_same_as(plain).assert_lossless(("live", "disk"))
     assert "resumed from the checkpoint of step" in job.console
     assert_logged_once(job, plain)

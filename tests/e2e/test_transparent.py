@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from samestep._agent.criu import trial
+from samestep._agent.criu import self_test
 from samestep._agent.criu.criu import find
 from samestep._protocol.errors import SamestepError
 from tests.harness import ROOT, SAMESTEP, SCRIPTS, Job, processes_of, samestep, wait_until
@@ -56,7 +56,7 @@ def criu(monkeypatch):
     if UNPACKED.exists() and "SAMESTEP_CRIU" not in os.environ:
         monkeypatch.setenv("SAMESTEP_CRIU", str(UNPACKED))
     try:
-        trial.check()
+        self_test.check()
     except SamestepError as error:
         need(False, f"{error} (.ci/install-criu installs one)")
 
@@ -202,7 +202,8 @@ def test_a_timeout_of_the_scripts_own_ends_the_job_with_its_traceback(criu, tmp_
 
 def test_a_spare_that_dies_in_the_restore_leaves_the_old_process_running(criu, tmp_path):
     stalling = write_program(tmp_path / "criu", STALLING_CRIU.format(criu=find()))
-    flags, variables = ["--transparent", "--spares", 1], {"SAMESTEP_CRIU": str(stalling)}
+    flags = ["--transparent", "--spares", 1]
+    variables = {"SAMESTEP_CRIU": str(stalling)}
     with Job(tmp_path, "probe.py", "--wait", ranks=1, flags=flags, env=variables) as job, ThreadPoolExecutor() as pool:
         wait_until((tmp_path / "waiting-0").exists, "the script")
         old = job.status().ranks[0].pid

@@ -128,7 +128,9 @@ def write_part(part, results):
 
 def check(parts, out, heading, jobs, env):
     """Returns whether every case passed. The report is brought up to date after each part."""
-    began, body, verdicts = time.monotonic(), [], []
+    began = time.monotonic()
+    body = []
+    verdicts = []
     for index, part in enumerate(parts):
         results = run_part(part, out / f"part-{index}", began, jobs, env)
         body += write_part(part, results)
@@ -159,7 +161,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=max(2, len(os.sched_getaffinity(0)) // 4), help="cases at once")
     parser.add_argument("--slow", type=float, default=1, metavar="N", help="makes every time limit N times as long")
     options = parser.parse_args()
-    heading, out = describe_machine(), options.out.absolute()
+    heading = describe_machine()
+    out = options.out.absolute()
     for earlier in [*out.glob("part-[0-9]"), *out.glob("oracles")]:
         shutil.rmtree(earlier)
     (out / "oracles").mkdir(parents=True)

@@ -29,7 +29,8 @@ def test_random_faults_lose_nothing(layout, tmp_path):
 
 def test_exceptions_on_one_rank_and_on_all_lose_no_step(oracle, tmp_path):
     """A rank that raises must have its kernels aborted before it can copy its state off the GPU."""
-    env, command = machine.environment(gpus=5), ["train_layout.py", "hsdp", EPOCHS]
+    env = machine.environment(gpus=5)
+    command = ["train_layout.py", "hsdp", EPOCHS]
     plan = [fault("forward", 1, 5, "raise"), *(fault("backward", rank, 9, "raise") for rank in range(4))]
     job = Job(tmp_path, *command, flags=SPARE, plan=plan, env=env).wait()
     incidents = job.assert_same_as(oracle(*command, env=env)).assert_lossless(["live", "memory"])
@@ -45,7 +46,8 @@ def test_every_collective(oracle, tmp_path):
 
 @pytest.mark.parametrize("layout", ["ddp:scaler:bf16:device_id", "fsdp:bf16:fused"])
 def test_a_stopped_job_goes_on_exactly(layout, oracle, tmp_path):
-    env, command = machine.environment(gpus=5), ["train_layout.py", layout, EPOCHS]
+    env = machine.environment(gpus=5)
+    command = ["train_layout.py", layout, EPOCHS]
     stopped = Job(tmp_path, *command, plan=[fault("forward", 1, 9, "stop job")], env=env).wait(status=1)
     assert stopped.run.checkpoint_step() == 9
     resumed = Job(tmp_path, *command, env=env).wait().assert_same_as(oracle(*command, env=env))

@@ -11,7 +11,8 @@ from tests.health.test_jobs import await_incidents
 from tests.hosts import Cluster, Loopback
 
 pytestmark = pytest.mark.simulator
-SCRIPT, RANKS = "nccl_traps.py", 3
+SCRIPT = "nccl_traps.py"
+RANKS = 3
 
 
 def starts(job, rank):
@@ -45,7 +46,8 @@ def test_a_spare_has_started_cuda_on_the_free_gpu_whichever_rank_fails(oracle, t
 
 
 def test_a_spare_node_has_started_cuda_on_each_gpu(oracle, tmp_path):
-    command, env = ["train_layout.py", "fsdp", 3], machine.environment(gpus=2)
+    command = ["train_layout.py", "fsdp", 3]
+    env = machine.environment(gpus=2)
     with Cluster(tmp_path, Loopback("abc"), *command, nodes=2, workers=2, gate=5, env=env) as job:
         job.agents = {name: job.launch(name) for name in "ab"}
         job.await_step(0)
@@ -66,7 +68,8 @@ def test_with_no_free_gpu_a_move_stops_the_old_worker_first_unless_both_fit(orac
     node.set_gpu(0, used_bytes=30 << 30)
     node.set_gpu(1, used_bytes=50 << 30)
     node.set_gpu(2, compute_mode=3)  # one process alone
-    flags, env = ["--spares", 1, "--health", node.config], machine.environment(RANKS) | node.variables
+    flags = ["--spares", 1, "--health", node.config]
+    env = machine.environment(RANKS) | node.variables
     with Job(tmp_path, SCRIPT, ranks=RANKS, flags=flags, gate=5, env=env) as job:
         for rank in range(RANKS):
             job.await_step(5, spares=1)

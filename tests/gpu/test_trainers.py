@@ -22,7 +22,8 @@ def test_lightning_ends_with_the_same_bits(kind, oracle, tmp_path):
 
 @pytest.mark.parametrize("layout", ["llama4 hsdp+ep", "deepseek fsdp+pp"])
 def test_torchtitan_ends_with_the_same_bits(layout, tmp_path):
-    assets, env = launch.write_assets(tmp_path / "assets"), machine.environment(gpus=5)
+    assets = launch.write_assets(tmp_path / "assets")
+    env = machine.environment(gpus=5)
     plain = test_titan.start(tmp_path / "plain", assets, layout, plain=True, gpu_env=env).wait()
     job = test_titan.start(tmp_path, assets, layout, flags=["--spares", 1], plan=test_titan.FAULTS, gpu_env=env).wait()
     assert len(job.assert_same_as(plain).assert_lossless()) == len(test_titan.FAULTS)

@@ -7,7 +7,8 @@ import pytest
 from tests.gpu import machine
 from tests.harness import Job, fault
 
-SCRIPT, RANKS = "nccl_traps.py", 3
+SCRIPT = "nccl_traps.py"
+RANKS = 3
 
 
 @pytest.fixture
@@ -98,7 +99,8 @@ def test_nccl_is_set_up_to_survive_whatever_the_launcher_set(survive):
 @pytest.mark.simulator
 @pytest.mark.parametrize(("how", "gpus"), [("bound", [1, 2, 3]), ("unbound", [0, 1, 2])])
 def test_a_barrier_runs_on_the_ranks_own_gpu(how, gpus, tmp_path):
-    plan, env = [fault("loop head", 2, 3)], machine.environment(gpus=4)
+    plan = [fault("loop head", 2, 3)]
+    env = machine.environment(gpus=4)
     job = Job(tmp_path, "barrier_first.py", how, ranks=RANKS, plan=plan, env=env).wait()
     assert ranks_of(job.assert_lossless()) == [[2]]
     assert [notes["contexts"] for notes in machine.simulator_notes(job)] == [[gpu] for gpu in gpus]
@@ -126,7 +128,8 @@ def test_a_slow_connection_is_waited_for_and_counts_in_the_pause(survive):
 
 @pytest.mark.parametrize(("blocking_wait", "recoveries"), [("0", ["live", "memory"]), ("1", ["live"])])
 def test_floating_point_garbage_that_trips_a_device_assert_loses_no_step(blocking_wait, recoveries, oracle, tmp_path):
-    env, command = machine.environment(gpus=3), ["train_layout.py", "fsdp:indexing", 2]
+    env = machine.environment(gpus=3)
+    command = ["train_layout.py", "fsdp:indexing", 2]
     plan = [fault("loop head", 1, 5, once_waiting=[0])]
     variables = env | {"TORCH_NCCL_BLOCKING_WAIT": blocking_wait}
     job = Job(tmp_path, *command, ranks=2, flags=["--spares", 1], plan=plan, env=variables).wait()

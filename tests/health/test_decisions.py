@@ -117,7 +117,7 @@ def test_a_restart_needs_no_spare_and_a_verdict_outlives_the_coordinator():
 
 def test_a_shunned_gpu_is_a_last_resort():
     devices = Devices(["a", "b", "c"], workers=1)
-    devices.shunned |= {"a", "b"}
+    devices.suspect |= {"a", "b"}
     assert (devices.count_free(), devices.assign("first", 0, is_first=True).gpu) == (1, "c")
     assert (devices.count_free(), devices.assign("second", 0, is_first=False).gpu) == (0, "b")
 
@@ -202,7 +202,6 @@ def replicas(monkeypatch):
             self.world.weights[self.rank] = (
                 self.world.weights[order.donors[0][1].rank] if self.world.repairs else FLIPPED
             )
-            self.park()
         self.world.policy = getattr(order, "policy", self.world.policy)
         obey(self, order)
 
@@ -211,7 +210,7 @@ def replicas(monkeypatch):
         world.repairs = repairs
         world.tried = tried
         worker = next(node for node in world.living() if node.group == 0).holders[0]
-        world.run(5, until=lambda: worker.state == "computing")
+        world.run(5, until=lambda: worker.is_computing)
         worker.send(m.CollectiveFailed(worker.generation, "") if tried else m.ReplicasDiffer(worker.at.call))
         world.run(10)
 
@@ -240,8 +239,10 @@ def test_a_repair_that_does_not_take_stops_the_job(replicas):
     assert [ending.status for ending in world.oracle.endings] == [1]
 
 
-@pytest.mark.parametrize(("weights", "care"), [([GOOD, APART], {}), ([GOOD, FLIPPED], {"repair_replicas": False})])
-def test_replicas_that_a_script_trains_apart_go_on_with_backups(replicas, weights, care):
-    replicas(world := running(nodes=2, layout="replicas", **care), weights)
+@pytest.mark.parametrize(
+    ("weights", "health_policy"), [([GOOD, APART], {}), ([GOOD, FLIPPED], {"repair_replicas": False})]
+)
+def test_replicas_that_a_script_trains_apart_go_on_with_backups(replicas, weights, health_policy):
+    replicas(world := running(nodes=2, layout="replicas", **health_policy), weights)
     assert world.policy & Policy.REPLICAS_DIFFER and notices(world, "now hold different weights")
     assert not (world.oracle.incidents or world.oracle.endings)

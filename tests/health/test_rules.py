@@ -14,7 +14,7 @@ from samestep._agent.health.config import Config, read_config
 from samestep._agent.health.kernel_log import KernelLog, parse
 from samestep._agent.health.nvml import CORRECTED
 from samestep._agent.health.ports import read_ports
-from samestep._agent.health.readings import Gpu, Port, SourceUnavailable, Trial
+from samestep._agent.health.readings import CheckResult, Gpu, Port, SourceUnavailable
 from samestep._agent.health.rules import Rules
 from samestep._protocol.errors import UsageError
 from samestep._protocol.health import Action
@@ -102,10 +102,10 @@ def test_a_burst_is_one_verdict_for_each_gpu():
     assert (first.action, first.sign, len(first.evidence), second.action) == ("leave", "Xid 48", 4, "move")
     assert "Xid 999 (unknown" in first.reason
     assert judge(xid(48), rules, now=30) == []
-    assert rules.position(now=10_000) == [first], "a warning lapses, and a GPU that needs a reset stays bad"
+    assert rules.active_verdicts(now=10_000) == [first], "a warning lapses, and a GPU that needs a reset stays bad"
 
 
-def signs(rules, method, readings, every_s):
+def activities(rules, method, readings, every_s):
     return [[v.sign for v in getattr(rules, method)([one], index * every_s)] for index, one in enumerate(readings)]
 
 
@@ -113,16 +113,16 @@ def test_counters_count_by_their_rate():
     def gpus(*totals):
         return [Gpu(0, counters={CORRECTED: total}) for total in totals]
 
-    assert not any(signs(Rules("n", Config()), "on_gpus", gpus(*range(10**6, 10**6 + 900, 9)), every_s=60))
+    assert not any(activities(Rules("n", Config()), "on_gpus", gpus(*range(10**6, 10**6 + 900, 9)), every_s=60))
     rules = Rules("n", Config())
-    assert signs(rules, "on_gpus", gpus(5000, 0, 60, 120, 180), every_s=60) == [[], [], [], [CORRECTED], []]
-    assert rules.position(240) and not rules.on_gpus(gpus(180), 1000) and not rules.position(1000)
+    assert activities(rules, "on_gpus", gpus(5000, 0, 60, 120, 180), every_s=60) == [[], [], [], [CORRECTED], []]
+    assert rules.active_verdicts(240) and not rules.on_gpus(gpus(180), 1000) and not rules.active_verdicts(1000)
 
 
 def test_heat_counts_once_it_lasts():
     gpus = [Gpu(0, temperature_c=heat, slowdown_c=89) for heat in (95, 95, 70, 95, 95, 95)]
-    assert signs(Rules("n", Config()), "on_gpus", gpus, every_s=20) == [[]] * 5 + [["heat"]]
-    assert not any(signs(Rules("n", Config(ignore=("heat",))), "on_gpus", gpus, every_s=20))
+    assert activities(Rules("n", Config()), "on_gpus", gpus, every_s=20) == [[]] * 5 + [["heat"]]
+    assert not any(activities(Rules("n", Config(ignore=("heat",))), "on_gpus", gpus, every_s=20))
 
 
 def test_ports_that_go_down_flap_or_make_errors():
@@ -134,8 +134,8 @@ def test_ports_that_go_down_flap_or_make_errors():
         ([up, down] * 3, 2, ["link flaps"]),  # though its own counter is full
         ([replace(up, errors={"symbol_error": count}) for count in (7000, 7050, 7100)], 60, ["link errors"]),
     ]:
-        assert signs(Rules("n", Config()), "on_ports", ports, every_s) == [[]] * (len(ports) - 1) + [last]
-        assert not any(signs(Rules("n", Config(ignore=("mlx5_1",))), "on_ports", ports, every_s))
+        assert activities(Rules("n", Config()), "on_ports", ports, every_s) == [[]] * (len(ports) - 1) + [last]
+        assert not any(activities(Rules("n", Config(ignore=("mlx5_1",))), "on_ports", ports, every_s))
 
 
 def test_sysfs_gives_physical_ports_only(tmp_path):
@@ -240,5 +240,7 @@ def test_the_active_checks_see_one_wrong_bit_and_one_slow_gpu():
     with BadChip(torch.ops.aten.bitwise_xor.Scalar_out):
         assert not exercise.memory(cpu, blocks=1).ok
     rates = {active.HOST: 20, "GPU 0": 2600, "GPU 1": 1100}
-    judged = active.judge_bandwidth({name: [Trial("bandwidth", True, "", rate)] for name, rate in rates.items()}, 1)
+    judged = active.judge_bandwidth(
+        {name: [CheckResult("bandwidth", True, "", rate)] for name, rate in rates.items()}, 1
+    )
     assert [trial.ok for (trial,) in judged.values()] == [True, True, False]

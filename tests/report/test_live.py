@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from samestep._protocol.clock import ClockLine, Delay, Reading
+from samestep._protocol.clock import ClockLine, ClockReading, Delay
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.metrics import render_metrics
 from samestep._tools.report.time_breakdown import break_down_time
@@ -61,7 +61,7 @@ def test_the_rules_fire_when_they_should():
 
 def test_clocks_in_the_metrics():
     lines = {NODE: ClockLine(0, -2_000_000, bound_ns=500), "b": None}
-    reading = Reading("c", 0, lines, (Delay(NODE, "c", 30_000, 90_000, 500),))
+    reading = ClockReading("c", 0, lines, (Delay(NODE, "c", 30_000, 90_000, 500),))
     history = RunHistory()
     text = render_metrics(history, break_down_time(history), None, reading).decode()
     promtool("check", "metrics", text=text)

@@ -10,9 +10,12 @@ import torch.distributed._functional_collectives as funcol
 import samestep
 
 device = layouts.start_ranks()
-rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+rank = dist.get_rank()
+size = dist.get_world_size()
+world = dist.group.WORLD
 pair = dist.new_group([0, size - 1])
-following, preceding = (rank + 1) % size, (rank - 1) % size
+following = (rank + 1) % size
+preceding = (rank - 1) % size
 torch.manual_seed(rank)
 
 

@@ -16,7 +16,8 @@ class Model(torch.nn.Linear):
         return {"loss": super().forward(x).sum()}
 
 
-release, releases = transformers.__version__, sys.argv[1:]
+release = transformers.__version__
+releases = sys.argv[1:]
 while releases:
     sys.modules["transformers"].__version__ = releases.pop(0).replace("installed", release)
     arguments = TrainingArguments("saved", use_cpu=True, max_steps=3, disable_tqdm=True, save_strategy="no")

@@ -13,7 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-WIDTH, BATCH = int(os.environ.get("WIDTH", 48)), 8
+WIDTH = int(os.environ.get("WIDTH", 48))
+BATCH = 8
 
 
 @dataclass
@@ -77,10 +78,14 @@ def summing_over(group, model):
 
 
 def build(layout, device, options=()):
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     torch.manual_seed(0)
     model = nn.Sequential(block(), block(), block(), block()).to(device)
-    run, shard, backward, optimizer = model, rank, Setup.backward, None
+    run = model
+    shard = rank
+    backward = Setup.backward
+    optimizer = None
     if layout in ("hsdp", "tp", "fsdp+tp", "pp", "pp+fsdp", "ep", "compiled tp"):
         mesh = init_device_mesh(device.type, (size // 2, 2), mesh_dim_names=("dp", "mp"))
     if layout in ("ddp", "zero", "compiled ddp"):
@@ -114,9 +119,11 @@ def build(layout, device, options=()):
 
     if layout == "ep":
         model = model[2 * (rank % 2) : 2 * (rank % 2) + 2]
-        loss, backward = routing(model, mesh["mp"].get_group()), summing_over(mesh["dp"].get_group(), model)
+        loss = routing(model, mesh["mp"].get_group())
+        backward = summing_over(mesh["dp"].get_group(), model)
     if layout in ("pp", "pp+fsdp"):
-        model, shard = model[2 * (rank % 2) : 2 * (rank % 2) + 2], rank // 2
+        model = model[2 * (rank % 2) : 2 * (rank % 2) + 2]
+        shard = rank // 2
         if layout == "pp+fsdp":
             shard_fully(model, mesh["dp"])
         loss = pipelining(model, mesh, device)

@@ -30,7 +30,8 @@ def note_start():
 
 note_start()
 device = layouts.start_ranks(binds_device=True, sets_device=False)  # so the current device is GPU 0 on every rank
-rank, size = dist.get_rank(), dist.get_world_size()
+rank = dist.get_rank()
+size = dist.get_world_size()
 torch.manual_seed(0)
 layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.2)).to(device)
 model = torch.nn.parallel.DistributedDataParallel(layers)
@@ -118,7 +119,7 @@ def write_score(score):
 
 
 for step in job.iterate(range(STEPS)):
-    if not faults.is_alone():
+    if not faults.is_offline():
         outcome.announce()
     faults.strike("loop head", step)
     norm = train_step(torch.full((2 * size, 8), (step + rank) / 10, device=device))

@@ -7,7 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-out, rank = Path(os.environ["OUT"]), os.environ["RANK"]
+out = Path(os.environ["OUT"])
+rank = os.environ["RANK"]
 seen = {"environment": dict(os.environ), "argv": sys.argv[1:], "path": sys.path[0], "name": __name__, "file": __file__}
 (out / f"seen-{rank}.json").write_text(json.dumps(seen))
 sys.stdout.write(f"out of {rank}\n")  # in one write, so that ranks don't cut into each other's lines

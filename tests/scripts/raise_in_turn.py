@@ -26,7 +26,7 @@ def fail_in_turn(step, action, *ranks):
     start_ns = torch.tensor(time.monotonic_ns() + 300_000_000)
     dist.all_reduce(start_ns, dist.ReduceOp.MAX)
     mark = faults.OUT / f"turn-{step}-{faults.RANK}"
-    if faults.RANK in ranks and not (mark.exists() or faults.is_alone()):
+    if faults.RANK in ranks and not (mark.exists() or faults.is_offline()):
         place = ranks.index(faults.RANK)
         due_ns = int(start_ns) + place * 1_000_000
         mark.write_text(str(due_ns))

@@ -7,7 +7,8 @@ import torch
 
 
 def write_on_a_side_stream(waits):
-    values, side = torch.zeros(4, device="cuda"), torch.cuda.Stream()
+    values = torch.zeros(4, device="cuda")
+    side = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         values.add_(1)
@@ -17,7 +18,8 @@ def write_on_a_side_stream(waits):
 
 
 def read_on_a_side_stream(waits):
-    values, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    values = torch.ones(4, device="cuda")
+    side = torch.cuda.Stream()
     if waits:
         side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -42,7 +44,8 @@ def reuse_pinned_memory(waits):
 
 
 def free_what_a_side_stream_reads(waits):
-    values, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    values = torch.ones(4, device="cuda")
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         copy = values * 1

@@ -21,7 +21,8 @@ def watch(trainer):
         outcome.log(step, *losses_and_norm, extra_metrics)
 
     def save():
-        optimizers, schedulers = list(trainer.optimizers), trainer.lr_schedulers
+        optimizers = list(trainer.optimizers)
+        schedulers = trainer.lr_schedulers
         outcome.save(model=trainer.model_parts, optimizers=optimizers, schedulers=schedulers, trainer=trainer)
 
     outcome.announce()

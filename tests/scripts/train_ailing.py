@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import samestep
 
-steps, work_s = int(sys.argv[1]), float(os.environ.get("WORK_S", 0))
+steps = int(sys.argv[1])
+work_s = float(os.environ.get("WORK_S", 0))
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 layers = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))

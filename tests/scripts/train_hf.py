@@ -18,7 +18,8 @@ from transformers import (
 )
 from transformers.trainer_utils import get_last_checkpoint
 
-kind, on_gpu = sys.argv[1], os.environ.get("DEVICE") == "cuda"
+kind = sys.argv[1]
+on_gpu = os.environ.get("DEVICE") == "cuda"
 set_seed(1)
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 model = LlamaForCausalLM(LlamaConfig(vocab_size=64, attention_dropout=0.1, **sizes))
@@ -73,7 +74,9 @@ class Average(TrainerCallback):
     """State with no state_dict(): a count, a list and a large tensor."""
 
     def __init__(self):
-        self.updates, self.losses, self.weights = 0, [], torch.zeros(20_000)
+        self.updates = 0
+        self.losses = []
+        self.weights = torch.zeros(20_000)
 
     def on_step_end(self, args, state, control, model, **_):
         self.updates += 1

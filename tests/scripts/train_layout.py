@@ -19,7 +19,8 @@ device = layouts.start_ranks(binds_device="device_id" in options)
 faults.strike("set-up")
 faults.strike("spare set-up")
 setup = layouts.build(layout, device, options)
-model, optimizer = setup.module, setup.optimizer
+model = setup.module
+optimizer = setup.optimizer
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
 totals = {"loss": 0.0, "evaluations": []}
 torch.manual_seed(100 + setup.data_shard)
@@ -79,7 +80,7 @@ for epoch in job.iterate(range(epochs)):
     generator = torch.Generator().manual_seed(seed[0] + setup.data_shard)
     batches = (torch.randn(layouts.BATCH, layouts.WIDTH, generator=generator) for _ in itertools.count())
     for batch in job.iterate(itertools.islice(batches, STEPS_IN_EPOCH)):
-        if not faults.is_alone():
+        if not faults.is_offline():
             outcome.announce()
         faults.strike("loop head", job.steps_done)
         loss = train_step(batch.to(device))

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanAbsoluteError
 
-kind, device = sys.argv[1], os.environ.get("DEVICE", "cpu")
+kind = sys.argv[1]
+device = os.environ.get("DEVICE", "cpu")
 L.seed_everything(1)
 
 
@@ -34,7 +35,8 @@ class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 4))
-        self.error, self.seen = MeanAbsoluteError(), []
+        self.error = MeanAbsoluteError()
+        self.seen = []
         self.automatic_optimization = kind != "manual"
 
     def configure_model(self):
@@ -89,7 +91,8 @@ class Watch(L.Callback):
 
 
 class Log(L.pytorch.loggers.Logger):
-    name, version = "log", 0
+    name = "log"
+    version = 0
 
     def log_hyperparams(self, params):
         pass
@@ -104,7 +107,8 @@ class Saving(ModelCheckpoint):
         faults.strike("saving", trainer.global_step)
 
 
-model, watch = Model(), Watch()
+model = Model()
+watch = Watch()
 stopping = EarlyStopping("held_out", min_delta=1e9, patience=100)
 best = Saving(monitor="held_out", save_top_k=2, save_last=True)
 periodic = Saving(every_n_train_steps=5, filename="every-{step}")

@@ -14,7 +14,8 @@ from torch.optim.swa_utils import AveragedModel
 
 import samestep
 
-kind, steps = sys.argv[1], int(sys.argv[2])
+kind = sys.argv[1]
+steps = int(sys.argv[2])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
@@ -31,7 +32,9 @@ def at(moment):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.last, self.sometimes = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16)
+        self.first = nn.Linear(16, 16)
+        self.last = nn.Linear(16, 16)
+        self.sometimes = nn.Linear(16, 16)
         self.last.weight = self.first.weight
         self.norm = nn.BatchNorm1d(16)
         self.register_buffer("seen", torch.zeros(()), persistent=False)
@@ -72,7 +75,9 @@ def mixed():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10, growth_interval=3)
     ema = AveragedModel(models[3].module) if rank == 0 else None
     average = Average() if rank == 0 else None
-    noise, temperature, best = torch.Generator().manual_seed(rank), torch.ones(1), {"loss": float("inf"), "at": []}
+    noise = torch.Generator().manual_seed(rank)
+    temperature = torch.ones(1)
+    best = {"loss": float("inf"), "at": []}
 
     def step(batches):
         total = 0.0
@@ -111,7 +116,8 @@ def mixed():
 
 
 def gan():
-    generator, critic = DDP(mlp()), DDP(mlp())
+    generator = DDP(mlp())
+    critic = DDP(mlp())
     for_generator, for_critic = (torch.optim.Adam(model.parameters(), 1e-2) for model in (generator, critic))
 
     def step(batches):

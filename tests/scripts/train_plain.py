@@ -84,7 +84,8 @@ module = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Dropout(0.1), n
 model = nn.parallel.DistributedDataParallel(module)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 train()  # DDP makes its buckets anew after the first step
-results, clock = set(), time.monotonic()
+results = set()
+clock = time.monotonic()
 with open(OUT / f"rounds-{RANK}.txt", "w") as rounds:
     for number in range(sys.maxsize):
         follow_the_test()

@@ -13,11 +13,12 @@ class Oracle:
         self.may_go_back = False
         self.terms = {}  # by generation
         self.holders = {}  # by generation and rank
-        self.incidents, self.endings = [], []
+        self.incidents = []
+        self.endings = []
         self.went_to_disk = self.stopped_first = False
 
-    def on_effect(self, reign, effect):
-        self.stopped_first |= bool(reign.core.job.recovery and reign.core.job.recovery.stops_first)
+    def on_effect(self, term, effect):
+        self.stopped_first |= bool(term.core.job.recovery and term.core.job.recovery.stops_first)
         if isinstance(effect, Record) and isinstance(effect.event, events.Incident):
             self.incidents.append(effect.event)
             assert "stuck" not in effect.event.cause, "a healthy worker was replaced: none is ever stuck here"
@@ -29,23 +30,24 @@ class Oracle:
         elif isinstance(effect, Send) and isinstance(effect.message, m.Load | m.NewAttempt):
             self.may_go_back = self.went_to_disk = True
         elif isinstance(effect, Send) and isinstance(order := getattr(effect.message, "order", None), m.Halt | m.Go):
-            term = self.terms.setdefault(order.generation, reign.leader.term)
-            assert term == reign.leader.term, "two coordinators used one generation"
+            first_user = self.terms.setdefault(order.generation, term.leader.term)
+            assert first_user == term.leader.term, "two coordinators used one generation"
 
     def on_go(self, worker, go):
         assert self.holders.setdefault((go.generation, worker.rank), worker) is worker, "two workers hold one rank"
-        assert not worker.is_undecided
+        assert not worker.machine.is_undecided
         assert worker.repeats_from <= go.point <= worker.at, "a worker can't repeat its collectives from there"
 
     def on_abort(self, worker):
         """Ranks of a node that has been given up are left out: they can't be told, and train no further."""
-        placed = {node.id for node in self.world.reigns[max(self.world.reigns)].core.job.membership.groups}
+        placed = {node.id for node in self.world.terms[max(self.world.terms)].core.job.membership.groups}
         peers = [peer for node in self.world.living() if node.id in placed for peer in node.holders.values()]
-        unaware = [peer for peer in peers if peer.is_alive and peer.frozen_at is None and peer.state == "computing"]
+        unaware = [peer for peer in peers if peer.is_alive and peer.frozen_at is None and peer.is_computing]
         assert not [peer for peer in unaware if peer.generation == worker.generation], "a rank may trust garbage"
 
     def on_restored(self, worker, resume, sources):
-        snapshot_store, point = worker.snapshot_store, resume.point
+        snapshot_store = worker.snapshot_store
+        point = resume.point
         assert (
             point.call in snapshot_store.commits if point.phase == Phase.COMMIT else point.call == snapshot_store.entry
         )

@@ -9,7 +9,7 @@ from msgspec import structs
 from samestep._coordinator.core.coordinator import Coordinator
 from samestep._coordinator.core.effects import Broadcast, Drop, Persist, Send
 from samestep._coordinator.core.election import RENEW_S, Candidacy
-from samestep._coordinator.core.job import Succession
+from samestep._coordinator.core.job import Takeover
 from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Endpoint, Leader, Lease, Ports
@@ -26,14 +26,19 @@ def spread(effect):
 class Line:
     """Messages wait while the two ends are apart, and then arrive in order."""
 
-    def __init__(self, node, reign):
-        self.node, self.reign, self.world = node, reign, node.world
-        self.up, self.down = deque(), deque()
-        self.is_open, self.is_due, self.has_answered = True, False, False
+    def __init__(self, node, term):
+        self.node = node
+        self.term = term
+        self.world = node.world
+        self.up = deque()
+        self.down = deque()
+        self.is_open = True
+        self.is_due = False
+        self.has_answered = False
 
     @property
     def is_up(self):
-        return self.is_open and self.reign.is_on and bool(self.world.paths_between(self.node, self.reign.node))
+        return self.is_open and self.term.is_on and bool(self.world.paths_between(self.node, self.term.node))
 
     def send(self, queue, message):
         queue.append(message)
@@ -46,19 +51,25 @@ class Line:
         if self.is_up:
             for _ in range(len(self.up)):
                 if self.is_up:
-                    self.reign.decide(self.reign.core.from_agent, self.node.id, self.up.popleft())
+                    self.term.decide(self.term.core.from_agent, self.node.id, self.up.popleft())
             for _ in range(len(self.down)):
                 if self.node.line is self:
                     self.node.obey(self.down.popleft())
 
 
-class Reign:
-    def __init__(self, node, leader, succession):
-        self.node, self.world, self.leader = node, node.world, leader
+class Term:
+    def __init__(self, node, leader, takeover):
+        self.node = node
+        self.world = node.world
+        self.leader = leader
         membership = Membership(self.world.settings, leader.term, node.id, 0, self.world.now)
-        self.core = Coordinator(membership, History(), succession)
-        self.lines, self.beat, self.renewed_at, self.is_on, self.was_weak = {}, 0, 0.0, True, False
-        self.world.reigns[leader.term] = self
+        self.core = Coordinator(membership, History(), takeover)
+        self.lines = {}
+        self.beat = 0
+        self.renewed_at = 0.0
+        self.is_on = True
+        self.was_weak = False
+        self.world.terms[leader.term] = self
 
     def decide(self, decision, *arguments):
         for effect in chain.from_iterable(map(spread, decision(*arguments, self.world.now))):
@@ -76,12 +87,10 @@ class Reign:
         if self.world.lease.leader != self.leader:
             self.is_on = False
             return
-        job, self.beat, self.renewed_at, self.was_weak = (
-            self.core.job,
-            self.beat + 1,
-            self.world.now,
-            self.core.is_weak(),
-        )
+        job = self.core.job
+        self.beat = self.beat + 1
+        self.renewed_at = self.world.now
+        self.was_weak = self.core.is_weak()
         status = (job.ending.status if job.ending else 0) if job.ended else None
         self.world.lease = Lease(self.leader, self.beat, self.was_weak or is_leaving, self.core.job_record(), status)
         self.decide(self.core.on_persisted, job.membership.version)
@@ -95,11 +104,20 @@ class Reign:
 
 class Node:
     def __init__(self, world, name):
-        self.world, self.name, self.id = world, name, f"{name}{len(world.nodes)}"
-        self.is_alive, self.is_frozen, self.has_leases, self.has_crashed = True, False, True, False
-        self.side, self.paths = 0, set(range(world.paths))
-        self.layout = self.group = self.line = self.reign = self.status = self.adoption = None
-        self.workers, self.holders, self.snapshot_stores, self.backups = {}, {}, {}, {}
+        self.world = world
+        self.name = name
+        self.id = f"{name}{len(world.nodes)}"
+        self.is_alive = True
+        self.is_frozen = False
+        self.has_leases = True
+        self.has_crashed = False
+        self.side = 0
+        self.paths = set(range(world.paths))
+        self.layout = self.group = self.line = self.term = self.status = self.adoption = None
+        self.workers = {}
+        self.holders = {}
+        self.snapshot_stores = {}
+        self.backups = {}
         self.fence = self.signal = 0
         self.health = m.Health()
         self.is_released = False
@@ -126,53 +144,60 @@ class Node:
 
     def heartbeat(self):
         self.after(HEARTBEAT_S, self.heartbeat)
-        world, line = self.world, self.line
-        if self.reign and self.reign.is_on:
-            self.reign.tick()
+        world = self.world
+        line = self.line
+        if self.term and self.term.is_on:
+            self.term.tick()
         if line and line.is_up:
             if not line.has_answered:
                 self.greet()
-            paths, self.heard_at = world.paths_between(self, line.reign.node), world.now
+            paths = world.paths_between(self, line.term.node)
+            self.heard_at = world.now
             if 0 in paths:
                 if world.now - self.first_path_at > world.pace.quiet_s:
                     self.report(m.Outage(world.now - self.first_path_at))
                 self.first_path_at = world.now
             self.report(m.Heartbeat(tuple(worker.sign() for worker in self.workers.values()), self.hosts(paths)))
-        elif line and not line.is_open and line.reign.is_on and world.paths_between(self, line.reign.node):
-            self.line = Line(self, line.reign)
+        elif line and not line.is_open and line.term.is_on and world.paths_between(self, line.term.node):
+            self.line = Line(self, line.term)
         elif self.status is None:
             self.search()
 
     def search(self):
-        world, lease, orphaned_s = self.world, self.world.lease, self.world.now - self.heard_at
-        is_gone = bool(self.line and self.line.reign.node.has_crashed)
-        if self.line and orphaned_s < world.pace.quiet_s and self.line.reign.is_on and not is_gone:
+        world = self.world
+        lease = self.world.lease
+        orphaned_s = self.world.now - self.heard_at
+        is_gone = bool(self.line and self.line.term.node.has_crashed)
+        if self.line and orphaned_s < world.pace.quiet_s and self.line.term.is_on and not is_gone:
             return
-        if self.reign:
-            self.candidacy.was_weak, self.reign = self.reign.was_weak, None
+        if self.term:
+            self.candidacy.was_weak = self.term.was_weak
+            self.term = None
         if not self.has_leases:
             return
         if lease and lease.status is not None:
             self.obey(m.Shutdown(lease.status, 0))
-        elif lease and (self.line is None or lease.leader.term > self.line.reign.leader.term):
-            self.line = Line(self, world.reigns[lease.leader.term])
+        elif lease and (self.line is None or lease.leader.term > self.line.term.leader.term):
+            self.line = Line(self, world.terms[lease.leader.term])
         elif lease is None or self.candidacy.may_claim(lease, world.now, self.layout is not None, is_gone):
-            leader, job_record = (
-                Leader("job", lease.leader.term + 1 if lease else 0, Endpoint((self.id,), 0), ""),
-                lease and lease.job_record,
-            )
+            leader = Leader("job", lease.leader.term + 1 if lease else 0, Endpoint((self.id,), 0), "")
+            job_record = lease and lease.job_record
             world.lease = Lease(leader, job_record=job_record)
-            self.reign = Reign(
-                self, leader, job_record and Succession(job_record, len(job_record.placement), orphaned_s, is_gone)
+            self.term = Term(
+                self, leader, job_record and Takeover(job_record, len(job_record.placement), orphaned_s, is_gone)
             )
-            self.line = Line(self, self.reign)
+            self.line = Line(self, self.term)
         elif orphaned_s > world.settings.spare_timeout_s + 2 * world.pace.silent_s:
             self.obey(m.Shutdown(75, 0))
 
     def greet(self):
-        world, line = self.world, self.line
-        line.has_answered, line.reign.lines[self.id], self.adoption, self.first_path_at = True, line, None, world.now
-        self.candidacy.on_led(by_itself=line.reign.node is self)
+        world = self.world
+        line = self.line
+        line.has_answered = True
+        line.term.lines[self.id] = line
+        self.adoption = None
+        self.first_path_at = world.now
+        self.candidacy.on_led(by_itself=line.term.node is self)
         worker_infos = {rank: worker for rank, worker in self.holders.items() if worker.worker_record.is_holder}
         leaving = [worker for worker in self.workers.values() if worker not in worker_infos.values()]
         rank_slots = []
@@ -198,7 +223,7 @@ class Node:
         for worker in leaving:
             self.kill(worker)
         for worker in worker_infos.values():
-            for report in worker.worker_record.lasting.values():
+            for report in worker.worker_record.reports_to_repeat.values():
                 self.report(m.Relayed(worker.name, report))
             if worker.worker_record.exit:
                 self.report(worker.worker_record.exit)
@@ -224,14 +249,16 @@ class Node:
         return [self.world.nodes[host] for host, _ in self.layout.routes.holders]
 
     def hold(self, worker):
-        path = int(worker.node.layout.routes.is_detour)
+        path = int(worker.node.layout.routes.is_failover)
         if path not in self.world.paths_between(self, worker.node) or worker.generation < self.fence:
             return False
-        self.fence, self.backups[worker.rank] = worker.generation, copy(worker.snapshot_store)
+        self.fence = worker.generation
+        self.backups[worker.rank] = copy(worker.snapshot_store)
         return True
 
     def kill(self, worker):
-        worker.frozen_at, worker.worker_record.is_holder = self.world.now, False
+        worker.frozen_at = self.world.now
+        worker.worker_record.is_holder = False
         self.after(self.world.delay(), lambda: self.end_worker(worker, -9))
 
     def end_worker(self, worker, status):
@@ -250,7 +277,8 @@ class Node:
                 self.adoption = {**(self.adoption or {}), order.group: order}
                 self.after(self.world.chance.uniform(0.01, 0.5), lambda: self.adopt(order))
             case m.Forget():
-                self.fence, self.backups = max(self.fence, order.generation), {}
+                self.fence = max(self.fence, order.generation)
+                self.backups = {}
             case m.Launch():
                 self.group = self.layout.group
                 worker = self.workers[order.worker] = Worker(
@@ -277,7 +305,9 @@ class Node:
             case m.Load():
                 self.after(0.5, lambda line=self.line: line is self.line and self.load(order))
             case m.NewAttempt():
-                self.workers, self.holders, self.backups = {}, {}, {}
+                self.workers = {}
+                self.holders = {}
+                self.backups = {}
                 self.snapshot_stores = {rank: SnapshotStore() for rank in self.snapshot_stores}
                 self.layout = self.layout and structs.replace(self.layout, attempt=order.attempt)
                 self.report(m.Ready(order.attempt))
@@ -286,21 +316,27 @@ class Node:
                 self.after(0.3, self.leave)
 
     def leave(self):
-        if self.reign:
-            self.reign.renew(is_leaving=True)
+        if self.term:
+            self.term.renew(is_leaving=True)
         self.crash()
 
     def crash(self):
-        self.is_alive, self.has_crashed = False, True
-        if self.line and self.line.is_open and self.line.reign.node.side == self.side and self.paths:
-            self.line.reign.core.on_closed(self.id, self.world.now)
+        self.is_alive = False
+        self.has_crashed = True
+        if self.line and self.line.is_open and self.line.term.node.side == self.side and self.paths:
+            self.line.term.core.on_closed(self.id, self.world.now)
 
     def take_layout(self, layout):
-        before, self.layout = self.layout, layout
+        before = self.layout
+        self.layout = layout
         if before and before.group not in (None, layout.group):
             for worker in self.workers.values():
                 self.kill(worker)
-            self.group, self.snapshot_stores, self.holders, self.backups, self.adoption = None, {}, {}, {}, None
+            self.group = None
+            self.snapshot_stores = {}
+            self.holders = {}
+            self.backups = {}
+            self.adoption = None
         for rank in self.world.ranks_of(layout.group):
             self.snapshot_stores.setdefault(rank, SnapshotStore())
         if before is None:
@@ -309,25 +345,26 @@ class Node:
     def adopt(self, order):
         if (self.adoption or {}).get(order.group) is not order:
             return
-        world, sites = self.world, {group: self.world.nodes[host] for group, (host, _) in order.sites.items()}
+        world = self.world
+        store_addresses = {group: self.world.nodes[host] for group, (host, _) in order.store_addresses.items()}
         holdings = None
-        if all(world.paths_between(self, site) for site in sites.values()):
-            for site in sites.values():
+        if all(world.paths_between(self, site) for site in store_addresses.values()):
+            for site in store_addresses.values():
                 site.fence = max(site.fence, order.generation)
             for rank in world.ranks_of(order.group):
                 found = (
-                    sites[order.group].snapshot_stores.get(rank, SnapshotStore())
-                    if order.group in sites
-                    else self.rebuild(rank, sites)
+                    store_addresses[order.group].snapshot_stores.get(rank, SnapshotStore())
+                    if order.group in store_addresses
+                    else self.rebuild(rank, store_addresses)
                 )
                 vars(self.snapshot_stores.setdefault(rank, SnapshotStore())).update(vars(found))
             holdings = tuple(map(self.holdings, world.ranks_of(order.group)))
             self.group = order.group if self.layout and self.layout.group == order.group else self.group
         self.report(m.Adopted(order.generation, order.group, holdings))
 
-    def rebuild(self, rank, sites):
+    def rebuild(self, rank, store_addresses):
         """A mark needs one holder. A slot needs all of them, and their own snapshot stores to take off the parity."""
-        copies = [site.backups.get(rank, SnapshotStore()) for site in sites.values()]
+        copies = [site.backups.get(rank, SnapshotStore()) for site in store_addresses.values()]
         commits = {call for held in copies for call in held.commits}
         entries = {held.entry for held in copies} - {None}
         if not self.world.replicas_of(rank):
@@ -337,9 +374,10 @@ class Node:
         return SnapshotStore(committed, max(entries, default=None), tuple(sorted(commits)[-2:]))
 
     def load(self, order):
-        world, step = self.world, self.world.checkpoint
-        sites = [world.nodes[host] for host, _ in order.sites]
-        ranks = [(site, rank) for group, site in enumerate(sites) for rank in world.ranks_of(group)]
+        world = self.world
+        step = self.world.checkpoint
+        store_addresses = [world.nodes[host] for host, _ in order.store_addresses]
+        ranks = [(site, rank) for group, site in enumerate(store_addresses) for rank in world.ranks_of(group)]
         if step is None:
             self.report(m.Loaded(order.generation, None, ()))
         elif all(

@@ -29,7 +29,7 @@ def strike(world, chance, is_calm):
 
 def is_at_rest(world, since_call):
     """Training has gone on under a coordinator that has nothing in hand."""
-    job = world.reigns[world.lease.leader.term].core.job
+    job = world.terms[world.lease.leader.term].core.job
     return world.oracle.last_vote[1] > since_call and not (job.recovery or job.moves.queue or job.is_taking_over)
 
 
@@ -46,10 +46,12 @@ def simulate(seed, listener=None):
         local_spares=chance.randint(0, 1),
         steps=chance.choice([12, 40]),
     )
-    world.slowest_s, world.keeps_checkpoint = chance.choice([0.002, 0.05, 0.3]), chance.random() < 0.5
+    world.slowest_s = chance.choice([0.002, 0.05, 0.3])
+    world.keeps_checkpoint = chance.random() < 0.5
     world.uses_nccl = seed % 2 == 1
     world.listeners += [listener] if listener else []
-    oracle, is_calm = world.oracle, chance.random() < 0.4
+    oracle = world.oracle
+    is_calm = chance.random() < 0.4
     world.run(chance.uniform(1, 6))
     for _ in range(chance.randint(1, 2 if is_calm else 6)):
         if oracle.endings:
@@ -73,14 +75,15 @@ def simulate(seed, listener=None):
         assert not is_calm, f"a single fault ended the job: {ending}"
         assert lost_every_holder or any(text in ending.reason for text in HONEST_ENDS), f"no progress: {ending}"
     reached = {f"{incident.kind} {incident.recovery}" for incident in oracle.incidents}
-    reached |= {"new coordinator"} if len(world.reigns) > 1 else set()
+    reached |= {"new coordinator"} if len(world.terms) > 1 else set()
     reached |= {"stopped first"} if oracle.stopped_first else set()
-    reached |= {"detour"} if any(reign.core.links.failovers for reign in world.reigns.values()) else set()
+    reached |= {"detour"} if any(term.core.links.failovers for term in world.terms.values()) else set()
     return reached | {ending.state if ending else "no coordinator left"}
 
 
 def main(first, count):
-    reached, failed = Counter(), []
+    reached = Counter()
+    failed = []
     for seed in range(first, first + count):
         try:
             reached.update(simulate(seed))

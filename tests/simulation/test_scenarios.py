@@ -24,8 +24,8 @@ def describe(world, effect):
             return f"{type(order).__name__.lower()} in generation {order.generation}:", world.nodes[node].name
         case Send(node, m.Launch(start=start)):
             return f"launch ({start}):", world.nodes[node].name
-        case Send(node, m.Adopt(group=group, sites=sites)):
-            return f"fill group {group} from groups {sorted(sites)}:", world.nodes[node].name
+        case Send(node, m.Adopt(group=group, store_addresses=store_addresses)):
+            return f"fill group {group} from groups {sorted(store_addresses)}:", world.nodes[node].name
         case Send(node, m.Save(steps=steps)):
             return f"save step {steps}:", world.nodes[node].name
         case Send(node, m.Shutdown(status=status)):
@@ -47,8 +47,10 @@ def describe(world, effect):
 def play(commands):
     (_, *options), *steps = [line.split() for line in commands.splitlines() if line and not line.startswith("#")]
     settings = {key: int(value) if value.isdigit() else value for key, value in (pair.split("=") for pair in options)}
-    world, seen, lines = World(**{"steps": 400, **settings}), [], []
-    world.listeners.append(lambda reign, effect: seen.append((reign.node.name, describe(world, effect))))
+    world = World(**{"steps": 400, **settings})
+    seen = []
+    lines = []
+    world.listeners.append(lambda term, effect: seen.append((term.node.name, describe(world, effect))))
     for verb, *words in steps:
         if verb == "wait":
             world.run(float(words[0]))

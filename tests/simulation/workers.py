@@ -1,10 +1,27 @@
-"""A model of a worker and its snapshot store. Its weights are one number: how many steps they have had."""
+"""A worker in simulated time. It runs the real state machine; only the driver's I/O and the training are models.
 
-from dataclasses import dataclass, field
+Its weights are one number: how many steps they have had. The script's thread is a generator, which yields either a
+range of seconds to spend or a condition to block on.
+"""
+
+from collections import deque
+from dataclasses import dataclass
 
 from samestep._agent.worker_record import WorkerRecord
 from samestep._protocol import messages as m
-from samestep._protocol.points import START, Holdings, Phase, Point, Policy, Position, Resumable, to_spans
+from samestep._protocol.points import START, Holdings, Phase, Point, Policy, Resumable, to_spans
+from samestep._snapshots.replay_log import Counters
+from samestep._worker.machine import effects as e
+from samestep._worker.machine.machine import WorkerMachine
+from samestep._worker.machine.progress import FIRST_CALLS, CallKind
+from samestep._worker.machine.states import State
+from samestep._worker.machine.votes import Vote
+
+STEP = CallKind("step", "step", is_step=True, counts_as_step=True)
+
+
+def counters_after(steps):
+    return Counters(calls=steps, committed=steps - 1, steps_done=steps, by_function={"step": FIRST_CALLS})
 
 
 @dataclass
@@ -18,196 +35,277 @@ class SnapshotStore:
         points = [Point(call, Phase.COMMIT) for call in self.commits]
         points += [] if self.entry is None else [Point(self.entry, Phase.ENTRY)]
         sets = (to_spans(replicas),) if replicas else ()
-        marks = tuple(Resumable(point, point.call, "step", sets) for point in points)
-        return Holdings(self.committed, self.committed + 1, Policy.SETTLED, marks, self.whole_after)
+        snapshots = tuple(Resumable(point, point.call, "step", sets) for point in points)
+        return Holdings(self.committed, self.committed + 1, Policy.SETTLED, snapshots, self.whole_after)
 
 
-@dataclass(eq=False)
 class Worker:
-    node: object
-    name: str
-    rank: int
-    start: m.Start
-    generation: int
-    state: str = "set-up"
-    committed: int = -1
-    at: Point = START
-    repeats_from: Point = START
-    halt: int | None = None
-    epoch: int = 0  # a timer of an earlier epoch is void
-    ticks: int = 0
-    is_undecided: bool = False
-    wants_pause: bool = False
-    must_pause: bool = False
-    frozen_at: float | None = None
-    is_dismissed: bool = False
-    awaits_abort: bool = False  # its GPU waits for a kernel, so it can't park
-    worker_record: WorkerRecord = field(init=False)
-
-    def __post_init__(self):
-        self.world, self.snapshot_store = self.node.world, self.node.snapshot_stores[self.rank]
-        is_first = self.start == m.Start.FIRST
-        self.worker_record = WorkerRecord(is_first, self.generation if is_first else None)
-        self.after(0.05, 0.6, self.end_setup)
+    def __init__(self, node, name, rank, start, generation):
+        self.node = node
+        self.world = node.world
+        self.name = name
+        self.rank = rank
+        self.start = start
+        self.generation = generation
+        self.snapshot_store = node.snapshot_stores[rank]
+        is_first = start == m.Start.FIRST
+        self.worker_record = WorkerRecord(is_first, generation if is_first else None)
+        self.machine = WorkerMachine(start, self.world.ranks)
+        self.progress = self.machine.progress
+        self.progress.adopt(counters_after(0))
+        self.progress.learn(Policy.SETTLED)
+        self.repeats_from = START
+        self.frozen_at = None
+        self.is_dismissed = False
+        self.is_aborted = not is_first
+        self.announced_generation = -1
+        self.has_kernels = False  # its GPU may be waiting for a collective that only an abort can end
+        self.is_waiting = False
+        self.vote = None  # while it waits for the sum
+        self.total = None
+        self.inbox = deque()
+        self.blocked_on = None
+        self.thread = self.script()
+        self.resume()
 
     @property
     def is_alive(self):
         return self.node.workers.get(self.name) is self and self.node.is_alive
 
+    @property
+    def at(self):
+        return self.progress.at
+
+    @property
+    def committed(self):
+        return self.progress.committed
+
+    @property
+    def is_computing(self):
+        """And trusts the results of its collectives."""
+        return self.has_kernels and not self.is_aborted
+
+    # Simulated time.
+
     def after(self, least_s, most_s, action):
-        def fire(epoch=self.epoch):
-            if self.is_alive and self.epoch == epoch and self.frozen_at is None:
-                self.ticks += 1
+        def fire():
+            if self.is_alive and self.frozen_at is None:
                 action()
 
         self.node.after(self.world.chance.uniform(least_s, most_s), fire)
 
+    def resume(self):
+        self.progress.tick()
+        self.blocked_on = None
+        for wait in self.thread:
+            if not callable(wait):
+                self.after(*wait, self.resume)
+                return
+            if not wait():
+                self.blocked_on = wait
+                return
+        self.after(0.05, 0.05, lambda: self.node.end_worker(self, 0))
+
+    def wake(self):
+        if self.blocked_on and self.blocked_on():
+            self.resume()
+
+    def spend_unless_aborted(self, least_s, most_s):
+        is_over = []
+        self.after(least_s, most_s, lambda: (is_over.append(True), self.wake()))
+        yield lambda: is_over or self.is_aborted
+
+    # What the node and the world do to it.
+
     def send(self, report):
+        if isinstance(report, m.Activity):
+            return  # the node's heartbeat asks for it
         self.worker_record.on_report(report)
         if isinstance(report, m.Restored):
             self.node.holders[self.rank] = self
         self.node.report(m.Relayed(self.name, report))
 
     def sign(self):
-        region = {"set-up": m.Region.SETUP, "held": m.Region.HELD, "finished": m.Region.FINISHED}
-        waiting, done = self.state in ("mirroring", "voting", "parked"), self.committed + 1
-        activity = m.Activity(region.get(self.state, m.Region.STEP), done, done, "", self.ticks, waiting)
         silent_s = 0.0 if self.frozen_at is None else self.world.now - self.frozen_at
+        activity = self.machine.activity(waiting=self.is_waiting)
         return m.WorkerActivity(self.name, activity, silent_s, self.frozen_at is not None)
-
-    def end_setup(self):
-        self.send(m.UsesSamestep())
-        self.send(m.Protection(1, 1, 1, settled=True))
-        if self.start == m.Start.FROM_SNAPSHOT:
-            self.state = "prepared"
-            self.send(m.Prepared())
-        elif self.start == m.Start.FROM_TOP:
-            vars(self.snapshot_store).update(vars(SnapshotStore()))
-            self.state = "parked"
-            self.send(m.Restored())
-        elif self.halt is None:
-            self.enter()
-        else:
-            self.park()
-
-    def reach_next_call(self):
-        if self.committed + 1 < self.world.steps:
-            self.at, self.snapshot_store.entry = Point(self.committed + 1, Phase.ENTRY), self.committed + 1
-
-    def enter(self):
-        self.reach_next_call()
-        self.after(0, 0.05, self.mirror)
-        if self.committed + 1 == self.world.steps:
-            self.state = "finished"
-            self.send(m.Finished(self.world.steps, self.world.steps))
-        elif self.must_pause:
-            self.state = "held"
-            self.send(m.AtBoundary(self.at.call, paused=True))
-        else:
-            self.state = "computing"
-            self.after(0.1, 0.5, self.commit)
-
-    def mirror(self):
-        answers = [holder.hold(self) for holder in self.node.backup_holders()]
-        return all(answers)
-
-    def commit(self):
-        self.state, self.snapshot_store.commits = (
-            "mirroring",
-            (*{self.committed, self.at.call} & set(self.snapshot_store.commits), self.at.call),
-        )
-        if self.mirror():
-            self.state = "voting"
-            self.world.cast(self)
-        else:
-            self.after(0.2, 0.2, self.commit)
-
-    def pass_commit(self):
-        self.committed = self.snapshot_store.committed = self.committed + 1
-        self.at = self.repeats_from = Point(self.committed, Phase.COMMIT)
-
-    def on_tally(self, pause):
-        self.pass_commit()
-        self.must_pause, self.wants_pause = pause, self.wants_pause and not pause
-        self.enter()
-
-    def cut(self):
-        self.epoch += 1
-        self.is_undecided |= self.state == "voting"
-        self.state = "parked"
-
-    def on_peer_gone(self):
-        if self.state in ("mirroring", "voting"):
-            self.cut()
-            self.send(m.CollectiveFailed(self.generation, "connection reset"))
-
-    def park(self):
-        self.state, done = "parked", self.committed + 1
-        holdings = self.node.holdings(self.rank, self.snapshot_store)
-        position = Position(
-            self.at, "step", self.committed, done, Policy.SETTLED, self.is_undecided, self.repeats_from, 1, holdings
-        )
-        self.send(m.Parked(self.halt, position))
 
     def obey(self, order):
         self.worker_record.on_order(order)
         self.is_dismissed |= isinstance(order, m.Terminate)
         if self.frozen_at is not None:
             return
-        match order:
-            case m.Halt():
-                self.halt, self.wants_pause = order.generation, False
-                if self.world.uses_nccl:
-                    self.awaits_abort |= self.state == "computing"
-                    self.send(m.Halted(order.generation))
-                if self.state not in ("set-up", "prepared", "copying"):
-                    self.cut()
-                    if not self.awaits_abort:
-                        self.after(0, 0.1, self.park)
-            case m.Abort() if self.awaits_abort:
-                self.world.oracle.on_abort(self)
-                self.awaits_abort = False
-                self.after(0, 0.1, self.park)
-            case m.CommitDecision() if self.is_undecided:
-                self.is_undecided = False
-                if order.committed:
-                    self.pass_commit()
-                    self.reach_next_call()
-                self.after(0, 0.05, self.park)
-            case m.Spill():
-                self.snapshot_store.whole_after = (self.committed,)
-                self.send(m.Spilled(self.node.holdings(self.rank, self.snapshot_store)))
-            case m.Resume() if self.state in ("prepared", "copying"):
-                self.epoch += 1
-                self.state = "copying"
-                self.after(0.01, 0.3, lambda: self.copy(order))
-            case m.Go():
-                self.world.oracle.on_go(self, order)
-                self.generation, self.halt, self.must_pause = order.generation, None, False
-                self.after(0.01, 0.2, self.go_on)
-            case m.Propose():
-                self.wants_pause = True
-            case m.Unpause() if self.state == "held":
-                self.must_pause = False
-                self.enter()
-            case m.Release() | m.Terminate():
-                self.node.after(0.05, lambda: self.node.end_worker(self, 0))
-
-    def copy(self, resume):
-        sources = [self.world.find_donor(self, donor) for donor in resume.donors]
-        if None in sources:
-            if self.world.chance.random() < 0.1:
-                self.send(m.CollectiveFailed(resume.generation, "no route to the donor"))
-            else:
-                self.after(0.2, 0.2, lambda: self.copy(resume))
+        if isinstance(order, m.Terminate):
+            self.node.after(0.05, lambda: self.node.end_worker(self, 0))
             return
-        self.world.oracle.on_restored(self, resume, sources)
-        self.committed = self.snapshot_store.committed = resume.committed
-        self.at = self.repeats_from = resume.point
-        self.state = "parked"
-        self.send(m.Restored())
+        assert not list(self.perform(self.machine.on_order_arrived(order))), "the control thread must never block"
+        self.inbox.append(order)
+        self.wake()
 
-    def go_on(self):
-        self.send(m.Running(self.generation))
-        self.snapshot_store.whole_after = ()
-        self.enter()
+    def on_vote_sum(self, vote, total):
+        if self.vote is vote:
+            self.total = total
+            self.wake()
+
+    def on_peer_gone(self):
+        if self.is_waiting and self.machine.state in (State.COMPUTING, State.VOTING) and not self.has_kernels:
+            self.is_aborted = True
+            self.wake()
+
+    # The script.
+
+    def script(self):
+        machine = self.machine
+        yield 0.05, 0.6
+        self.send(m.UsesSamestep())
+        self.send(m.Protection(1, 1, 1, settled=True))
+        if self.start == m.Start.FROM_SNAPSHOT:
+            yield from self.catch_up()
+        else:
+            if self.start == m.Start.FROM_TOP:
+                vars(self.snapshot_store).update(vars(SnapshotStore()))
+                yield from self.run(machine.join(m.Restored()))
+            while self.is_aborted:
+                yield from self.recover()
+            yield from self.run(machine.end_setup())
+        while self.committed + 1 < self.world.steps:
+            yield from self.step()
+        self.after(0, 0.05, self.back_up)
+        yield from self.run(machine.finish())
+        while machine.state is not State.RELEASED:
+            yield from self.recover() if self.is_aborted else self.follow_next_order()
+
+    def step(self):
+        machine = self.machine
+        machine.enter_call(STEP)
+        self.snapshot_store.entry = self.at.call
+        while not machine.has_committed:
+            self.after(0, 0.05, self.back_up)
+            while machine.must_hold and not self.is_aborted:
+                yield from self.run(machine.hold())
+            if self.is_aborted:
+                yield from self.recover()
+                continue
+            machine.begin_body()
+            yield from self.compute()
+            if not self.is_aborted:
+                yield from self.commit()
+            if not machine.has_committed:
+                machine.redo_call()
+        self.return_from_step()
+
+    def compute(self):
+        self.has_kernels = True
+        yield from self.spend_unless_aborted(0.1, 0.5)
+        if self.is_aborted and self.world.uses_nccl:
+            self.is_waiting = True
+            yield lambda: not self.has_kernels
+            self.is_waiting = False
+        self.has_kernels = False
+
+    def commit(self):
+        store = self.snapshot_store
+        store.commits = (*{self.committed, self.at.call} & set(store.commits), self.at.call)
+        self.is_waiting = True
+        while not (self.is_aborted or self.back_up()):
+            yield from self.spend_unless_aborted(0.2, 0.2)
+        if self.is_aborted:
+            self.is_waiting = False
+            return
+        self.machine.begin_vote()
+        vote = Vote(self.at.call, pause=m.StepRequest.PAUSE in self.machine.proposals)
+        self.vote = vote
+        self.total = None
+        self.world.cast(self)
+        yield lambda: self.total or self.is_aborted
+        self.vote = None
+        self.is_waiting = False
+        yield from self.run(self.machine.on_vote_result(vote, self.total))
+
+    def return_from_step(self):
+        self.snapshot_store.committed = self.committed
+        self.repeats_from = Point(self.committed, Phase.COMMIT)
+        self.progress.return_from_call(counters_after(self.committed + 1))
+        self.machine.leave_call()
+
+    def back_up(self):
+        answers = [holder.hold(self) for holder in self.node.backup_holders()]
+        return all(answers)
+
+    def catch_up(self):
+        machine = self.machine
+        yield from self.run(machine.end_setup())
+        yield 0.01, 0.3
+        while None in (sources := [self.world.find_donor(self, donor) for donor in machine.resume.donors]):
+            if self.world.chance.random() < 0.1:
+                yield from self.run(machine.on_copy_failed("no route"))
+            yield 0.2, 0.2
+        machine.on_copy_done()
+        plan = machine.resume
+        self.world.oracle.on_restored(self, plan, sources)
+        self.snapshot_store.committed = plan.committed
+        self.progress.adopt(counters_after(plan.point.call))
+        self.progress.take_over(plan.point, Policy.SETTLED)
+        self.repeats_from = plan.point
+        if plan.point.phase == Phase.COMMIT:
+            machine.take_over_commit(STEP)
+        yield from self.run(machine.join(m.Restored()))
+        if machine.has_committed:
+            self.return_from_step()
+
+    # The driver.
+
+    def run(self, effects):
+        yield from self.perform(effects)
+        while self.machine.awaits_order:
+            yield from self.follow_next_order()
+
+    def follow_next_order(self):
+        yield lambda: self.inbox
+        yield from self.perform(self.machine.on_order(self.inbox.popleft()))
+
+    def recover(self):
+        yield from self.run(self.machine.on_collective_failed())
+
+    def perform(self, effects):
+        for effect in effects:
+            match effect:
+                case e.Report():
+                    self.send(effect.message)
+                case e.AbortCollectives():
+                    self.is_aborted = True
+                    self.announced_generation = max(self.announced_generation, effect.generation)
+                case e.AcknowledgeHalt() if self.world.uses_nccl:
+                    self.send(m.Halted(effect.generation))
+                case e.AbortKernels() if self.has_kernels and self.is_aborted:
+                    self.world.oracle.on_abort(self)
+                    self.has_kernels = False
+                case e.ReportFailure():
+                    self.send(m.CollectiveFailed(self.generation, "connection reset"))
+                case e.Drain():
+                    yield 0, 0.1
+                    yield from self.perform(self.machine.on_drained())
+                case e.ReportPosition():
+                    position = self.machine.position(self.repeats_from, 1, self.holdings())
+                    self.send(m.Parked(effect.generation, position))
+                case e.SpillWeights():
+                    self.snapshot_store.whole_after = (self.committed,)
+                    self.send(m.Spilled(self.holdings()))
+                case e.Rejoin():
+                    yield from self.rejoin(effect.order)
+                case e.RepeatCollectives():
+                    self.snapshot_store.whole_after = ()
+
+    def holdings(self):
+        return self.node.holdings(self.rank, self.snapshot_store)
+
+    def rejoin(self, go):
+        self.world.oracle.on_go(self, go)
+        if self.announced_generation > go.generation:
+            self.machine.on_superseded()
+            return
+        self.generation = go.generation
+        self.is_aborted = False
+        yield from self.spend_unless_aborted(0.01, 0.2)
+        effects = self.machine.on_collective_failed() if self.is_aborted else self.machine.on_reconnected(go)
+        yield from self.perform(effects)

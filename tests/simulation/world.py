@@ -6,11 +6,13 @@ import random
 import signal
 import string
 from collections import defaultdict
+from functools import partial
 
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Pace
 from samestep._protocol.health import Action, HealthIssue, HealthPolicySettings, HealthVerdict
 from samestep._protocol.settings import JobSettings
+from samestep._worker.machine.votes import Vote
 from tests.simulation.invariants import Oracle
 from tests.simulation.nodes import Node
 
@@ -19,15 +21,13 @@ CHECKPOINT_STEP = 4
 
 class World:
     def __init__(
-        self, seed=0, nodes=3, spares=1, workers=1, layout="backups", paths=1, local_spares=0, steps=40, **care
+        self, seed=0, nodes=3, spares=1, workers=1, layout="backups", paths=1, local_spares=0, steps=40, **health_policy
     ):
-        self.chance, self.layout, self.paths, self.local_spares, self.steps = (
-            random.Random(seed),
-            layout,
-            paths,
-            local_spares,
-            steps,
-        )
+        self.chance = random.Random(seed)
+        self.layout = layout
+        self.paths = paths
+        self.local_spares = local_spares
+        self.steps = steps
         self.settings = JobSettings(
             workers,
             nodes,
@@ -35,13 +35,18 @@ class World:
             max_restarts=100,
             spare_timeout_s=90,
             join_timeout_s=90,
-            care=HealthPolicySettings(**care),
+            health_policy=HealthPolicySettings(**health_policy),
         )
-        self.pace, self.ranks = Pace(nodes), nodes * workers
-        self.now, self.slowest_s, self.numbers = 0.0, 0.02, itertools.count()
+        self.pace = Pace(nodes)
+        self.ranks = nodes * workers
+        self.now = 0.0
+        self.slowest_s = 0.02
+        self.numbers = itertools.count()
         self.lease = self.checkpoint = None
         self.keeps_checkpoint = self.uses_nccl = False
-        self.nodes, self.reigns, self.votes = {}, {}, defaultdict(dict)
+        self.nodes = {}
+        self.terms = {}
+        self.votes = defaultdict(dict)
         self.oracle = Oracle(self)
         self.listeners = [self.oracle.on_effect]
         self._timers = []
@@ -61,9 +66,9 @@ class World:
             action()
         self.now = self.now if until() else end
 
-    def observe(self, reign, effect):
+    def observe(self, term, effect):
         for listener in self.listeners:
-            listener(reign, effect)
+            listener(term, effect)
 
     def living(self):
         return [node for node in self.nodes.values() if node.is_alive]
@@ -96,24 +101,24 @@ class World:
 
     def cast(self, worker):
         key = worker.generation, worker.at.call
-        self.votes[key][worker.rank] = worker, worker.epoch
+        self.votes[key][worker.rank] = worker, worker.vote
         if len(self.votes[key]) == self.ranks:
-            self._tally(key)
+            self._count_votes(key)
 
-    def _tally(self, key):
-        voters = [voter for voter, epoch in self.votes[key].values() if voter.epoch == epoch and voter.is_alive]
+    def _count_votes(self, key):
+        voters = [voter for voter, vote in self.votes[key].values() if voter.vote is vote and voter.is_alive]
         if len(voters) < self.ranks:
             return
-        path = int(voters[0].node.layout.routes.is_detour)
+        path = int(voters[0].node.layout.routes.is_failover)
         if any(path not in self.paths_between(voters[0].node, v.node) or v.frozen_at is not None for v in voters):
-            self.after(0.2, lambda: self._tally(key))
+            self.after(0.2, lambda: self._count_votes(key))
             return
         self.oracle.on_vote(*key, voters)
         if self.keeps_checkpoint and key[1] == CHECKPOINT_STEP:
             self.checkpoint = CHECKPOINT_STEP
-        pause = any(voter.wants_pause for voter in voters)
+        total = Vote(*map(sum, zip(*(voter.vote for voter in voters), strict=True)))
         for voter in voters:
-            voter.after(0, 0.1, lambda voter=voter: voter.on_tally(pause))
+            voter.after(0, 0.1, partial(voter.on_vote_sum, voter.vote, total))
 
     # Faults. Each takes the nodes that it strikes.
 
@@ -168,14 +173,17 @@ class World:
 
     def heal(self, *nodes):
         for node in nodes or self.living():
-            node.side, node.paths, node.is_frozen, node.has_leases = 0, set(range(self.paths)), False, True
+            node.side = 0
+            node.paths = set(range(self.paths))
+            node.is_frozen = False
+            node.has_leases = True
             node.set_health()
 
     def migrate(self, node, by_rank=False):
-        reign = self.reigns[self.lease.leader.term] if self.lease else None
-        if reign and reign.is_on and self.paths_between(reign.node, reign.node):
+        term = self.terms[self.lease.leader.term] if self.lease else None
+        if term and term.is_on and self.paths_between(term.node, term.node):
             rank = next(iter(self.ranks_of(node.group)), 0)
-            reign.decide(reign.core.from_client, 0, m.AskMove(rank) if by_rank else m.AskMove(node=node.name))
+            term.decide(term.core.from_client, 0, m.AskMove(rank) if by_rank else m.AskMove(node=node.name))
 
     def migrate_rank(self, node):
         if self.uses_nccl:  # with no room on any GPU, so that the old worker must stop first

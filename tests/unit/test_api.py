@@ -118,7 +118,8 @@ def trained(width):
 
 
 def test_a_transfer_is_in_place_and_needs_the_secret():
-    donor, taker = trained(2048), trained(2048)
+    donor = trained(2048)
+    taker = trained(2048)
     server = transfer.DonorServer("127.0.0.1", "secret", lambda: donor.units)
     address = ("127.0.0.1", server.port)
     places = [entry.tensor.data_ptr() for entry in taker.entries(taker.units.values())]
@@ -134,7 +135,8 @@ def test_a_transfer_is_in_place_and_needs_the_secret():
 
 
 def test_a_flipped_bit_in_a_backup_is_noticed():
-    registry, slot = trained(8), SnapshotStore.create(0).slots[0]
+    registry = trained(8)
+    slot = SnapshotStore.create(0).slots[0]
     label = slots.write(slot, registry.entries(registry.units.values()), {}, START, None)
     assert slot.label() is None, "a slot counts only once it is sealed"
     slots.seal(slot, label)
@@ -142,14 +144,15 @@ def test_a_flipped_bit_in_a_backup_is_noticed():
         file.seek(label.records[0].offset)
         file.write(b"\xff\xff\xff\xff")
     with pytest.raises(slots.Corrupt, match=r"model\.weight"):
-        fill_units(slots.Shelf([(slot, slot.label())]), registry.units)
+        fill_units(slots.SlotReader([(slot, slot.label())]), registry.units)
 
 
 @pytest.mark.parametrize("draw", [random.random, partial(random.gauss, 0, 1), np.random.rand, np.random.randn])
 def test_every_draw_shows_in_the_generators_state(draw):
     """The second of a pair of normal numbers comes from a cache, and leaves the generator proper as it was."""
     for _ in range(4):
-        state, drawn = rng.capture(), draw()
+        state = rng.capture()
+        drawn = draw()
         assert rng.capture() != state
         rng.restore(state)
         assert rng.capture() == state and draw() == drawn
@@ -172,14 +175,15 @@ def test_a_wrapped_loader_is_skipped_by_index_unless_it_draws(workers, draws, mo
         return (item for item in loader)
 
     loaded = torch.zeros(60).share_memory_()
-    monkeypatch.setattr(loaders, "loader_of", lambda iterator: iterator.loader)
+    monkeypatch.setattr(loaders.dataloader, "loader_of", lambda iterator: iterator.loader)
     native = torch.utils.data.dataloader._BaseDataLoaderIter.__init__
     monkeypatch.setattr(
         torch.utils.data.dataloader._BaseDataLoaderIter,
         "__init__",
         lambda self, loader: (native(self, loader), setattr(self, "loader", loader))[1],
     )
-    expected, items = list(wrapped()), wrapped()
+    expected = list(wrapped())
+    items = wrapped()
     loaded.zero_()
     assert loaders.skip_through(items, 50, lambda left: None) == 50
     assert list(items) == expected[50:]
@@ -188,10 +192,13 @@ def test_a_wrapped_loader_is_skipped_by_index_unless_it_draws(workers, draws, mo
 
 def test_attributes_go_back_to_what_they_were_and_leave_the_rest():
     owner = SimpleNamespace(count=1, losses=[0.5], data=list(range(5000)), lock=threading.Lock(), bar=None)
-    losses, part = owner.losses, attributes.Attributes(owner)
+    losses = owner.losses
+    part = attributes.Attributes(owner)
     saved = deserialize(serialize(part.state_dict()))
     assert saved[0].keys() == {"count", "losses", "bar"}
-    owner.count, owner.later, owner.bar = 2, "made by the step", threading.Event()
+    owner.count = 2
+    owner.later = "made by the step"
+    owner.bar = threading.Event()
     losses.append(0.4)
     part.load_state_dict(saved)
     assert (owner.count, losses, hasattr(owner, "later")) == (1, [0.5], False)
@@ -199,8 +206,10 @@ def test_attributes_go_back_to_what_they_were_and_leave_the_rest():
 
 
 def test_an_attribute_that_outgrows_its_limit_is_named(monkeypatch):
-    lost, owner = [], SimpleNamespace(outputs=[])
-    monkeypatch.setattr(attributes, "on_lost", lost.append)
+    lost = []
+    owner = SimpleNamespace(outputs=[])
+    monkeypatch.setattr(attributes.host, "warn", lost.append)
     part = attributes.Attributes(owner)
     owner.outputs.append(torch.zeros(1 << 20))
-    assert part.state_dict() == ({}, []) and lost == ["SimpleNamespace.outputs has grown too large to carry"]
+    assert part.state_dict() == ({}, []) and len(lost) == 1
+    assert lost[0].startswith("SimpleNamespace.outputs has grown too large to carry")

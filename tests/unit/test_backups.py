@@ -9,7 +9,7 @@ from samestep._protocol.points import Phase, Point
 from samestep._rundir.run_directory import RunDirectory
 from samestep._snapshots import slots
 from samestep._snapshots.backups.rebuilding import fill
-from samestep._snapshots.backups.remote import NodeUnreachable, Site
+from samestep._snapshots.backups.remote import NodeUnreachable, SnapshotClient
 from samestep._snapshots.backups.sending import Sender
 from samestep._snapshots.backups.server import SnapshotServer
 from samestep._snapshots.checkpoints import folder
@@ -25,7 +25,7 @@ class Stripe:
     def __init__(self):
         listeners = [addresses.bind(addresses.LOOPBACK) for _ in SIZES]
         self.servers = [SnapshotServer(listener, "secret") for listener in listeners]
-        self.sites = {rank: listener.getsockname() for rank, listener in enumerate(listeners)}
+        self.store_addresses = {rank: listener.getsockname() for rank, listener in enumerate(listeners)}
         for rank, server in enumerate(self.servers):
             server.snapshot_stores[rank] = SnapshotStore.create(rank)
             slot = server.snapshot_stores[rank].slots[0]
@@ -33,7 +33,7 @@ class Stripe:
             slots.seal(slot, slots.write(slot, [Entry("w", "w", data)], {}, POINT, None))
 
     def without(self, *ranks):
-        return {rank: site for rank, site in self.sites.items() if rank not in ranks}
+        return {rank: site for rank, site in self.store_addresses.items() if rank not in ranks}
 
     def send(self, rank, generation):
         sender = Sender(
@@ -42,7 +42,7 @@ class Stripe:
         sender.offer_slot(0, POINT)
         sender.offer_slot(0, POINT)
         has_arrived = sender.flush()
-        sender.cut()
+        sender.abort()
         return has_arrived
 
     def rebuilds(self, rank, generation, also_lost=()):
@@ -53,7 +53,7 @@ class Stripe:
         return bool(snapshot_store.slots[0].label())
 
     def parity_bytes(self):
-        return sum(len(chunk) for server in self.servers for block in server.holding._all() for chunk in block.chunks)
+        return sum(len(chunk) for server in self.servers for block in server.backups._all() for chunk in block.chunks)
 
 
 def test_any_one_slot_of_a_stripe_is_rebuilt_from_a_third_of_the_memory():
@@ -71,7 +71,7 @@ def test_any_one_slot_of_a_stripe_is_rebuilt_from_a_third_of_the_memory():
 
 def test_a_node_of_an_earlier_generation_can_change_no_backup_or_snapshot_store():
     stripe = Stripe()
-    stale = Site(stripe.sites[1], "secret", generation=1)
+    stale = SnapshotClient(stripe.store_addresses[1], "secret", generation=1)
     assert stale.snapshot_store(1).slots[0].label()
     assert not stripe.rebuilds(0, generation=2)
     assert not stripe.send(0, generation=1)

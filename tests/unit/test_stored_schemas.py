@@ -14,10 +14,10 @@ from tests.harness import ROOT
 RELEASED = json.loads((ROOT / "tests" / "samples" / "schemas-1.json").read_text())
 STORED = {
     "event log": events.AnyEvent,
-    "worker output": worker_output.Printed,
+    "worker output": worker_output.OutputLine,
     "contact": run_directory.Contact,
     "lease": cluster.Lease,
-    "manifest": folder.Manifest,
+    "manifest": folder.CheckpointManifest,
     "rank image": folder.RankImage,
     "replay log": replay_log.Event | replay_log.RecordedStep,
 }

@@ -57,7 +57,8 @@ def use_the_cpu(utils):
         torch.distributed.set_timeout = lambda *args: torch.distributed.distributed_c10d._set_pg_timeout(*args)
     if IS_SIMULATED:
         return
-    utils.device_type, utils.device_module = "cpu", CpuAsDevice()
+    utils.device_type = "cpu"
+    utils.device_module = CpuAsDevice()
     utils.get_local_device = lambda: torch.device("cpu")
     set_factor = FSDPModule.set_gradient_divide_factor
 
@@ -74,7 +75,8 @@ def group_tokens_without_triton(kernels):
 
     def generate_permute_indices(counts, experts, ranks, length, alignment):
         """Tokens come ordered by rank and then expert. They are wanted by expert, in groups of aligned size."""
-        device, counts = counts.device, counts.cpu()
+        device = counts.device
+        counts = counts.cpu()
         expert_of = torch.arange(experts).repeat(ranks).repeat_interleave(counts)
         totals = counts.view(ranks, experts).sum(0)
         sizes = (totals.clamp(min=1) + alignment - 1) // alignment * alignment

@@ -25,7 +25,7 @@ def adopt(
     def fill_one(rank: int) -> None:
         try:
             copied_bytes[rank] = fill(
-                snapshot_stores[rank], rank, len(snapshot_stores), order.sites, secret, order.generation
+                snapshot_stores[rank], rank, len(snapshot_stores), order.store_addresses, secret, order.generation
             )
         except (OSError, MemoryError) as error:
             _log.debug("can't fill the snapshot store of rank %d: %r", rank, error)

@@ -16,10 +16,10 @@ from samestep._agent.children import Children, is_stopped, signal_group
 from samestep._agent.devices import Devices, find_gpus
 from samestep._agent.exchange import AddressExchange
 from samestep._agent.health_reporter import NodeHealth
-from samestep._agent.launch import STDERR, STDOUT, AgentSettings
 from samestep._agent.logs import Logs
 from samestep._agent.pool import Pool
 from samestep._agent.process import Process
+from samestep._agent.settings import STDERR, STDOUT, AgentSettings
 from samestep._agent.store import Store
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Ports
@@ -145,7 +145,7 @@ class Agent:
         self._report_join(hosts, kept, leaving)
         for process in kept.values():
             assert process.worker_record
-            for report in process.worker_record.lasting.values():
+            for report in process.worker_record.reports_to_repeat.values():
                 self.report(m.Relayed(process.name, report))
             if process.worker_record.exit:
                 self.report(process.worker_record.exit)
@@ -211,8 +211,8 @@ class Agent:
             case m.Adopt():
                 self._adopt(order)
             case m.Forget():
-                self._server.holding.fence(order.generation)
-                self._server.holding.forget()
+                self._server.backups.fence(order.generation)
+                self._server.backups.forget()
             case m.Imports():
                 self.pool.learn_imports(order)
             case m.Launch():
@@ -267,7 +267,7 @@ class Agent:
         if layout.group is not None:
             for rank in self._ranks(layout.group):
                 if rank not in self._server.snapshot_stores:
-                    self._server.snapshot_stores[rank] = SnapshotStore.create(rank)
+                    self._server.serve({rank: SnapshotStore.create(rank)})
             if before is None:  # in a first placement, there is nothing to fill the stores with
                 self._group = layout.group
             self.logs.number_ranks_from(layout.group * self._settings.workers)
@@ -290,25 +290,25 @@ class Agent:
             if not process.is_dismissed:
                 self.pool.kill(process)
         self._group = None
-        self._server.snapshot_stores = {}
+        self._server.drop_stores()
         self.pool.forget_holders()
         self._adoptions.clear()
         self._launched_ranks.clear()
         self._devices.reset()
-        self._server.holding.forget()
+        self._server.backups.forget()
         self._store.stop()
 
     def _adopt(self, order: m.Adopt) -> None:
         # In a planned move the new workers already have the stores open, so those are kept. Otherwise the stores are
         # new, because an earlier try may still be writing to the old ones.
-        known = self._server.snapshot_stores if order.group in order.sites else {}
+        known = self._server.snapshot_stores if order.group in order.store_addresses else {}
         snapshot_stores = {rank: known.get(rank) or SnapshotStore.create(rank) for rank in self._ranks(order.group)}
         self._adoptions[order.group] = order
 
         def on_done(adopted: m.Adopted) -> None:
             if self._adoptions.get(order.group) is order:
                 if adopted.holdings is not None:
-                    self._server.snapshot_stores.update(snapshot_stores)
+                    self._server.serve(snapshot_stores)
                     if self.layout and self.layout.group == order.group:
                         self._group = order.group
                 self.report(adopted)
@@ -406,7 +406,7 @@ class Agent:
         await self._store.wipe()  # it holds the addresses of the workers that are gone
         for snapshot_store in self._server.snapshot_stores.values():
             snapshot_store.clear()
-        self._server.holding.forget()
+        self._server.backups.forget()
         if self.layout:
             self._take_layout(structs.replace(self.layout, attempt=number))
         self.report(m.Ready(number))

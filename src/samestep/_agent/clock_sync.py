@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextlib import closing
 
 from samestep._agent.agent import Agent
-from samestep._agent.worker_output import Lines
-from samestep._clock.prober import Prober, Tempo
+from samestep._agent.worker_output import OutputCollector
+from samestep._clock.prober import Prober, ProbeTiming
 from samestep._clock.stamping import StampedSocket
-from samestep._clock.wall import Skew, Wall
+from samestep._clock.wall import Skew, SystemClock
 from samestep._protocol import messages as m
-from samestep._protocol.clock import Bearing, ClockMoment, FromClock, Peers, ToClock, Witnessed
+from samestep._protocol.clock import ClockCorrection, ClockMoment, FaultSeen, FromClock, Peers, ToClock
 from samestep._protocol.cluster import Pace
 from samestep._protocol.phrases import name_exit
 
@@ -30,12 +30,12 @@ class Timekeeper:
         self._pool = agent.pool
         self._logs = agent.logs
         self._health = agent.health
-        self._tempo = Tempo(_PROBE_S, pace.clock_round_s, _WINDOW_S)
+        self._tempo = ProbeTiming(_PROBE_S, pace.clock_round_s, _WINDOW_S)
         self._is_alone = pace.nodes == 1
         self._send = send
-        self._wall = Wall(Skew.from_environment())
+        self._wall = SystemClock(Skew.from_environment())
         self._prober: Prober | None = None
-        self._estimate: Bearing | None = None
+        self._estimate: ClockCorrection | None = None
         self._estimated_at = float("-inf")
         self._reported_at = float("-inf")
         self._reported_era = 0
@@ -61,7 +61,7 @@ class Timekeeper:
         else:
             self._estimate = order
             self._estimated_at = time.monotonic()
-            self._health.on_jams(order.jams)
+            self._health.on_congestion(order.congested_links)
 
     def timestamp_fault(self, message: m.FromAgent) -> None:
         """Sees each report on its way to the coordinator. Only the fault of a rank's holder makes an incident."""
@@ -86,17 +86,17 @@ class Timekeeper:
                 at_ns = report.monotonic_ns or at_ns
                 text = report.summary if isinstance(report, m.Raised) else f"saw a collective fail ({report.error})"
             self._send(
-                Witnessed(rank, text, isinstance(report, m.CollectiveFailed), self.moment_at(at_ns), lag_ns, at_ns)
+                FaultSeen(rank, text, isinstance(report, m.CollectiveFailed), self.moment_at(at_ns), lag_ns, at_ns)
             )
 
-    async def run(self, agent: str, listen_on: str, secret: str, lines: Lines) -> None:
+    async def run(self, agent: str, listen_on: str, secret: str, lines: OutputCollector) -> None:
         self._logs.copy_lines_to(lines.pipe)
         try:
             await self._probe(agent, listen_on, secret, lines)
         finally:
             await lines.close(self.moment_at)
 
-    async def _probe(self, agent: str, listen_on: str, secret: str, lines: Lines) -> None:
+    async def _probe(self, agent: str, listen_on: str, secret: str, lines: OutputCollector) -> None:
         with closing(StampedSocket(listen_on, 0)) as socket:
             prober = Prober(agent, socket, secret, self._wall, self._tempo)
             self._prober = prober
@@ -104,7 +104,7 @@ class Timekeeper:
                 prober.tick()
                 lines.collect(self.moment_at)
                 if self._is_report_due():
-                    samples = prober.sightings()
+                    samples = prober.probe_report()
                     self._send(samples)
                     self._reported_at = time.monotonic()
                     self._reported_era = samples.era
@@ -114,7 +114,7 @@ class Timekeeper:
         now = time.monotonic()
         era = self._wall.era
         if self._estimate and now - self._estimated_at > 4 * self._tempo.report_s:
-            self._health.on_jams(())  # what is no longer measured must not move a rank
+            self._health.on_congestion(())  # what is no longer measured must not move a rank
         is_settled = self._estimate and self._estimate.era == era
         every_s = self._tempo.report_s if is_settled else max(_UNSETTLED_REPORT_S, self._tempo.report_s / 4)
         return era != self._reported_era or now - self._reported_at > every_s

@@ -39,7 +39,7 @@ class Devices:
     def __init__(self, gpus: Sequence[str], workers: int, shows_one_gpu: bool = False) -> None:
         self.gpus = list(gpus)
         self._shows_one_gpu = shows_one_gpu
-        self.shunned: set[str] = set()  # suspect GPUs, which are assigned only as a last resort
+        self.suspect: set[str] = set()  # suspect GPUs, which are assigned only as a last resort
         self._free = self.gpus[workers:]
         self._held: dict[str, str] = {}  # by worker
         self._last = dict(enumerate(self.gpus[:workers]))  # by local rank
@@ -52,7 +52,7 @@ class Devices:
         # A replacement takes the GPU that has been free for longest, so the one just vacated comes last.
         for_replacement = self._free or [self._last[local_rank]]
         choices = [self.gpus[local_rank], *self._free] if is_first else for_replacement
-        own = min(choices, key=lambda gpu: gpu in self.shunned)
+        own = min(choices, key=lambda gpu: gpu in self.suspect)
         if own in self._free:
             self._free.remove(own)
         self._held[worker] = own
@@ -71,9 +71,9 @@ class Devices:
     def upcoming_views(self, spares: int) -> set[GpuView]:
         """What `assign` may return next: for ranks that the node has yet to get, and for that many replacements."""
         usual = {self._view(self.gpus[local_rank], local_rank) for local_rank in self._unassigned}
-        free = [gpu for gpu in self._free if gpu not in self.shunned][:spares]
+        free = [gpu for gpu in self._free if gpu not in self.suspect][:spares]
         moved = {self._view(gpu, local_rank) for gpu in free for local_rank in self._last}  # any of them may fail
-        return {view for view in usual | moved if view.gpu not in self.shunned}
+        return {view for view in usual | moved if view.gpu not in self.suspect}
 
     def has_free(self) -> bool:
         return bool(self._free)
@@ -95,11 +95,11 @@ class Devices:
             self._free.append(gpu)
 
     def avoid(self, gpus: Iterable[str]) -> None:
-        self.shunned.update(gpus)
+        self.suspect.update(gpus)
 
     def avoid_gpu_of(self, worker: str) -> None:
         if worker in self._held:
-            self.shunned.add(self._held[worker])
+            self.suspect.add(self._held[worker])
 
     def holders(self, gpu: str) -> tuple[str, ...]:
         return tuple(worker for worker, held in self._held.items() if held == gpu)
@@ -109,4 +109,4 @@ class Devices:
 
     def count_free(self) -> int | None:
         """Counts only healthy GPUs. None if the node has no GPU."""
-        return len(set(self._free) - self.shunned) if self.gpus else None
+        return len(set(self._free) - self.suspect) if self.gpus else None

@@ -2,7 +2,7 @@
 
 import os
 
-from samestep._agent.launch import AgentSettings
+from samestep._agent.settings import AgentSettings
 from samestep._protocol.messages import Layout
 
 

@@ -12,10 +12,10 @@ from samestep._agent.devices import Devices
 from samestep._agent.health import active
 from samestep._agent.health.monitor import Monitor
 from samestep._agent.health.readings import Gpu
-from samestep._agent.launch import AgentSettings
 from samestep._agent.pool import Pool
+from samestep._agent.settings import AgentSettings
 from samestep._protocol import messages as m
-from samestep._protocol.clock import Jam
+from samestep._protocol.clock import Congestion
 from samestep._protocol.health import Action, HealthIssue, HealthVerdict
 
 _log = logging.getLogger(__name__)
@@ -64,12 +64,12 @@ class NodeHealth:
             self._concerned[verdict.key] = self._suspects(verdict)
         self._on_verdict(verdict)
 
-    def on_jams(self, jams: tuple[Jam, ...]) -> None:
-        self._monitor.on_jams(jams)
+    def on_congestion(self, congested_links: tuple[Congestion, ...]) -> None:
+        self._monitor.on_congestion(congested_links)
 
     def on_new_coordinator(self) -> None:
         self._reported = m.Health()
-        self._unreported = list(dict.fromkeys([*self._monitor.position(), *self._unreported]))
+        self._unreported = list(dict.fromkeys([*self._monitor.active_verdicts(), *self._unreported]))
 
     def take_update(self) -> m.Health | None:
         """Updates whether spares may be used, and returns the message for the coordinator if anything has changed."""
@@ -77,7 +77,7 @@ class NodeHealth:
         is_unfit = any(issue.verdict.action == Action.LEAVE for issue in issues) and not self._pool.assigned()
         is_healthy = not (is_unfit or any(issue.workers is None for issue in issues))
         self._pool.on_health(is_healthy and self._tested_at is not None)
-        blind_spots = tuple(sorted(self._monitor.blind_spots.values())) if self._monitor.has_looked.is_set() else ()
+        blind_spots = tuple(sorted(self._monitor.blind_spots.values())) if self._monitor.has_polled.is_set() else ()
         health = m.Health(issues, self._devices.count_free(), (), blind_spots, self._workers_without_room())
         if self._reported is None or (health == self._reported and not self._unreported):
             return None
@@ -124,12 +124,12 @@ class NodeHealth:
         return tuple(process.name for process in assigned) if verdict.action == Action.RESTART else None
 
     def _issues(self) -> tuple[HealthIssue, ...]:
-        position = [(verdict, self._device(verdict)) for verdict in self._monitor.position()]
-        bad = {device for verdict, device in position if device and verdict.action != Action.RESTART}
+        active_verdicts = [(verdict, self._device(verdict)) for verdict in self._monitor.active_verdicts()]
+        bad = {device for verdict, device in active_verdicts if device and verdict.action != Action.RESTART}
         self._devices.avoid(bad)  # permanently, because a bad GPU soon looks healthy once it is idle
         has_too_few = len(self._devices.gpus) - len(bad) < self._settings.workers
         issues = []
-        for verdict, device in position:
+        for verdict, device in active_verdicts:
             if verdict.action == Action.RESTART:  # concerns only the workers that ran when it was new
                 issues.append(HealthIssue(verdict, self._concerned[verdict.key] or ()))
             elif device is None:
@@ -144,7 +144,7 @@ class NodeHealth:
             self._testing.cancel()
 
     async def _keep_testing_spares(self) -> None:
-        await self._monitor.has_looked.wait()
+        await self._monitor.has_polled.wait()
         every_s = self._settings.health.spare_every_s
         while True:
             names = self._devices.idle() if active.SOURCE not in self._monitor.blind_spots else []
@@ -152,7 +152,7 @@ class NodeHealth:
             indices = {gpu.index for gpu in idle}
             is_due = self._tested_at is None or time.monotonic() - self._tested_at > every_s
             if self._pool.has_spares and (is_due or indices - self._tested_gpus):
-                self._testing = asyncio.create_task(active.try_devices(self._monitor, idle, is_quick=True))
+                self._testing = asyncio.create_task(active.check_devices(self._monitor, idle, is_quick=True))
                 await asyncio.wait([self._testing])
                 if not self._testing.cancelled():
                     self._testing.result()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from samestep._agent.launch import STDERR, STDOUT, LogSettings
+from samestep._agent.settings import STDERR, STDOUT, LogSettings
 from samestep._protocol.errors import SamestepError
 
 _NAMES = {STDOUT: "stdout.log", STDERR: "stderr.log"}

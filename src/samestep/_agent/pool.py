@@ -13,8 +13,8 @@ from samestep._agent import environment
 from samestep._agent.children import Children
 from samestep._agent.devices import Devices, GpuView
 from samestep._agent.gpu_spares import GpuSpares
-from samestep._agent.launch import AgentSettings
 from samestep._agent.process import Process
+from samestep._agent.settings import AgentSettings
 from samestep._protocol import messages as m
 from samestep._snapshots.store import SnapshotStore
 from samestep._transport.streams import Stream

@@ -13,7 +13,7 @@ import msgspec
 
 from samestep._protocol.clock import ClockMoment
 from samestep._rundir.run_directory import RunDirectory
-from samestep._rundir.worker_output import Printed, folder_of
+from samestep._rundir.worker_output import OutputLine, folder_of
 from samestep._transport.threads import in_thread
 
 _PIPE_BYTES = 128 << 10  # what the node's workers can print between two reads
@@ -24,7 +24,7 @@ _CLOSE_TIMEOUT_S = 2.0
 _COPY = re.compile(rb"^(\d{1,19}) (\d{1,9}) ([12]) (.*)\n", re.MULTILINE)
 
 
-class Lines:
+class OutputCollector:
     """Reads the copies from a pipe into the run directory. It drops lines sooner than hold up the job."""
 
     def __init__(self, run: RunDirectory, node: str, agent: str) -> None:
@@ -47,9 +47,9 @@ class Lines:
             self._writing = in_thread(partial(_append, self._path, b"".join(self._waiting)))
             self._waiting = []
 
-    def _describe(self, moment: ClockMoment, rank: bytes, fd: bytes, text: bytes) -> Printed:
+    def _describe(self, moment: ClockMoment, rank: bytes, fd: bytes, text: bytes) -> OutputLine:
         stream = "stdout" if fd == b"1" else "stderr"
-        return Printed(moment.time_ns, moment.bound_ns, self._node, int(rank), stream, text.decode(errors="replace"))
+        return OutputLine(moment.time_ns, moment.bound_ns, self._node, int(rank), stream, text.decode(errors="replace"))
 
     async def close(self, moment_at: Callable[[int], ClockMoment]) -> None:
         for _ in range(2):  # the second writes what waited for the first

@@ -11,7 +11,7 @@ _LASTING = (m.UsesSamestep, m.Protection, m.Finished, m.AtBoundary, m.WantsMove,
 class WorkerRecord:
     is_holder: bool  # it has its rank's state, unlike a replacement that is still preparing
     running_in: int | None  # the generation that it trains in, or None while it is halted
-    lasting: dict[type, m.Report] = field(default_factory=dict)  # the reports to repeat to a new coordinator
+    reports_to_repeat: dict[type, m.Report] = field(default_factory=dict)  # the reports to repeat to a new coordinator
     exit: m.Exited | None = None
 
     @classmethod
@@ -21,7 +21,7 @@ class WorkerRecord:
 
     def on_report(self, report: m.Report) -> None:
         if isinstance(report, _LASTING):
-            self.lasting[type(report)] = report
+            self.reports_to_repeat[type(report)] = report
         elif isinstance(report, m.Restored):
             self.is_holder = True
         elif isinstance(report, m.Running):
@@ -34,7 +34,7 @@ class WorkerRecord:
 
     def on_order(self, order: m.Order) -> None:
         if isinstance(order, m.Halt | m.Unpause | m.HoldAtStep):
-            self.lasting.pop(m.AtBoundary, None)
+            self.reports_to_repeat.pop(m.AtBoundary, None)
         if isinstance(order, m.Halt | m.Hold):
             self.running_in = None
         elif isinstance(order, m.Terminate):

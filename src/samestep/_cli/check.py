@@ -13,7 +13,7 @@ from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._agent.health import active, sweep
 from samestep._agent.health.config import Config
 from samestep._agent.health.monitor import Monitor
-from samestep._agent.health.readings import Trial
+from samestep._agent.health.readings import CheckResult
 from samestep._cli import cluster_settings, torchrun_flags
 from samestep._cli.monitor import add_options, as_json, as_text, configure
 from samestep._cli.parsing import Parser
@@ -80,7 +80,7 @@ def main(arguments: list[str]) -> int:
     return int(not is_healthy)
 
 
-def _print_checks(trials: dict[str, list[Trial]], network: sweep.Result) -> None:
+def _print_checks(trials: dict[str, list[CheckResult]], network: sweep.Result) -> None:
     for device, found in trials.items():
         for trial in found:
             print(f"{'ok' if trial.ok else 'FAILED':8}{trial.check} on {device}: {trial.detail}")
@@ -89,14 +89,14 @@ def _print_checks(trials: dict[str, list[Trial]], network: sweep.Result) -> None
         print(f"{'FAILED' if network.verdicts else 'ok':8}fabric: {min(rates):.3g} to {max(rates):.3g} Gbit/s over TCP")
 
 
-async def _check_node(node: str, config: Config) -> tuple[dict[str, list[Trial]], list[HealthVerdict], list[str]]:
+async def _check_node(node: str, config: Config) -> tuple[dict[str, list[CheckResult]], list[HealthVerdict], list[str]]:
     children = Children()
     verdicts = list[HealthVerdict]()
     monitor = Monitor(node, config, children.start, verdicts.append, is_once=True)
     try:
-        await monitor.look()
-        trials = await active.try_devices(monitor, [gpu for gpu in monitor.gpus if not gpu.lost], is_quick=False)
-        await monitor.look(with_commands=False)  # for errors that the tests caused, and for rates
+        await monitor.poll()
+        trials = await active.check_devices(monitor, [gpu for gpu in monitor.gpus if not gpu.lost], is_quick=False)
+        await monitor.poll(with_commands=False)  # for errors that the tests caused, and for rates
     finally:
         await children.end_all()
     return trials, verdicts, sorted(monitor.blind_spots.values())
@@ -114,10 +114,10 @@ def _sweep(options: Namespace, node: str, nodes: int, config: Config) -> sweep.R
     listener = rendezvous.bind_endpoint()
     if listener:
         arguments = listener, nodes, secret, timeout_s, config.limits.fabric_gbit_s
-        caller = threading.Thread(target=sweep.call_rounds, args=arguments, daemon=True)
+        caller = threading.Thread(target=sweep.lead_sweep, args=arguments, daemon=True)
         caller.start()
     try:
-        return sweep.take_part(node, nodes, rendezvous.endpoint, rendezvous.listen_on, secret, timeout_s)
+        return sweep.join_sweep(node, nodes, rendezvous.endpoint, rendezvous.listen_on, secret, timeout_s)
     finally:
         if caller:
             caller.join(timeout=10)  # the others have yet to hear the result

@@ -16,10 +16,10 @@ from rich.console import Console
 from samestep._cli.parsing import Parser, duration
 from samestep._clock.standalone import Measurement, MeasurementSettings
 from samestep._clock.survey import rebased
-from samestep._clock.wall import Skew, Wall
+from samestep._clock.wall import Skew, SystemClock
 from samestep._coordinator.client import ask
 from samestep._coordinator.recording import say
-from samestep._protocol.clock import AskClock, ClockLine, Reading
+from samestep._protocol.clock import AskClock, ClockLine, ClockReading
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._rundir.run_directory import RunDirectory
@@ -73,7 +73,7 @@ def main(arguments: list[str]) -> int:
     return int(len(reading.lines) > 1 and sum(line is not None for line in reading.lines.values()) < 2)
 
 
-def _as_json(reading: Reading) -> dict[str, Any]:
+def _as_json(reading: ClockReading) -> dict[str, Any]:
     def column(value: Callable[[ClockLine], float]) -> dict[str, float | None]:
         return {name: value(line) if line else None for name, line in reading.lines.items()}
 
@@ -90,12 +90,12 @@ def _as_json(reading: Reading) -> dict[str, Any]:
     }
 
 
-def _ask_job(options: Namespace) -> Reading:
+def _ask_job(options: Namespace) -> ClockReading:
     run = RunDirectory.find(options.run)
     reading = ask(run, AskClock())
     if reading is None:
         raise SamestepError(f"no job is running in {run.path}; for the timeline of a past one, add --perfetto FILE")
-    if not isinstance(reading, Reading):
+    if not isinstance(reading, ClockReading):
         raise SamestepError(getattr(reading, "text", "the job gave no reading"))
     if options.reference in (None, reading.reference):
         return reading
@@ -155,12 +155,12 @@ def _settings(options: Namespace) -> MeasurementSettings:
     )
 
 
-def _measure(options: Namespace) -> Reading:
+def _measure(options: Namespace) -> ClockReading:
     settings = _settings(options)
-    wall = Wall(Skew.from_environment())
+    wall = SystemClock(Skew.from_environment())
     measurement = Measurement(settings, wall)
     asyncio.run(measurement.run(options.for_s or _DEFAULT_S))
-    reading = measurement.reading or Reading(settings.reference, wall.now_ns(), {}, is_mesh=settings.is_mesh)
+    reading = measurement.reading or ClockReading(settings.reference, wall.now_ns(), {}, is_mesh=settings.is_mesh)
     lines = {name: reading.lines.get(name) for name in settings.peers}
     unknown = [name for name, line in lines.items() if line is None]
     if unknown:

@@ -11,7 +11,7 @@ import msgspec
 from samestep._agent.children import Children
 from samestep._agent.health.config import Config, read_config
 from samestep._agent.health.monitor import Monitor
-from samestep._agent.schedulers import marking
+from samestep._agent.schedulers import standalone
 from samestep._cli.parsing import Parser
 from samestep._coordinator.recording import say
 from samestep._protocol.health import Action, HealthVerdict
@@ -58,7 +58,7 @@ async def _watch(node: str, config: Config, is_json: bool) -> None:
         if verdict.action == Action.LEAVE:
             take_out_of_service(verdict.reason)
 
-    take_out_of_service = marking.for_monitor()
+    take_out_of_service = standalone.for_monitor()
     children = Children()
     stop = asyncio.Event()
     monitor = Monitor(node, config, children.start, on_verdict)
@@ -75,7 +75,7 @@ async def _watch(node: str, config: Config, is_json: bool) -> None:
 
 
 async def _report_skipped_sources(monitor: Monitor) -> None:
-    await monitor.has_looked.wait()
+    await monitor.has_polled.wait()
     say(f"watching node {monitor.node}")
     reported: set[str] = set()
     while True:

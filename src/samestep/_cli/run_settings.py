@@ -12,10 +12,10 @@ from argparse import Namespace
 from dataclasses import replace
 from importlib.metadata import version
 
-from samestep._agent.criu import cuda, trial
+from samestep._agent.criu import cuda, self_test
 from samestep._agent.devices import find_gpus
 from samestep._agent.health.config import read_config
-from samestep._agent.launch import STDERR, STDOUT, AgentSettings, LogSettings
+from samestep._agent.settings import STDERR, STDOUT, AgentSettings, LogSettings
 from samestep._cli import cluster_settings
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._protocol.settings import JobSettings
@@ -40,8 +40,8 @@ def job_settings(options: Namespace, agent: AgentSettings) -> JobSettings:
         shutdown_timeout_s=agent.shutdown_timeout_s,
         checkpoint_every_s=options.checkpoint_every,
         is_transparent=agent.is_transparent,
-        gate_step=None if gate is None else int(gate),
-        care=agent.health.job,
+        hold_step=None if gate is None else int(gate),
+        health_policy=agent.health.job,
         settle_s=2 * agent.health.every_s,
         clock_mode=getattr(options, "clock_mode", "mesh"),
         clock_reference=getattr(options, "clock_reference", None),
@@ -97,7 +97,7 @@ def _make_transparent(settings: AgentSettings, options: Namespace) -> AgentSetti
         return settings
     if options.checkpoint_every:
         raise UsageError("--transparent covers planned moves only, and saves nothing; leave out --checkpoint-every")
-    trial.check()
+    self_test.check()
     if find_gpus() and not shutil.which(cuda.TOOL):
         print(f"samestep: warning: {cuda.TOOL} is not on the PATH, so no rank with a GPU can move", file=sys.stderr)
     return replace(settings, is_transparent=True)

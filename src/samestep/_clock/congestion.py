@@ -3,13 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from samestep._protocol.clock import Delay, Jam
+from samestep._protocol.clock import Congestion, Delay
 from samestep._protocol.phrases import name_time
 
 _MOST_LINES = 4
 
 
-def find_jams(delays: Sequence[Delay], limit_ns: float, name: Callable[[str], str]) -> dict[str, list[Jam]]:
+def find_congestion(
+    delays: Sequence[Delay], limit_ns: float, name: Callable[[str], str]
+) -> dict[str, list[Congestion]]:
     """The congestion of each node. A node's link is blamed if most paths through it are slow.
 
     A slow path that no link explains is reported by itself.
@@ -23,7 +25,7 @@ def find_jams(delays: Sequence[Delay], limit_ns: float, name: Callable[[str], st
         way = f"{name(delay.source)} to {name(delay.target)}"
         return f"{way} takes {name_time(delay.median_ns)}{back}, each within {name_time(delay.bound_ns)}"
 
-    congested: dict[str, list[Jam]] = defaultdict(list)
+    congested: dict[str, list[Congestion]] = defaultdict(list)
     explained: set[Delay] = set()
     for is_out in (True, False):
         paths = Counter(delay.source if is_out else delay.target for delay in delays)
@@ -33,10 +35,10 @@ def find_jams(delays: Sequence[Delay], limit_ns: float, name: Callable[[str], st
         for node, found in through.items():
             if len(found) > max(1, paths[node] / 2):
                 congested[node].append(
-                    Jam("outbound" if is_out else "inbound", tuple(map(describe, found[:_MOST_LINES])))
+                    Congestion("outbound" if is_out else "inbound", tuple(map(describe, found[:_MOST_LINES])))
                 )
                 explained.update(found)
     for delay in slow:
         if delay not in explained:
-            congested[delay.source].append(Jam("outbound", (describe(delay),), name(delay.target)))
+            congested[delay.source].append(Congestion("outbound", (describe(delay),), name(delay.target)))
     return congested

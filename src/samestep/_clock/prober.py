@@ -8,8 +8,8 @@ from samestep._clock import nic, packets
 from samestep._clock.packets import Probe, ProbeCodec
 from samestep._clock.pair_matcher import SILENT_S, PairMatcher
 from samestep._clock.stamping import StampedSocket
-from samestep._clock.wall import Wall
-from samestep._protocol.clock import Edge, Sightings
+from samestep._clock.wall import SystemClock
+from samestep._protocol.clock import PeerOffset, ProbeReport
 from samestep._protocol.cluster import Address
 from samestep._transport import addresses
 
@@ -19,7 +19,7 @@ _SILENT_EVERY_S = 0.2  # packets for a dead host wait for ARP, and would fill th
 
 
 @dataclass(frozen=True)
-class Tempo:
+class ProbeTiming:
     """How often to probe and to report, and how long a probe counts."""
 
     probe_s: float  # between pairs to one peer
@@ -40,12 +40,12 @@ class Prober:
     It never blocks and has no timer: its owner calls `tick` every `probe_s`.
     """
 
-    def __init__(self, name: str, socket: StampedSocket, secret: str, wall: Wall, tempo: Tempo) -> None:
+    def __init__(self, name: str, socket: StampedSocket, secret: str, wall: SystemClock, timing: ProbeTiming) -> None:
         self._tag = packets.tag_of(name)
         self._socket = socket
         self._codec = ProbeCodec(secret)
         self._wall = wall
-        self._tempo = tempo
+        self._tempo = timing
         self._era = wall.era
         self._peers: dict[bytes, _Peer] = {}
         self._pairs = 0
@@ -123,7 +123,7 @@ class Prober:
             Probe(self._tag, tag, self._era, matcher.echo, self._pairs, position, *matcher.take_stamps_to_report())
         )
 
-    def sightings(self) -> Sightings:
+    def probe_report(self) -> ProbeReport:
         """This node's report: its estimate of each peer's clock, and the delays to and from it."""
         self._has_stepped()
         now_ns = self._wall.now_ns()
@@ -134,8 +134,8 @@ class Prober:
             line = estimator.estimate(now_ns)
             if line:
                 transits = estimator.transit(True, since_ns), estimator.transit(False, since_ns)
-                edges.append(Edge(peer.name, peer.matcher.era, line, *transits))
-        return Sightings(self._socket.port, self._era, now_ns, tuple(edges), self._socket.has_nic_stamps)
+                edges.append(PeerOffset(peer.name, peer.matcher.era, line, *transits))
+        return ProbeReport(self._socket.port, self._era, now_ns, tuple(edges), self._socket.has_nic_stamps)
 
 
 def _is_due(matcher: PairMatcher, now_s: float) -> bool:

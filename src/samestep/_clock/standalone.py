@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from msgspec import Struct, structs
 
 from samestep._clock import tree
-from samestep._clock.prober import Prober, Tempo
+from samestep._clock.prober import Prober, ProbeTiming
 from samestep._clock.stamping import StampedSocket
 from samestep._clock.survey import survey
-from samestep._clock.wall import Wall
-from samestep._protocol.clock import Delay, Reading, Sightings
+from samestep._clock.wall import SystemClock
+from samestep._protocol.clock import ClockReading, Delay, ProbeReport
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import SamestepError
 from samestep._transport import addresses, streams
 from samestep._transport.streams import PEER_FAULTS, Stream
 
-TEMPO = Tempo(probe_s=0.02, report_s=0.5, window_s=4.0)
+TEMPO = ProbeTiming(probe_s=0.02, report_s=0.5, window_s=4.0)
 _TIMEOUT_S = 3.0
 
 
 class _Report(Struct, tag=True):
     name: str
-    estimates: Sightings
+    estimates: ProbeReport
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,19 @@ class MeasurementSettings:
 class Measurement:
     """One node's part in a measurement. Every node probes, and the reference also combines the reports."""
 
-    def __init__(self, settings: MeasurementSettings, wall: Wall) -> None:
+    def __init__(self, settings: MeasurementSettings, wall: SystemClock) -> None:
         self._settings = settings
         self._wall = wall
-        self._reports: dict[str, Sightings] = {}
-        self._latest: tuple[int, Reading] | None = None  # and our own era then
+        self._reports: dict[str, ProbeReport] = {}
+        self._latest: tuple[int, ClockReading] | None = None  # and our own era then
         self._delays: dict[tuple[str, str], Delay] = {}
 
     @property
-    def reading(self) -> Reading | None:
+    def reading(self) -> ClockReading | None:
         """None until the reference has been heard since our clock's last step."""
         return self._latest[1] if self._latest and self._latest[0] == self._wall.check_era() else None
 
-    def _take(self, era: int, reading: Reading) -> None:
+    def _take(self, era: int, reading: ClockReading) -> None:
         """A path's last delays are kept: a peer that was started a little earlier also ends earlier."""
         self._delays |= {(delay.source, delay.target): delay for delay in reading.delays}
         self._latest = era, structs.replace(reading, delays=tuple(self._delays.values()))
@@ -86,7 +86,7 @@ class Measurement:
             await asyncio.sleep(TEMPO.probe_s * random.uniform(0.8, 1.2))  # never in step with other traffic
 
     def _survey(self) -> None:
-        own = self.prober.sightings()
+        own = self.prober.probe_report()
         self._reports[self._settings.own] = own
         self._take(own.era, survey(self._reports, self._settings.own, own.now_ns, self._settings.is_mesh))
 
@@ -109,14 +109,16 @@ class Measurement:
         while True:
             with suppress(*PEER_FAULTS):
                 async with asyncio.timeout(_TIMEOUT_S):
-                    stream = await Stream.open(settings.peers[settings.reference], settings.secret, Reading | None, 1.0)
+                    stream = await Stream.open(
+                        settings.peers[settings.reference], settings.secret, ClockReading | None, 1.0
+                    )
                 with closing(stream):
                     await self._report_on(stream)
             await asyncio.sleep(TEMPO.report_s / 5)
 
     async def _report_on(self, stream: Stream) -> None:
         while True:
-            report = self.prober.sightings()
+            report = self.prober.probe_report()
             stream.send(_Report(self._settings.own, report))
             async with asyncio.timeout(_TIMEOUT_S):
                 reading = await stream.receive()

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from samestep._clock import mesh, tree
 from samestep._clock.estimator import ESTIMATE_LIFETIME_NS
-from samestep._protocol.clock import ClockLine, Delay, Edge, Reading, Sightings
+from samestep._protocol.clock import ClockLine, ClockReading, Delay, PeerOffset, ProbeReport
 
 
 def survey(
-    reports: Mapping[str, Sightings], reference: str, now_ns: int, is_mesh: bool, fresh_s: float = 4.0
-) -> Reading:
+    reports: Mapping[str, ProbeReport], reference: str, now_ns: int, is_mesh: bool, fresh_s: float = 4.0
+) -> ClockReading:
     """`now_ns` is on the reference's clock. A node that has said nothing for `fresh_s` has no delays."""
     # An edge from before either clock's last step says nothing of them now.
     edges = [
@@ -27,7 +27,7 @@ def survey(
     delays = [
         delay for name, edge in edges if ages_ns.get(name, 0) < fresh_s * 1e9 for delay in _delays(name, edge, lines)
     ]
-    return Reading(
+    return ClockReading(
         reference,
         now_ns,
         {name: lines.get(name) if ages_ns.get(name, 0) < 2 * ESTIMATE_LIFETIME_NS else None for name in reports},
@@ -37,7 +37,7 @@ def survey(
     )
 
 
-def _delays(name: str, edge: Edge, lines: Mapping[str, ClockLine]) -> Iterator[Delay]:
+def _delays(name: str, edge: PeerOffset, lines: Mapping[str, ClockLine]) -> Iterator[Delay]:
     shift_ns = 0
     bound_ns = edge.line.bound_ns
     near = lines.get(name)
@@ -59,13 +59,13 @@ def _delays(name: str, edge: Edge, lines: Mapping[str, ClockLine]) -> Iterator[D
             )
 
 
-def rebased(reading: Reading, reference: str) -> Reading:
+def rebased(reading: ClockReading, reference: str) -> ClockReading:
     """The same reading against another node, which must have a line."""
     base = reading.lines[reference]
     assert base
     now_ns = reading.time_ns + base.offset_ns
     back = base.reversed()
     lines = {name: line and tree.follow(back, line) for name, line in reading.lines.items()}
-    return Reading(
+    return ClockReading(
         reference, now_ns, lines | {reference: ClockLine(now_ns)}, reading.delays, reading.nic_stamped, reading.is_mesh
     )

@@ -36,7 +36,7 @@ class Skew:
         return real_ns + self.offset_ns + round(self.drift * (real_ns - self.since_ns))
 
 
-class Wall:
+class SystemClock:
     """Reads the system clock, and begins a new era whenever it finds that the clock was stepped."""
 
     def __init__(self, skew: Skew) -> None:

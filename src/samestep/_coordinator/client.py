@@ -6,17 +6,17 @@ from contextlib import closing
 import msgspec
 
 from samestep._protocol import messages as m
-from samestep._protocol.clock import AskClock, Reading
+from samestep._protocol.clock import AskClock, ClockReading
 from samestep._protocol.errors import SamestepError
 from samestep._rundir.run_directory import RunDirectory
 from samestep._transport.blocking import Connection, keep_alive
 from samestep._transport.frames import HANDSHAKE_TIMEOUT_S, HandshakeRefused
 
 _DIAL_S = 1.5
-_ANSWERS = m.Answer | Reading
+_ANSWERS = m.Answer | ClockReading
 
 
-def ask(run: RunDirectory, request: m.Request | AskClock) -> m.Answer | Reading | None:
+def ask(run: RunDirectory, request: m.Request | AskClock) -> m.Answer | ClockReading | None:
     """None if no job is running there, or its coordinator can't be reached."""
     contact = run.contact()
     if contact is None or not run.is_claimed():
@@ -33,7 +33,7 @@ def ask(run: RunDirectory, request: m.Request | AskClock) -> m.Answer | Reading 
                 sock.settimeout(None if isinstance(request, m.AskMove) else HANDSHAKE_TIMEOUT_S)
                 keep_alive(sock, idle_s=2)
                 connection.send(request)
-                answer: m.Answer | Reading = connection.receive()
+                answer: m.Answer | ClockReading = connection.receive()
                 return answer
         except TimeoutError:
             if not contact.has_successors:

@@ -10,21 +10,21 @@ from functools import partial
 from msgspec import structs
 
 from samestep._clock import tree
-from samestep._clock.congestion import find_jams
+from samestep._clock.congestion import find_congestion
 from samestep._clock.survey import survey
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.recording import EventRecorder, say
 from samestep._protocol import messages as m
 from samestep._protocol.clock import (
-    Bearing,
+    ClockCorrection,
     ClockLine,
     ClockMoment,
+    ClockReading,
+    FaultSeen,
     FromClock,
     Peers,
-    Reading,
-    Sightings,
+    ProbeReport,
     ToClock,
-    Witnessed,
 )
 from samestep._protocol.events import Fault
 from samestep._transport.threads import in_thread
@@ -50,7 +50,7 @@ class Clocks:
         self._membership = job.membership
         self._recorder = recorder
         self._send = send
-        self._reports: dict[str, tuple[Sightings, float]] = {}  # by agent, and when they came
+        self._reports: dict[str, tuple[ProbeReport, float]] = {}  # by agent, and when they came
         self._told: dict[str, Peers] = {}
         self._ring: object = None
         self._surveyed_at = float("-inf")
@@ -59,7 +59,7 @@ class Clocks:
         self._warnings: set[str] = set()
         self._faults_incident = -1
         self._fault_times_ns: dict[bool, list[int]] = {}  # those recorded for that incident, by `is_symptom`
-        self.reading: Reading | None = None
+        self.reading: ClockReading | None = None
         self.moment_at: Callable[[int], ClockMoment] = _own_time  # of a time on this node's monotonic clock
         recorder.use_clock(lambda: self.moment_at(time.monotonic_ns()).time_ns / 1e9)
         self._comparing = (
@@ -73,25 +73,25 @@ class Clocks:
     def use_time_base(self, moment_at: Callable[[int], ClockMoment]) -> None:
         self.moment_at = moment_at
 
-    def answer(self) -> Reading | m.Outcome:
+    def answer(self) -> ClockReading | m.Outcome:
         membership = self._membership
         own_node = membership.nodes.get(membership.coordinator_id)
         if membership.settings.most_nodes == 1 and own_node:
             now_ns = time.time_ns()
-            return Reading(own_node.name, now_ns, {own_node.name: ClockLine(now_ns)})
+            return ClockReading(own_node.name, now_ns, {own_node.name: ClockLine(now_ns)})
         if membership.settings.clock_mode == "off":
             return m.Outcome(False, "the job does not compare its clocks; start it without --clock-mode off")
         return self.reading or m.Outcome(False, "the job has not compared its clocks yet; try again in a few seconds")
 
     def hear(self, agent: str, message: FromClock) -> None:
-        if isinstance(message, Witnessed):
+        if isinstance(message, FaultSeen):
             self._on_fault(agent, message)
             return
         before = self._reports.get(agent)
         self._has_news |= not before or before[0].era != message.era or len(before[0].edges) < len(message.edges)
         self._reports[agent] = message, time.monotonic()
 
-    def _on_fault(self, agent: str, seen: Witnessed) -> None:
+    def _on_fault(self, agent: str, seen: FaultSeen) -> None:
         """It comes just before the report that begins or joins an incident."""
         job = self._job
         membership = self._membership
@@ -102,7 +102,7 @@ class Clocks:
                 structs.replace(fault, lag_ns=seen.lag_ns, monotonic_ns=seen.monotonic_ns, is_symptom=seen.is_symptom)
             )
 
-    def _should_record(self, seen: Witnessed) -> bool:
+    def _should_record(self, seen: FaultSeen) -> bool:
         """Every rank sees a collective fail, and writing them all would hold up a large job's recovery."""
         if self._faults_incident != self._job.incidents:
             self._faults_incident = self._job.incidents
@@ -184,19 +184,21 @@ class Clocks:
         now_ns = reports[reference].now_ns + round((self._surveyed_at - self._reports[reference][1]) * 1e9)
         is_mesh = membership.settings.clock_mode == "mesh"
         reading = await in_thread(partial(survey, reports, reference, now_ns, is_mesh, fresh_s=4 * round_s))
-        congestion = find_jams(reading.delays, membership.settings.care.one_way_delay_ms * 1e6, names.__getitem__)
+        congestion = find_congestion(
+            reading.delays, membership.settings.health_policy.one_way_delay_ms * 1e6, names.__getitem__
+        )
         for agent, line in reading.lines.items():
             if line and agent in membership.nodes and membership.is_heard(membership.nodes[agent]):
                 own_line = None if agent == reference else line
                 base = reports[reference].era
-                self._send(agent, Bearing(reports[agent].era, base, own_line, tuple(congestion.get(agent, ()))))
+                self._send(agent, ClockCorrection(reports[agent].era, base, own_line, tuple(congestion.get(agent, ()))))
         self._missed = Counter({agent: self._missed[agent] + 1 for agent, line in reading.lines.items() if not line})
         unreached = [names[agent] for agent, count in self._missed.items() if count > _ROUNDS_BEFORE_WARNING]
         if unreached:
             self._warn(
                 "probes", f"no probes reach node {unreached[0]}, so its faults can't be ordered; let UDP through"
             )
-        self.reading = Reading(
+        self.reading = ClockReading(
             names[reference],
             now_ns,
             {names[agent]: reading.lines.get(agent) for agent in sorted(names, key=names.__getitem__)},

@@ -22,7 +22,7 @@ from samestep._transport.streams import Stream
 
 _log = logging.getLogger(__name__)
 
-AT_THE_ENDPOINT = m.FromAgent | m.Request | m.AskLeader | m.Attach | m.Rewind | m.Ack | FromClock | AskClock
+INBOUND_MESSAGES = m.FromAgent | m.Request | m.AskLeader | m.Attach | m.Rewind | m.Ack | FromClock | AskClock
 
 
 @dataclass(eq=False)
@@ -32,13 +32,13 @@ class _AgentChannel:
     node: str | None = None  # the agent's id, once it has joined
 
 
-class Server:
+class CoordinatorServer:
     """The coordinator of one term. It gives the core one input at a time, and carries out the effects in their order.
 
     If the core raises, the server closes and keeps the error in `failure`.
     """
 
-    def __init__(self, core: Coordinator, recorder: EventRecorder, persist: Callable[[], None]) -> None:
+    def __init__(self, core: Coordinator, recorder: EventRecorder, persist: Callable[[], None], page: str = "") -> None:
         self.core = core
         self._recorder = recorder
         self._persist = persist
@@ -49,7 +49,7 @@ class Server:
         self._numbers = itertools.count()
         self._is_closed = False
         self.failure: Exception | None = None
-        self.page = ""  # the status page's URL
+        self._page = page  # the status page's URL
         self.clocks = Clocks(core.job, recorder, self._send)
         self._ticking = asyncio.create_task(self._tick())
 
@@ -141,7 +141,7 @@ class Server:
                         agent.channel.write(frame)
                 case Reply(client, answer) if client in self._clients:
                     is_status = isinstance(answer, m.Status)
-                    self._clients[client].send(structs.replace(answer, page=self.page) if is_status else answer)
+                    self._clients[client].send(structs.replace(answer, page=self._page) if is_status else answer)
                 case Say(text):
                     say(text)
                 case Record(event):

@@ -44,7 +44,7 @@ class Transit(Struct, frozen=True, gc=False):
     most_ns: int
 
 
-class Edge(Struct, frozen=True, gc=False):
+class PeerOffset(Struct, frozen=True, gc=False):
     """A peer's clock against that of the node that reports it."""
 
     peer: str
@@ -54,13 +54,13 @@ class Edge(Struct, frozen=True, gc=False):
     back: Transit | None = None
 
 
-class Sightings(Struct, tag=True, gc=False):
+class ProbeReport(Struct, tag=True, gc=False):
     """From an agent to the coordinator: what its probes have measured."""
 
     port: int  # where the node takes probes
     era: int  # random, and new after each step of its clock
     now_ns: int
-    edges: tuple[Edge, ...] = ()
+    edges: tuple[PeerOffset, ...] = ()
     has_nic_stamps: bool = False
 
 
@@ -70,7 +70,7 @@ class Peers(Struct, tag=True, gc=False):
     addresses: dict[str, Address]
 
 
-class Jam(Struct, frozen=True, gc=False):
+class Congestion(Struct, frozen=True, gc=False):
     """One direction of a node's link is congested, or with a `peer` only the path to that."""
 
     direction: Literal["outbound", "inbound"]
@@ -78,13 +78,13 @@ class Jam(Struct, frozen=True, gc=False):
     peer: str = ""
 
 
-class Bearing(Struct, tag=True, gc=False):
+class ClockCorrection(Struct, tag=True, gc=False):
     """From the coordinator: a node's clock against the reference's."""
 
     era: int
     base: int  # the reference's era
     line: ClockLine | None  # None on the reference itself
-    jams: tuple[Jam, ...] = ()
+    congested_links: tuple[Congestion, ...] = ()
 
 
 class Delay(Struct, frozen=True, gc=False):
@@ -97,7 +97,7 @@ class Delay(Struct, frozen=True, gc=False):
     bound_ns: int
 
 
-class Reading(Struct, tag=True, frozen=True):
+class ClockReading(Struct, tag=True, frozen=True):
     """From the coordinator, in answer to `AskClock`: all clocks against the reference's."""
 
     reference: str
@@ -120,7 +120,7 @@ class ClockMoment(Struct, frozen=True, gc=False):
     base: int = 0  # moments on different bases can't be compared
 
 
-class Witnessed(Struct, tag=True, gc=False):
+class FaultSeen(Struct, tag=True, gc=False):
     """From an agent: a fault of a worker, which happened at `moment` or up to `lag_ns` before."""
 
     rank: int
@@ -131,5 +131,5 @@ class Witnessed(Struct, tag=True, gc=False):
     monotonic_ns: int
 
 
-FromClock = Sightings | Witnessed
-ToClock = Peers | Bearing
+FromClock = ProbeReport | FaultSeen
+ToClock = Peers | ClockCorrection

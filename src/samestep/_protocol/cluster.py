@@ -30,7 +30,7 @@ class Routes(Struct, frozen=True):
     """Where a worker finds the rest of its job."""
 
     host: str  # its own address on the path in use
-    is_detour: bool  # that is not the first path
+    is_failover: bool  # that is not the first path
     exchange: Address
     store: Address
     holders: tuple[Address, ...] = ()  # the other nodes of its stripe, which hold its backups

@@ -15,7 +15,7 @@ class Action(StrEnum):
     LEAVE = "leave"  # the node, which needs a reset or a repair
 
     @property
-    def gravity(self) -> int:
+    def severity(self) -> int:
         return list(Action).index(self)
 
 

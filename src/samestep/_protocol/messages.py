@@ -586,7 +586,7 @@ class WorkerActivity(Struct, frozen=True, gc=False):
 class Heartbeat(Message):
     """From an agent, at regular intervals: it is alive, and this is what its workers are doing."""
 
-    signs: tuple[WorkerActivity, ...]
+    activities: tuple[WorkerActivity, ...]
     hosts: tuple[str, ...] = ()  # its address on each path, or "" where that is down
 
 
@@ -603,7 +603,7 @@ class Signalled(Message):
     signal: int
 
 
-class Recalled(Message):
+class Reclaimed(Message):
     """Between an agent and the coordinator: the scheduler wants the node back or, with no cause, has relented."""
 
     cause: str  # as in "is cordoned"
@@ -631,7 +631,7 @@ class Loaded(Message):
 
 FromAgent = (
     Join | Ready | Outage | Adopted | Started | SpareSeen | Exited | Heartbeat | Relayed | Signalled | Saved | Loaded
-    | Health | Imports | Recalled
+    | Health | Imports | Reclaimed
 )  # fmt: skip
 
 
@@ -649,11 +649,11 @@ class Layout(Message):
 
 
 class Adopt(Message):
-    """From the coordinator: fill a group's snapshot stores, from its old node if that is in `sites`, or its backups."""
+    """From the coordinator: fill a group's snapshot stores, from its old node if that is in `store_addresses`, or its backups."""
 
     generation: int
     group: int
-    sites: dict[int, Address]  # by group
+    store_addresses: dict[int, Address]  # by group
 
 
 class Forget(Message):
@@ -699,14 +699,14 @@ class Save(Message):
     steps: int
     is_background: bool
     generation: int
-    sites: tuple[Address, ...]  # by group
+    store_addresses: tuple[Address, ...]  # by group
 
 
 class Load(Message):
     """From the coordinator: read the newest usable checkpoint into every node's snapshot stores."""
 
     generation: int
-    sites: tuple[Address, ...]
+    store_addresses: tuple[Address, ...]
 
 
 class NewAttempt(Message):
@@ -725,7 +725,19 @@ class Shutdown(Message):
 
 
 ToAgent = (
-    Recalled | Layout | Adopt | Forget | Imports | Launch | Kill | AvoidGpu | Tell | Save | Load | NewAttempt | Shutdown
+    Reclaimed
+    | Layout
+    | Adopt
+    | Forget
+    | Imports
+    | Launch
+    | Kill
+    | AvoidGpu
+    | Tell
+    | Save
+    | Load
+    | NewAttempt
+    | Shutdown
 )
 
 

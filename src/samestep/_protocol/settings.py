@@ -26,8 +26,8 @@ class JobSettings:
     checkpoint_every_s: float | Literal["auto"] | None = None
     is_transparent: bool = False
     page: tuple[str, int] | None = None  # where the status page listens
-    gate_step: int | None = None  # the ranks wait before it, for a drill
-    care: HealthPolicySettings = HealthPolicySettings()  # noqa: RUF009 (it is immutable)
+    hold_step: int | None = None  # the ranks wait before it, for a drill
+    health_policy: HealthPolicySettings = HealthPolicySettings()  # noqa: RUF009 (it is immutable)
     settle_s: float = 3.0  # between a health verdict and its move
     clock_mode: Mode = "mesh"
     clock_reference: str | None = None  # a node's name

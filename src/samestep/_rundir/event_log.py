@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-import webencodings
 
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.events import FORMAT_VERSION, AnyEvent, RunStarted
+from samestep._text import piecewise_decoder
 
 _decoder: msgspec.json.Decoder[AnyEvent] = msgspec.json.Decoder(AnyEvent, strict=False)  # other tools write 7.0
 
@@ -44,8 +44,7 @@ class EventReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
-        # `samestep._text.decode`, for a file that is read in pieces.
-        self._text_decoder = webencodings.IncrementalDecoder("utf-8")
+        self._text_decoder = piecewise_decoder()
         self._unfinished_line = b""
         self.torn_lines = 0
 

@@ -35,7 +35,7 @@ class Contact(msgspec.Struct, frozen=True):
     has_successors: bool = msgspec.field(name="has_heirs")  # another node may become the coordinator
 
 
-def write_whole(path: Path, data: bytes, replace: bool = True) -> None:
+def write_atomically(path: Path, data: bytes, replace: bool = True) -> None:
     """Writes a file atomically, readable by its owner alone.
 
     Without `replace` it is an atomic create, also on NFS, and raises FileExistsError if the file exists.
@@ -145,7 +145,7 @@ class RunDirectory:
         path = self.path / "token"
         if not path.exists():
             with suppress(FileExistsError):
-                write_whole(path, secrets.token_hex(32).encode(), replace=False)
+                write_atomically(path, secrets.token_hex(32).encode(), replace=False)
         try:
             if path.stat().st_mode & 0o077:
                 raise SamestepError(f"others can read {path}; make it owner-only with chmod 600, or set SAMESTEP_TOKEN")
@@ -174,7 +174,7 @@ class RunDirectory:
         return bool(_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
     def publish(self, contact: Contact) -> None:
-        write_whole(self._contact, msgspec.json.encode(contact))
+        write_atomically(self._contact, msgspec.json.encode(contact))
 
     def withdraw(self) -> None:
         self._contact.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from samestep._rundir.run_directory import RunDirectory
 from samestep._text import decode
 
 
-class Printed(msgspec.Struct):
+class OutputLine(msgspec.Struct):
     """One line of a worker's output."""
 
     time_ns: int
@@ -25,9 +25,9 @@ def folder_of(run: RunDirectory) -> Path:
     return run.path / "lines"
 
 
-def read_lines(run: RunDirectory) -> Iterator[Printed]:
+def read_lines(run: RunDirectory) -> Iterator[OutputLine]:
     """The lines of all agents, file by file. Torn lines are skipped."""
-    decoder = msgspec.json.Decoder(Printed, strict=False)
+    decoder = msgspec.json.Decoder(OutputLine, strict=False)
     for path in sorted(folder_of(run).glob("*.jsonl")):
         with suppress(FileNotFoundError):  # a running job has just begun a new one
             # As bytes, because `str.splitlines` also splits at characters that a JSON string may hold.

@@ -34,7 +34,7 @@ class Counters(Struct):
         return self.commits % 2
 
 
-class Moment(Struct):
+class RankState(Struct):
     """The rank's counters and its own serialized state, at one point."""
 
     counters: Counters
@@ -69,8 +69,8 @@ class Advanced(ReplayRecord, tag="Advanced"):
     loop: int
     site: str
     index: int
-    moment: Moment | None = None
-    start: Moment | None = None
+    moment: RankState | None = None
+    start: RankState | None = None
     source: bytes = b""
     place: bytes = b""
     variables: bytes | None = None  # the small ones that earlier iterations bound
@@ -82,7 +82,7 @@ class Ended(ReplayRecord, tag="Ended"):
     """A loop has ended."""
 
     site: str
-    moment: Moment
+    moment: RankState
     variables: bytes | None
 
 
@@ -91,7 +91,7 @@ class Called(ReplayRecord):
 
     function: str
     fingerprint: int
-    moment: Moment
+    moment: RankState
 
 
 class Entered(Called, tag="Entered"):
@@ -142,7 +142,7 @@ def read_snapshot(body: bytes) -> list[Event]:
     return [_events.decode(event) for event in unframe(body)]
 
 
-def last_moment(events: list[Event]) -> Moment:
+def last_moment(events: list[Event]) -> RankState:
     """The rank's own state at the end of a snapshot."""
     assert not isinstance(events[-1], RecordedResult) and events[-1].moment
     return events[-1].moment

@@ -60,7 +60,7 @@ def read(slot: Slot, record: TensorRecord, tensor: torch.Tensor) -> None:
         raise Corrupt(f"the copy of {record.name} does not match its checksum")
 
 
-class Shelf:
+class SlotReader:
     """Several slots read as one. Each unit, and each tensor of no unit, comes from the first slot that has it."""
 
     def __init__(self, slots: Iterable[tuple[Slot, SlotLabel]]) -> None:

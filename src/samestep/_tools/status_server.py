@@ -24,7 +24,7 @@ from urllib.parse import parse_qsl
 from samestep import _logging
 from samestep._coordinator.client import ask
 from samestep._protocol import messages as m
-from samestep._protocol.clock import AskClock, Reading
+from samestep._protocol.clock import AskClock, ClockReading
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._rundir.event_log import EventReader
 from samestep._rundir.run_directory import RunDirectory
@@ -50,7 +50,7 @@ class RunViews:
         self._reader = EventReader(run.log)
         self._history = RunHistory(run.path.name)
         self._status: m.Status | None = None
-        self._clocks: Reading | None = None
+        self._clocks: ClockReading | None = None
         self._stalled_until: float | None = None
         self._lock = threading.Lock()
         self._refreshed_at = float("-inf")
@@ -76,7 +76,7 @@ class RunViews:
             status = ask(self._run, m.AskStatus())
             clocks = ask(self._run, AskClock())
             self._status = status if isinstance(status, m.Status) else None
-            self._clocks = clocks if isinstance(clocks, Reading) else None
+            self._clocks = clocks if isinstance(clocks, ClockReading) else None
         now = self._clocks.time_ns / 1e9 if self._clocks else time.time()  # on the log's time base
         is_paused = self._status and self._status.state in ("starting", "recovering", "waiting")
         self._stalled_until = now if is_paused else None

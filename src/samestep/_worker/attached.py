@@ -9,7 +9,7 @@ from samestep import _accelerator as accelerator
 from samestep._compat import c10d
 from samestep._protocol import messages as m
 from samestep._snapshots import replay_log
-from samestep._snapshots.replay_log import Moment, ReplayLog
+from samestep._snapshots.replay_log import RankState, ReplayLog
 from samestep._snapshots.tensor_records import allocate, blank_record
 from samestep._transport.addresses import EVERYWHERE, is_loopback
 from samestep._worker.driver import Driver
@@ -50,17 +50,17 @@ class Attached:
                 "so a recovery may change the bits; use one GPU for each rank"
             )
 
-    def capture(self, **changed_counters: Any) -> tuple[Moment, SmallState]:
+    def capture(self, **changed_counters: Any) -> tuple[RankState, SmallState]:
         """The counters and the small state as they are now."""
         small = self.registry.capture()
         counters = structs.replace(self.progress.counters, groups=c10d.group_count(), **changed_counters)
-        return Moment(counters, small.blob), small
+        return RankState(counters, small.blob), small
 
-    def adopt_counters(self, moment: Moment) -> None:
+    def adopt_counters(self, moment: RankState) -> None:
         self.progress.adopt(moment.counters)
         c10d.catch_up_group_count(moment.counters.groups)
 
-    def restore(self, moment: Moment) -> None:
+    def restore(self, moment: RankState) -> None:
         self.registry.restore(moment.own)
         self.adopt_counters(moment)
 

@@ -11,7 +11,7 @@ from samestep._compat.parallelism import is_zero
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import Policy
-from samestep._snapshots.replay_log import Committing, Entered, Moment, Returned
+from samestep._snapshots.replay_log import Committing, Entered, RankState, Returned
 from samestep._snapshots.serialization import try_serialize
 from samestep._snapshots.tensors import dtype_name
 from samestep._worker import stamps
@@ -187,7 +187,7 @@ class Call:
         self._driver.recorder.restart(GAP_BYTES)
         self._machine.leave_call()
 
-    def _heading(self, moment: Moment) -> tuple[str, int, Moment]:
+    def _heading(self, moment: RankState) -> tuple[str, int, RankState]:
         return self.marked.name, self._arguments.fingerprint, moment
 
     # The optimizer's hooks.
@@ -256,7 +256,7 @@ class Call:
         if self._must_drop():
             raise Dropped
 
-    def _make_vote(self, moment: Moment, at_end: bool) -> Vote:
+    def _make_vote(self, moment: RankState, at_end: bool) -> Vote:
         progress = self._progress
         check = self._attached.replica_check
         call = progress.at.call
@@ -276,7 +276,7 @@ class Call:
             can_afford_full_checksum=check.can_afford_full_checksum(),
         )
 
-    def _may_build_lazy_state(self, moment: Moment) -> bool:
+    def _may_build_lazy_state(self, moment: RankState) -> bool:
         """Whether torch may do so in a later step."""
         counters = moment.counters
         functions = self._attached.functions
@@ -336,7 +336,7 @@ class Call:
         self._dispatcher.log.reach(self._progress.at)
         self._writer.report_if_changed()
 
-    def _describe_return(self, moment: Moment, result: Any) -> Returned:
+    def _describe_return(self, moment: RankState, result: Any) -> Returned:
         limit_bytes = STEP_RESULT_BYTES if self.marked.is_step else PROTECTED_RESULT_BYTES
         whole = try_serialize(result, limit_bytes, self._attached.refer_to)
         pickled = whole or try_serialize(result, limit_bytes, _refer_to_large_tensor)

@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, Self
 
 from samestep._protocol.errors import SamestepError
-from samestep._snapshots.replay_log import Advanced, Ended, Fetched, Moment, RecordedResult
+from samestep._snapshots.replay_log import Advanced, Ended, Fetched, RankState, RecordedResult
 from samestep._snapshots.serialization import deserialize, serialize, try_serialize
 from samestep._worker.collectives.ops import Op
 from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
@@ -190,7 +190,7 @@ class Loop:
         self._note_fetch(self._random_states(), replacement.next_results)
         return self._source.take_again(event.item)
 
-    def _seek(self, event: Advanced, start: Moment) -> None:
+    def _seek(self, event: Advanced, start: RankState) -> None:
         dispatcher = self._driver.dispatcher
         self._start = start
         self._opened = event.source

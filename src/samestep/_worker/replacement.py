@@ -13,7 +13,7 @@ from samestep._protocol.points import Phase
 from samestep._snapshots import replay_log, tensors
 from samestep._snapshots.replay_log import Advanced, Called, Ended, Event, RecordedResult, Returned
 from samestep._snapshots.serialization import deserialize
-from samestep._snapshots.slots import Corrupt, Shelf
+from samestep._snapshots.slots import Corrupt, SlotReader
 from samestep._worker.attached import Attached
 from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
@@ -66,11 +66,11 @@ class Replacement:
         self._ahead = deque(events)
         self._attached.replay_log.extend(events if isinstance(self._last, Returned | Advanced) else events[:-1])
         needed = [store.slots[index] for index, _ in label.slots]
-        shelf = Shelf((slot, filled) for slot in needed if (filled := slot.label()))
-        self._restorer = Restorer(self._driver.secret, label, shelf)
+        reader = SlotReader((slot, filled) for slot in needed if (filled := slot.label()))
+        self._restorer = Restorer(self._driver.secret, label, reader)
         # Already now, since the loops' heads may read the state or save it.
         here, _ = self._attached.capture()
-        self._registry.restore(self._moment.own, shelf.refill)
+        self._registry.restore(self._moment.own, reader.refill)
         self._copy_weights()
         self._attached.restore(here)
         self._play_next_results()
@@ -149,7 +149,7 @@ class Replacement:
         self._registry.wrappers.reshard()
         if self._checksums(self._registry.units.values()) != self._copied:
             self._copy_weights()
-        self._registry.restore_all(self._moment.own, self._restorer.shelf, {})
+        self._registry.restore_all(self._moment.own, self._restorer.reader, {})
         self._attached.adopt_counters(self._moment)
         self._attached.progress.take_over(label.points[-1], label.policy)
         self._driver.dispatcher.log.clear()

@@ -33,7 +33,7 @@ class Replicator:
     @property
     def refusal(self) -> str:
         """Why a holder did not keep the last backup."""
-        return self._sender.gap if self._sender else ""
+        return self._sender.refusal if self._sender else ""
 
     def _current(self) -> Sender | None:
         holders = self._control.routes.holders
@@ -49,7 +49,7 @@ class Replicator:
     def _abort(self) -> None:
         with self._lock:
             if self._sender:
-                self._sender.cut()
+                self._sender.abort()
 
     def offer_snapshot(self, index: int) -> None:
         sender = self._current()

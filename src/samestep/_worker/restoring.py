@@ -11,8 +11,8 @@ from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import MOST_DONORS
 from samestep._snapshots import tensors
-from samestep._snapshots.backups.remote import Site
-from samestep._snapshots.slots import Shelf
+from samestep._snapshots.backups.remote import SnapshotClient
+from samestep._snapshots.slots import SlotReader
 from samestep._snapshots.store import SnapshotLabel, TensorRecord
 from samestep._worker.state import transfer
 from samestep._worker.state.bulk import Unit, fill_units
@@ -24,7 +24,7 @@ class Restorer:
 
     secret: str
     label: SnapshotLabel
-    shelf: Shelf
+    reader: SlotReader
     copied_bytes: int = 0
     copy_s: float = 0.0
 
@@ -36,7 +36,7 @@ class Restorer:
         started = time.monotonic()
         from_replicas = self.replica_held(units)
         own = {name: unit for name, unit in units.items() if unit.replicas not in self.label.replica_sets}
-        differing = (own.keys() - self.shelf.units.keys()) | (self.shelf.units.keys() - units.keys())
+        differing = (own.keys() - self.reader.units.keys()) | (self.reader.units.keys() - units.keys())
         if differing:
             raise SamestepError(
                 f"the saved state is from another model: only one of them has {min(differing)}; use the same model"
@@ -51,7 +51,7 @@ class Restorer:
         accelerator.synchronize()  # a warm-up's kernels may still be writing, on any stream
         with ThreadPoolExecutor(MOST_DONORS, initializer=accelerator.thread_initializer()) as pool:
             copies = [pool.submit(self._fetch, donor, share, resume) for donor, share in shares.items()]
-            records = fill_units(self.shelf, own)
+            records = fill_units(self.reader, own)
             for copy in copies:
                 records |= copy.result()
         self.copy_s += time.monotonic() - started
@@ -66,8 +66,8 @@ class Restorer:
     def _fetch(self, donor: m.Donor, units: list[Unit], resume: m.Resume) -> dict[str, TensorRecord]:
         if donor.is_live:
             return transfer.fetch(donor.address, self.secret, units)
-        with closing(Site(donor.address, self.secret, resume.generation)) as site:
+        with closing(SnapshotClient(donor.address, self.secret, resume.generation)) as site:
             found = site.snapshot_store(donor.rank).find_whole_slot(resume.committed)
             if found is None:
                 raise OSError(f"rank {donor.rank}'s copy of the weights is gone")
-            return fill_units(Shelf([found]), {unit.name: unit for unit in units})
+            return fill_units(SlotReader([found]), {unit.name: unit for unit in units})

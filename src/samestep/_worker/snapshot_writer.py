@@ -173,12 +173,12 @@ class SnapshotWriter:
         self._write_snapshot(snapshot_index(Phase.RETURN, label.turn), event, label)
         self._replicator.offer_snapshot(snapshot_index(Phase.RETURN, label.turn))
 
-    def saved_entry(self) -> slots.Shelf | None:
+    def saved_entry(self) -> slots.SlotReader | None:
         """The large tensors that were saved at this call's entry."""
         self.finish_backup()
         slot = self._snapshot_store.slots[slot_index(Phase.ENTRY, self._progress.counters.turn)]
         label = slot.label()
-        return slots.Shelf([(slot, label)]) if label and label.point == self._progress.at else None
+        return slots.SlotReader([(slot, label)]) if label and label.point == self._progress.at else None
 
     def spill(self) -> None:
         """Copies replicated state to the snapshot store, so that it survives a restart of every worker."""
@@ -196,9 +196,11 @@ class SnapshotWriter:
         slot = self._snapshot_store.slots[SPILL_SLOT]
         units = self._registry.units
         entries = self._registry.entries(units.values()) + self._loose(small)
-        shelf = slots.Shelf([(slot, slots.write(slot, entries, extras_of(units.values()), self._progress.at, None))])
+        reader = slots.SlotReader(
+            [(slot, slots.write(slot, entries, extras_of(units.values()), self._progress.at, None))]
+        )
         yield
-        self._registry.restore_all(small.blob, shelf, units)
+        self._registry.restore_all(small.blob, reader, units)
         slot.clear()
 
     def stage_checkpoint(self, event: Called, small: SmallState) -> None:

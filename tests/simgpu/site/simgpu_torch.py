@@ -139,7 +139,8 @@ def _start_cuda():
 def _add_storage(torch):
     """A CPU build refuses to make or resize a CUDA storage. FSDP2, `deepcopy` and `torch.load` do that."""
     storage_class = torch.UntypedStorage
-    resize_on_cpu, make_on_cpu = storage_class.resize_, storage_class.__new__
+    resize_on_cpu = storage_class.resize_
+    make_on_cpu = storage_class.__new__
 
     def resize(storage, size):
         if storage.device.type != "cuda":

@@ -12,7 +12,7 @@ from samestep._agent.cluster.leader_endpoint import LeaderEndpoint
 from samestep._agent.cluster.leases import DirectoryLeases, EtcdValue, Leases, ServerLeases
 from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._coordinator.core.election import Candidacy
-from samestep._coordinator.core.job import Succession
+from samestep._coordinator.core.job import Takeover
 from samestep._coordinator.recording import say
 from samestep._protocol.cluster import Endpoint, Leader, Lease
 from samestep._protocol.errors import SamestepError
@@ -152,10 +152,10 @@ class LeaderSearch:
             _log.info("another node won the election for term %d", leader.term)
             return None
         _log.info("won the election for term %d, after %.1f s with no leader", leader.term, orphaned_s)
-        succession = None
+        takeover = None
         if lease.job_record:
-            succession = Succession(lease.job_record, len(lease.job_record.placement), orphaned_s, is_gone)
-        leader_endpoint.lead(leader, self._claim_run_directory(leader.run_name), self._leases, succession)
+            takeover = Takeover(lease.job_record, len(lease.job_record.placement), orphaned_s, is_gone)
+        leader_endpoint.lead(leader, self._claim_run_directory(leader.run_name), self._leases, takeover)
         return leader
 
     async def next(self, lost: Leader, layout: Layout | None, orphaned_s: float, is_gone: bool) -> Leader | int | None:
@@ -189,8 +189,8 @@ class LeaderSearch:
             if successor.port == leader_endpoint.port and set(successor.hosts) & set(leader_endpoint.hosts) - {""}:
                 _log.info("no lease can be read, so this node leads as the first living successor")
                 leader = Leader(lost.job, lost.term + 1, leader_endpoint.endpoint, lost.run_name)
-                succession = Succession(None, layout.nodes, orphaned_s)
-                leader_endpoint.lead(leader, self._claim_run_directory(None), None, succession)
+                takeover = Takeover(None, layout.nodes, orphaned_s)
+                leader_endpoint.lead(leader, self._claim_run_directory(None), None, takeover)
                 return leader
             with suppress(*PEER_FAULTS):
                 found = await self._ask_endpoint(successor)

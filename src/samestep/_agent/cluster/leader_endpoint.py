@@ -11,9 +11,9 @@ from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._agent.cluster.term import Term
 from samestep._agent.schedulers.base import agent_id
 from samestep._coordinator.core.coordinator import Coordinator
-from samestep._coordinator.core.job import Succession
+from samestep._coordinator.core.job import Takeover
 from samestep._coordinator.core.membership import Membership
-from samestep._coordinator.server import AT_THE_ENDPOINT
+from samestep._coordinator.server import INBOUND_MESSAGES
 from samestep._protocol import messages as m
 from samestep._protocol.clock import AskClock
 from samestep._protocol.cluster import Address, Endpoint, Leader, Pace, merge_hosts
@@ -44,7 +44,7 @@ class LeaderEndpoint:
         self.port = addresses.port_of(self._socket)
         self.hosts: tuple[str, ...] = () if rendezvous else (addresses.LOOPBACK,)  # by path
         self._leader: Leader | None = None  # whom this node follows
-        self.reign: Term | None = None  # this node's own term as the coordinator, which may be over
+        self.own_term: Term | None = None  # this node's own term as the coordinator, which may be over
 
     @property
     def endpoint(self) -> Endpoint:
@@ -53,7 +53,7 @@ class LeaderEndpoint:
     @property
     def active_term(self) -> Term | None:
         """None unless this node is the coordinator."""
-        return self.reign if self.reign and not self.reign.is_over else None
+        return self.own_term if self.own_term and not self.own_term.is_over else None
 
     def learn_hosts(self, hosts: tuple[str, ...]) -> None:
         """Takes the addresses from which this node reaches the coordinator, by path."""
@@ -70,21 +70,21 @@ class LeaderEndpoint:
         if self._leader:
             _log.info("lost the coordinator of term %d", self._leader.term)
         self._leader = None
-        self.reign = None
+        self.own_term = None
 
     async def open(self) -> None:
-        self._listener = await streams.listen(self._socket, self.secret, AT_THE_ENDPOINT, self._serve)
+        self._listener = await streams.listen(self._socket, self.secret, INBOUND_MESSAGES, self._serve)
 
     async def close(self) -> None:
-        if self.reign:
-            await self.reign.close()
+        if self.own_term:
+            await self.own_term.close()
         self._listener.close()
 
-    def lead(self, leader: Leader, run: RunDirectory, leases: Leases | None, succession: Succession | None) -> None:
+    def lead(self, leader: Leader, run: RunDirectory, leases: Leases | None, takeover: Takeover | None) -> None:
         _log.info("this node is the coordinator for term %d", leader.term)
-        membership = Membership(self.settings, leader.term, self.id, secrets.randbits(48), time.monotonic())
-        membership.is_resumed = bool(run.events())
-        self.reign = Term(leader, Coordinator(membership, run.history(), succession), run, leases)
+        is_resumed = bool(run.events())
+        membership = Membership(self.settings, leader.term, self.id, secrets.randbits(48), time.monotonic(), is_resumed)
+        self.own_term = Term(leader, Coordinator(membership, run.history(), takeover), run, leases)
         self._leader = leader
         run.publish(self.contact(leader))
 

@@ -14,7 +14,7 @@ from msgspec import structs
 from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._agent.schedulers.base import VersionedValue
 from samestep._protocol.cluster import Lease
-from samestep._rundir.run_directory import write_whole
+from samestep._rundir.run_directory import write_atomically
 from samestep._transport.addresses import name_address
 
 _ETCD_TIMEOUT_S = 2.0
@@ -72,14 +72,14 @@ class DirectoryLeases:
     def claim(self, lease: Lease) -> Lease | None:
         self._folder.mkdir(exist_ok=True)
         try:
-            write_whole(self._folder / str(lease.leader.term), msgspec.json.encode(lease), replace=False)
+            write_atomically(self._folder / str(lease.leader.term), msgspec.json.encode(lease), replace=False)
         except FileExistsError:
             return None
         found = self.read()
         return found if found and found.leader == lease.leader else None
 
     def renew(self, lease: Lease) -> bool:
-        write_whole(self._folder / str(lease.leader.term), msgspec.json.encode(lease))
+        write_atomically(self._folder / str(lease.leader.term), msgspec.json.encode(lease))
         return self._newest_term() == lease.leader.term
 
 

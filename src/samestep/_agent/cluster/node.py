@@ -15,14 +15,14 @@ from samestep._agent.cluster.discovery import POLL_S, JobAlreadyFinished, Leader
 from samestep._agent.cluster.leader_endpoint import LeaderEndpoint
 from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._agent.cluster.scheduler_bridge import SchedulerBridge
-from samestep._agent.launch import AgentSettings
 from samestep._agent.schedulers.base import Scheduler
+from samestep._agent.settings import AgentSettings
 from samestep._agent.uplink import Uplink
-from samestep._agent.worker_output import Lines
+from samestep._agent.worker_output import OutputCollector
 from samestep._coordinator.core.endings import EXIT_NO_SPARE
 from samestep._coordinator.recording import say
 from samestep._protocol import messages as m
-from samestep._protocol.clock import FromClock, Sightings, ToClock
+from samestep._protocol.clock import FromClock, ProbeReport, ToClock
 from samestep._protocol.cluster import Leader
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.settings import JobSettings
@@ -89,8 +89,8 @@ async def _run_agent(
         finally:
             await agent.close()
     except (SamestepError, OSError) as error:
-        if leader_endpoint.reign:
-            leader_endpoint.reign.record_failure(error)
+        if leader_endpoint.own_term:
+            leader_endpoint.own_term.record_failure(error)
         raise SamestepError(str(error)) from None
     finally:
         await leader_endpoint.close()
@@ -155,20 +155,20 @@ class _Follower:
                 leader_endpoint.id,
                 leader_endpoint.listen_on,
                 leader_endpoint.secret,
-                Lines(self._run, name, leader_endpoint.id),
+                OutputCollector(self._run, name, leader_endpoint.id),
             )
         except Exception as error:  # the job matters more than its clock
             say(f"warning: this node's clock is not compared with the others' ({error!r})")
 
     def _tell_clocks(self, message: FromClock) -> None:
         # Clock samples are soon out of date, and must not pile up in an outage.
-        if self._has_joined and (self._uplink.is_up or not isinstance(message, Sightings)):
+        if self._has_joined and (self._uplink.is_up or not isinstance(message, ProbeReport)):
             self._uplink.send(message)
 
     def _follow(self, leader: Leader) -> None:
         _log.info("following the coordinator of term %d at %s", leader.term, leader.endpoint)
-        if self._leader_endpoint.reign:
-            self._leader_endpoint.reign.server.clocks.moment_at = self._timekeeper.moment_at
+        if self._leader_endpoint.own_term:
+            self._leader_endpoint.own_term.server.clocks.use_time_base(self._timekeeper.moment_at)
         self._leader = leader
         self._has_joined = False
         self._agent.disconnect()
@@ -183,7 +183,7 @@ class _Follower:
         self._has_joined = True
         self._has_told_sigterm = False
         leader_endpoint.on_leader_reached(self._leader)
-        if not leader_endpoint.reign:
+        if not leader_endpoint.own_term:
             leader_endpoint.learn_hosts(self._uplink.hosts())
         self._agent.join(self._leader.term, leader_endpoint.hosts, self._report)
         self._timekeeper.on_new_coordinator()
@@ -212,7 +212,7 @@ class _Follower:
             self._is_final = order.is_final
             if order.reason:
                 say(order.reason)
-        elif isinstance(order, m.Recalled) and self._scheduler_bridge:
+        elif isinstance(order, m.Reclaimed) and self._scheduler_bridge:
             self._scheduler_bridge.remember(order)
         self._agent.obey(order)
 
@@ -227,7 +227,7 @@ class _Follower:
                 self._uplink.send_heartbeat(activities)
             if not leader_endpoint.active_term:
                 leader_endpoint.learn_hosts(self._uplink.hosts())
-            failure = self._uplink.failure or (leader_endpoint.reign and leader_endpoint.reign.server.failure)
+            failure = self._uplink.failure or (leader_endpoint.own_term and leader_endpoint.own_term.server.failure)
             if failure:
                 raise failure
 
@@ -246,8 +246,8 @@ class _Follower:
                 uplink.close()
                 self._follow(self._leader)
                 continue
-            if self._leader_endpoint.reign:
-                self._search.candidacy.was_weak = self._leader_endpoint.reign.was_weak
+            if self._leader_endpoint.own_term:
+                self._search.candidacy.on_stepped_down(self._leader_endpoint.own_term.was_weak)
             self._leader_endpoint.on_leader_lost()
             await self._look_for_leader(self._search)
 

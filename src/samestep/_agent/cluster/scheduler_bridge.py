@@ -9,11 +9,11 @@ from samestep._agent.schedulers.base import Scheduler
 from samestep._coordinator.core import departures
 from samestep._coordinator.recording import say
 from samestep._protocol.health import Action, HealthVerdict
-from samestep._protocol.messages import Recalled
+from samestep._protocol.messages import Reclaimed
 from samestep._transport.threads import in_thread
 
 _RELEASE_TIMEOUT_S = 10.0
-_EVICTED = Recalled("is losing its pod", is_for_good=True)
+_EVICTED = Reclaimed("is losing its pod", is_for_good=True)
 
 
 class SchedulerBridge:
@@ -23,14 +23,14 @@ class SchedulerBridge:
     """
 
     def __init__(
-        self, scheduler: Scheduler, leader_endpoint: LeaderEndpoint, report: Callable[[Recalled], None]
+        self, scheduler: Scheduler, leader_endpoint: LeaderEndpoint, report: Callable[[Reclaimed], None]
     ) -> None:
         self._scheduler = scheduler
         self._leader_endpoint = leader_endpoint
         self._report = report
-        self._notice: Recalled | None = None  # None while the scheduler leaves the node to the job
+        self._notice: Reclaimed | None = None  # None while the scheduler leaves the node to the job
         self._is_signalled = False
-        self._reconciling: asyncio.Future[dict[str, Recalled]] | None = None
+        self._reconciling: asyncio.Future[dict[str, Reclaimed]] | None = None
 
     async def run(self) -> None:
         await asyncio.gather(self._scheduler.watch(self._on_change), self._keep_reconciling())
@@ -39,7 +39,7 @@ class SchedulerBridge:
         if self._notice:
             self._report(self._notice)
 
-    def remember(self, notice: Recalled) -> None:
+    def remember(self, notice: Reclaimed) -> None:
         """Keeps a notice, so that the next coordinator gets it too."""
         self._notice = notice if notice.cause else None
 
@@ -53,7 +53,7 @@ class SchedulerBridge:
             self._on_change(_EVICTED)
         self._is_signalled = True
 
-    def _on_change(self, notice: Recalled) -> None:
+    def _on_change(self, notice: Reclaimed) -> None:
         if self._is_signalled:
             return
         before = self._notice
@@ -73,7 +73,7 @@ class SchedulerBridge:
                     departures.pass_on(job, agent, notice)
 
     async def release_nodes(self) -> None:
-        term = self._leader_endpoint.reign
+        term = self._leader_endpoint.own_term
         if term and term.server.core.job.ended:
             try:
                 async with asyncio.timeout(_RELEASE_TIMEOUT_S):

@@ -12,7 +12,7 @@ from samestep._agent.cluster.status_port import StatusPort
 from samestep._coordinator.core.coordinator import Coordinator
 from samestep._coordinator.core.election import RENEW_S, STALE_S
 from samestep._coordinator.recording import EventRecorder, say
-from samestep._coordinator.server import Server
+from samestep._coordinator.server import CoordinatorServer
 from samestep._protocol.cluster import Leader, Lease
 from samestep._protocol.events import RunEnded
 from samestep._rundir.event_log import EventWriter
@@ -43,9 +43,8 @@ class Term:
         self.was_weak = False  # at the last renewal, it heard less than half of the job
         with suppress(OSError):  # a save would report the error
             run.open_staging(leader.term)
-        self.server = Server(core, self._recorder, self._is_due.set)
         self._status_port = StatusPort(core.job.membership.settings.page, run)
-        self.server.page = self._status_port.url
+        self.server = CoordinatorServer(core, self._recorder, self._is_due.set, self._status_port.url)
         self._renewing = asyncio.create_task(self._renew())
 
     def _lease(self) -> Lease:
@@ -75,8 +74,7 @@ class Term:
                 has_warned = True
             else:
                 has_warned = False
-                self._recorder.sure_until = asked_at + STALE_S if self._leases else float("inf")
-                self._recorder.flush()
+                self._recorder.on_lease_renewed(asked_at + STALE_S if self._leases else float("inf"))
                 self.server.on_persisted(version)
             if is_last:
                 return

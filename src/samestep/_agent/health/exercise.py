@@ -6,13 +6,13 @@ import time
 import msgspec
 import torch
 
-from samestep._agent.health.readings import Trial
+from samestep._agent.health.readings import CheckResult
 
 _BLOCK_BYTES = 64 << 20
 _PATTERNS = (0x55555555, ~0x55555555)
 
 
-def compute(device: torch.device, rounds: int) -> Trial:
+def compute(device: torch.device, rounds: int) -> CheckResult:
     """Products of small whole numbers are exact in every type, and integer arithmetic on the host can verify them."""
     generator = torch.Generator().manual_seed(0)
     size = 512 if device.type == "cpu" else 4096
@@ -28,11 +28,11 @@ def compute(device: torch.device, rounds: int) -> Trial:
         has_fraction = (whole != product).any(1)
         rows = int((has_wrong_sum | has_fraction).sum())
         if rows:
-            return Trial("compute", False, f"a product in {dtype} has wrong values in {rows} of {size} rows")
-    return Trial("compute", True, f"{len(types) * rounds} matrix products are right")
+            return CheckResult("compute", False, f"a product in {dtype} has wrong values in {rows} of {size} rows")
+    return CheckResult("compute", True, f"{len(types) * rounds} matrix products are right")
 
 
-def memory(device: torch.device, blocks: int) -> Trial:
+def memory(device: torch.device, blocks: int) -> CheckResult:
     """Each word gets its own value, so that a bad address line shows too."""
     words = torch.arange(_BLOCK_BYTES // 4, dtype=torch.int32, device=device)
     held = [torch.empty_like(words) for _ in range(blocks)]
@@ -41,10 +41,10 @@ def memory(device: torch.device, blocks: int) -> Trial:
         for index, block in enumerate(held):
             torch.bitwise_xor(words, pattern + index, out=block)
         wrong += sum(int((block ^ (pattern + index) != words).count_nonzero()) for index, block in enumerate(held))
-    return Trial("memory", not wrong, f"{wrong} words of {blocks * _BLOCK_BYTES >> 20} MiB read back wrong")
+    return CheckResult("memory", not wrong, f"{wrong} words of {blocks * _BLOCK_BYTES >> 20} MiB read back wrong")
 
 
-def bandwidth(device: torch.device) -> Trial:
+def bandwidth(device: torch.device) -> CheckResult:
     source = torch.ones(_BLOCK_BYTES * (1 if device.type == "cpu" else 8), dtype=torch.uint8, device=device)
     target = torch.zeros_like(source)
     best_s = float("inf")
@@ -53,10 +53,10 @@ def bandwidth(device: torch.device) -> Trial:
         target.copy_(source)[-1].item()  # which waits for a GPU
         best_s = min(best_s, time.perf_counter() - began)
     gb_s = round(2 * source.nbytes / best_s / 1e9, 2)
-    return Trial("bandwidth", True, f"{gb_s} GB/s within its memory", gb_s)
+    return CheckResult("bandwidth", True, f"{gb_s} GB/s within its memory", gb_s)
 
 
-def _exercise(device: torch.device, is_quick: bool) -> list[Trial] | str:
+def _exercise(device: torch.device, is_quick: bool) -> list[CheckResult] | str:
     """Returns the results, or why the device can't be tested."""
     if device.type == "cuda" and not torch.backends.cuda.is_built():
         return "this torch has no CUDA"

@@ -13,7 +13,7 @@ from samestep._agent.health.nvml import Nvml
 from samestep._agent.health.ports import read_ports
 from samestep._agent.health.readings import Gpu, SourceUnavailable
 from samestep._agent.health.rules import Rules
-from samestep._protocol.clock import Jam
+from samestep._protocol.clock import Congestion
 from samestep._protocol.health import Action, HealthVerdict
 from samestep._protocol.phrases import name_exit
 from samestep._transport.threads import in_thread
@@ -46,10 +46,10 @@ class Monitor:
         self._hung: set[str] = set()
         self.gpus: list[Gpu] = []
         self.blind_spots: dict[str, str] = {}  # by source: why it can't be read
-        self.has_looked = asyncio.Event()  # set once every source has been read
+        self.has_polled = asyncio.Event()  # set once every source has been read
 
-    def position(self) -> list[HealthVerdict]:
-        return self._rules.position(time.monotonic())
+    def active_verdicts(self) -> list[HealthVerdict]:
+        return self._rules.active_verdicts(time.monotonic())
 
     def xid_pids(self, verdict: HealthVerdict) -> set[int] | None:
         return self._rules.xid_pids(verdict)
@@ -60,33 +60,33 @@ class Monitor:
     def update_verdicts(self, source: str, verdicts: list[HealthVerdict]) -> None:
         self._announce(self._rules.update_verdicts(source, verdicts))
 
-    def on_jams(self, jams: Sequence[Jam]) -> None:
-        self._announce(self._rules.on_jams(jams, time.monotonic()))
+    def on_congestion(self, congested_links: Sequence[Congestion]) -> None:
+        self._announce(self._rules.on_congestion(congested_links, time.monotonic()))
 
     def _announce(self, verdicts: list[HealthVerdict]) -> None:
         for verdict in verdicts:
             self._on_verdict(verdict)
 
-    async def look(self, with_commands: bool = True) -> None:
+    async def poll(self, with_commands: bool = True) -> None:
         checks = map(self._run_check, self.config.checks if with_commands else ())
         await asyncio.gather(self._poll_gpus(), self._poll_log(), self._poll_ports(), *checks)
 
     async def run(self) -> None:
         polls: list[tuple[Callable[[], Awaitable[None]], float]] = [
-            (look, self.config.every_s) for look in (self._poll_gpus, self._poll_log, self._poll_ports)
+            (poll, self.config.every_s) for poll in (self._poll_gpus, self._poll_log, self._poll_ports)
         ]
         polls += [(partial(self._run_check, check), check.every_s) for check in self.config.checks]
         unread = len(polls)
 
-        async def keep_polling(look: Callable[[], Awaitable[None]], every_s: float) -> None:
+        async def keep_polling(poll: Callable[[], Awaitable[None]], every_s: float) -> None:
             nonlocal unread
-            await look()
+            await poll()
             unread -= 1
             if not unread:
-                self.has_looked.set()
+                self.has_polled.set()
             while True:
                 await asyncio.sleep(every_s)
-                await look()
+                await poll()
 
         await asyncio.gather(*(keep_polling(*pair) for pair in polls))
 

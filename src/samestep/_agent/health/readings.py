@@ -48,7 +48,7 @@ class XidEntry:
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckResult:
     """The result of one active check."""
 
     check: str

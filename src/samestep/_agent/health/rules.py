@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from samestep._agent.health import nvml, xids
 from samestep._agent.health.config import Config
 from samestep._agent.health.readings import Gpu, Port, XidEntry
-from samestep._protocol.clock import Jam
+from samestep._protocol.clock import Congestion
 from samestep._protocol.health import Action, HealthVerdict
 
 BURST_S = 60.0  # lines closer than this are one event
@@ -59,7 +59,7 @@ class Rules:
         self._was_up: set[str] = set()
         self._falls: dict[str, tuple[int, bool]] = {}  # by port: how often we saw it go down, and if it is up
 
-    def position(self, now: float) -> list[HealthVerdict]:
+    def active_verdicts(self, now: float) -> list[HealthVerdict]:
         """The verdicts that still call for an action."""
         verdicts = [verdict for held in self._held.values() for verdict in held.values()]
         verdicts += [verdict for verdict, until in self._logged.values() if now < until]
@@ -165,17 +165,19 @@ class Rules:
             subject, "link errors", sum(port.errors.values()), limits.link_errors, now, counts
         )
 
-    def on_jams(self, jams: Sequence[Jam], now: float) -> list[HealthVerdict]:
+    def on_congestion(self, congested_links: Sequence[Congestion], now: float) -> list[HealthVerdict]:
         self._congested_since = {
-            (j.direction, j.peer): self._congested_since.get((j.direction, j.peer), now) for j in jams
+            (j.direction, j.peer): self._congested_since.get((j.direction, j.peer), now) for j in congested_links
         }
         verdicts = []
-        for jam in jams:
-            if now - self._congested_since[jam.direction, jam.peer] >= self._limits.sustained_s:
+        for congestion in congested_links:
+            if now - self._congested_since[congestion.direction, congestion.peer] >= self._limits.sustained_s:
                 # A single path may be slow at either end, or between them.
-                action = Action.MOVE if self._config.move_for_congestion and not jam.peer else Action.IGNORE
-                subject = _Subject(f"its path to {jam.peer}" if jam.peer else f"its {jam.direction} link")
-                verdicts.append(self._verdict(subject, action, "congestion", "is congested", *jam.evidence))
+                action = Action.MOVE if self._config.move_for_congestion and not congestion.peer else Action.IGNORE
+                subject = _Subject(
+                    f"its path to {congestion.peer}" if congestion.peer else f"its {congestion.direction} link"
+                )
+                verdicts.append(self._verdict(subject, action, "congestion", "is congested", *congestion.evidence))
         return self.update_verdicts("delays", verdicts)
 
     def on_log(self, entries: Sequence[XidEntry], now: float) -> list[HealthVerdict]:
@@ -190,7 +192,7 @@ class Rules:
             action, meaning = xids.classify(entry, self._config.xid)
             last_at = self._last_logged_at.get((sign, subject.name, action))
             self._last_logged_at[sign, subject.name, action] = now
-            is_more_severe = sign not in bursts[subject] or action.gravity > bursts[subject][sign].action.gravity
+            is_more_severe = sign not in bursts[subject] or action.severity > bursts[subject][sign].action.severity
             if is_more_severe and (last_at is None or now - last_at > BURST_S) and sign not in self._config.ignore:
                 bursts[subject][sign] = _Classified(entry, action, meaning)
         verdicts = [self._judge_burst(subject, burst.values()) for subject, burst in bursts.items() if burst]
@@ -203,7 +205,7 @@ class Rules:
 
     def _judge_burst(self, subject: _Subject, burst: Iterable[_Classified]) -> HealthVerdict:
         """The most severe line comes first, and decides the action."""
-        lines = sorted(burst, key=lambda line: -line.action.gravity)
+        lines = sorted(burst, key=lambda line: -line.action.severity)
         worst = lines[0]
         what = "logged " + ", ".join(f"{xids.name(line.entry)} ({line.meaning})" for line in lines)
         shown = [line.entry for line in lines[:_MOST_LINES]]

@@ -68,7 +68,7 @@ def _measure(source: Address, secret: str) -> float:
     return 0.0
 
 
-def take_part(name: str, nodes: int, endpoint: Address, listen_on: str, secret: str, timeout_s: float) -> Result:
+def join_sweep(name: str, nodes: int, endpoint: Address, listen_on: str, secret: str, timeout_s: float) -> Result:
     deadline = time.monotonic() + timeout_s
     where = addresses.name_address(endpoint)
     while True:
@@ -95,7 +95,7 @@ def take_part(name: str, nodes: int, endpoint: Address, listen_on: str, secret: 
     return order
 
 
-def call_rounds(listener: socket.socket, nodes: int, secret: str, timeout_s: float, least_gbit_s: float) -> None:
+def lead_sweep(listener: socket.socket, nodes: int, secret: str, timeout_s: float, least_gbit_s: float) -> None:
     members: list[tuple[Arrival, Connection]] = []
     arrived = threading.Semaphore(0)
     over = threading.Event()

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from samestep._coordinator.core.departures import Census
 from samestep._coordinator.recording import say
-from samestep._protocol.messages import Recalled
+from samestep._protocol.messages import Reclaimed
 from samestep._rundir.run_directory import RunDirectory
 
 
@@ -32,10 +32,10 @@ class Scheduler:
     def on_joined(self, run: RunDirectory) -> None:
         """Before any worker is started."""
 
-    async def watch(self, on_change: Callable[[Recalled], None]) -> None:
+    async def watch(self, on_change: Callable[[Reclaimed], None]) -> None:
         """On every node: tells when the scheduler wants this one back. Never raises."""
 
-    def reconcile(self, census: Census) -> dict[str, Recalled]:
+    def reconcile(self, census: Census) -> dict[str, Reclaimed]:
         """On the coordinator: gets the nodes that the job needs. Returns drain notices by agent. Never raises."""
         raise NotImplementedError
 

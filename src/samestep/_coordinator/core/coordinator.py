@@ -7,7 +7,7 @@ from samestep._coordinator.core.causes import CollectiveBroke, Ending
 from samestep._coordinator.core.criu_migration import CriuMigrations
 from samestep._coordinator.core.effects import Effect
 from samestep._coordinator.core.health_policy import HealthPolicy
-from samestep._coordinator.core.job import JobModel, Succession
+from samestep._coordinator.core.job import JobModel, Takeover
 from samestep._coordinator.core.joining import Admission
 from samestep._coordinator.core.links import LinkMonitor
 from samestep._coordinator.core.members import Node, RankSlot, Worker
@@ -34,8 +34,8 @@ class Coordinator:
     a recovery, because a large job sends thousands at once.
     """
 
-    def __init__(self, membership: Membership, history: History, succession: Succession | None = None) -> None:
-        self.job = JobModel(membership, history, succession)
+    def __init__(self, membership: Membership, history: History, takeover: Takeover | None = None) -> None:
+        self.job = JobModel(membership, history, takeover)
         self._membership = membership
         self._admission = Admission(self.job)
         self._health_policy = HealthPolicy(self.job)
@@ -135,7 +135,7 @@ class Coordinator:
                 self._health_policy.on_health(node, message)
             case m.Signalled():
                 departures.on_signal(job, node, message.signal)
-            case m.Recalled():
+            case m.Reclaimed():
                 departures.on_reclaim(job, node, message)
             case m.Saved():
                 request = job.checkpoints.on_saved(message)

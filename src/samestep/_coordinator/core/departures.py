@@ -7,7 +7,7 @@ from samestep._coordinator.core import endings, placement
 from samestep._coordinator.core.causes import MovedAfterSignal, MovedForScheduler
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.members import Node
-from samestep._protocol.messages import Recalled, Shutdown
+from samestep._protocol.messages import Reclaimed, Shutdown
 
 GONE_S = 0.6  # a closed connection is dialled again sooner than this, if the agent lives
 SIGNALS_APART_S = 1.0  # a scheduler's signals reach all nodes within this
@@ -29,7 +29,7 @@ class Census:
 # The scheduler.
 
 
-def on_reclaim(job: JobModel, node: Node, reclaim: Recalled) -> None:
+def on_reclaim(job: JobModel, node: Node, reclaim: Reclaimed) -> None:
     was_reclaimed = node.reclaim is not None
     node.on_reclaim(reclaim)
     if node.reclaim and not was_reclaimed:
@@ -39,7 +39,7 @@ def on_reclaim(job: JobModel, node: Node, reclaim: Recalled) -> None:
         job.membership.notice(f"node {node.name} is in service again")
 
 
-def pass_on(job: JobModel, agent: str, reclaim: Recalled) -> None:
+def pass_on(job: JobModel, agent: str, reclaim: Reclaimed) -> None:
     """For news that only the coordinator gets. The agent keeps it for the next one, which may need a spare at once."""
     node = job.membership.nodes.get(agent)
     if node is None:

@@ -56,7 +56,7 @@ class HealthPolicy:
     def __init__(self, job: JobModel) -> None:
         self._job = job
         self._membership = job.membership
-        self._limits = job.membership.settings.care
+        self._limits = job.membership.settings.health_policy
         self._due_at: dict[tuple[object, ...], float] = {}  # by candidate
         self._moved_at: list[float] = []
         self._verdicts_by_symptom: Counter[str] = Counter()
@@ -83,7 +83,7 @@ class HealthPolicy:
     def on_tick(self) -> None:
         job = self._job
         membership = self._membership
-        candidates = sorted(self._candidates(), key=lambda candidate: -candidate.verdict.action.gravity)
+        candidates = sorted(self._candidates(), key=lambda candidate: -candidate.verdict.action.severity)
         settled_at = membership.now + membership.settings.settle_s  # other nodes get the time to show the same symptom
         self._due_at = {candidate.key: self._due_at.get(candidate.key, settled_at) for candidate in candidates}
         is_busy = job.recovery or job.moves.queue or job.is_taking_over or membership.missing

@@ -21,7 +21,7 @@ _MOST_SILENT_FAULTS = 64
 
 
 @dataclass(frozen=True)
-class Succession:
+class Takeover:
     """How a coordinator came to lead a job that may be running."""
 
     job_record: JobRecord | None  # None if no election could be held: it may then only save the step and stop
@@ -49,10 +49,10 @@ class JobModel:
     a time, and each later fault joins it.
     """
 
-    def __init__(self, membership: Membership, history: History, succession: Succession | None) -> None:
+    def __init__(self, membership: Membership, history: History, takeover: Takeover | None) -> None:
         self.membership = membership
         self.history = history
-        self.succession = succession
+        self.takeover = takeover
         self.began_at = membership.now
         self.is_taking_over = False  # some of the job's nodes have yet to find this coordinator
         self.is_launching = False  # an attempt waits for its nodes to clean up after the last one
@@ -69,7 +69,7 @@ class JobModel:
             self.moves = CriuMigrations(membership, self.record_incident)
         self.checkpoints = BackgroundCheckpoints(membership)
         self.incidents = history.incidents  # how many have been recorded
-        self.hold_step = membership.settings.gate_step  # all ranks wait before it, for a drill
+        self.hold_step = membership.settings.hold_step  # all ranks wait before it, for a drill
         self.hang_timer_at = membership.now  # a lack of progress before this is not a hang
         self.has_announced_protection = False
         self._unready_nodes: set[str] = set()
@@ -95,7 +95,7 @@ class JobModel:
         """What the lease keeps for the next coordinator."""
         membership = self.membership
         if not membership.placement:
-            return self.succession.job_record if self.succession else None
+            return self.takeover.job_record if self.takeover else None
         return JobRecord(
             placement=membership.placement,
             home=membership.coordinator_id,
@@ -117,7 +117,7 @@ class JobModel:
             self.is_released |= join.released
 
     def start(self, nodes: list[Node]) -> None:
-        self.succession = None
+        self.takeover = None
         self.membership.start(nodes)
 
     def resume_from_checkpoint(self) -> None:
@@ -127,15 +127,15 @@ class JobModel:
         self.recovery.load_checkpoint()
 
     def take_over(self, record: JobRecord) -> None:
-        assert self.succession
-        last_heard_at = self.began_at - self.succession.orphaned_s
-        self.membership.inherit(record, last_heard_at, self.succession.is_predecessor_gone)
+        assert self.takeover
+        last_heard_at = self.began_at - self.takeover.orphaned_s
+        self.membership.inherit(record, last_heard_at, self.takeover.is_predecessor_gone)
         self.is_taking_over = True
         self.incidents = max(self.incidents, record.incidents)
         self.hold_step = record.gate
         self.has_trained = record.has_committed
         self.has_announced_protection = record.has_committed
-        if self.succession.job_record is None:
+        if self.takeover.job_record is None:
             self.uses_samestep = True  # it took over only to save the step
 
     def finish_takeover_if_complete(self) -> None:
@@ -143,7 +143,7 @@ class JobModel:
         if self.is_taking_over and not self.membership.missing:
             self.is_taking_over = False
             self.restart_hang_timer(self.membership.now)
-            if self.succession and self.succession.job_record and not self.is_released:
+            if self.takeover and self.takeover.job_record and not self.is_released:
                 placement.reroute(self.membership)
 
     def begin_launch(self, unready_nodes: set[str]) -> None:

@@ -95,14 +95,14 @@ class Admission:
     def _group_held_by(self, join: m.Join) -> int | None:
         """The group that an earlier coordinator gave this agent, unless another has it by now."""
         groups = self._membership.groups
-        succession = self._job.succession
-        if succession and succession.job_record is None:  # with no record, the first agent to claim a group is believed
+        takeover = self._job.takeover
+        if takeover and takeover.job_record is None:  # with no record, the first agent to claim a group is believed
             if join.group is None or (groups and groups[join.group].id):
                 return None
             return join.group
         placed = self._membership.placement
-        if not placed and succession and succession.job_record:
-            placed = succession.job_record.placement
+        if not placed and takeover and takeover.job_record:
+            placed = takeover.job_record.placement
         group = join.group
         if group is None or group >= len(placed) or placed[group][0] != join.id:
             group = next((index for index, (agent, _) in enumerate(placed) if agent == join.id), None)
@@ -121,12 +121,12 @@ class Admission:
         job = self._job
         membership = self._membership
         settings = membership.settings
-        if job.succession and job.succession.job_record is None:
+        if job.takeover and job.takeover.job_record is None:
             self._take_over()
             return
         waited_s = membership.now - job.began_at
         has_enough = len(membership.nodes) >= settings.nodes and membership.coordinator_id in membership.nodes
-        if has_enough and not (job.succession and waited_s < GRACE_S):
+        if has_enough and not (job.takeover and waited_s < GRACE_S):
             chosen = self._choose_first_nodes()
             self._enough_at = None if len(chosen) < settings.nodes else self._enough_at or membership.now
             has_waited_for_more = self._enough_at and membership.now - self._enough_at > settings.last_call_s
@@ -134,9 +134,9 @@ class Admission:
                 self._start(chosen)
                 return
         if waited_s > settings.join_timeout_s:
-            lack = "no node that holds a rank could be reached" if job.succession else self._describe_lack()
+            lack = "no node that holds a rank could be reached" if job.takeover else self._describe_lack()
             endings.end(job, Ending(endings.EXIT_NO_SPARE, f"{lack} within {settings.join_timeout_s:g} s"))
-        elif waited_s > SAY_WAITING_AFTER_S and not job.succession:
+        elif waited_s > SAY_WAITING_AFTER_S and not job.takeover:
             job.say_once(f"{self._describe_lack()} yet")
 
     def _describe_lack(self) -> str:
@@ -185,13 +185,13 @@ class Admission:
     def _take_over(self) -> None:
         job = self._job
         membership = self._membership
-        succession = job.succession
-        assert succession
-        unknown_nodes = (("", "?"),) * succession.nodes
-        job.take_over(succession.job_record or JobRecord(unknown_nodes, "", 0, has_committed=True))
+        takeover = job.takeover
+        assert takeover
+        unknown_nodes = (("", "?"),) * takeover.nodes
+        job.take_over(takeover.job_record or JobRecord(unknown_nodes, "", 0, has_committed=True))
         for node in membership.nodes.values():
             self._make_spare(node)
-        if succession.job_record is None:
+        if takeover.job_record is None:
             job.begin_ending(Ending(endings.EXIT_NO_SPARE, NO_ELECTION, is_incident=True))
             return
         known = [*membership.nodes.values(), *membership.groups]
@@ -220,7 +220,7 @@ class Admission:
         elif job.recovery and job.is_taking_over:
             job.recovery.halt_latecomers(holders)
         elif job.recovery or vacant or generations != {membership.generation}:
-            orphaned_s = job.succession.orphaned_s if job.succession else 0
+            orphaned_s = job.takeover.orphaned_s if job.takeover else 0
             job.disrupt(JobEvent.COORDINATOR_LOST, job.began_at - orphaned_s)
         if job.recovery:
             job.recovery.incident.retract(membership.ranks_of(group))

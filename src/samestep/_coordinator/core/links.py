@@ -65,7 +65,7 @@ class LinkMonitor:
         if node.group is None or not job.supports_moves:
             return
         better = sum(not (spare.is_last_resort or spare.is_unhealthy) for spare in placement.spare_nodes(membership))
-        if better > membership.settings.care.reserved_spares and self._health_policy.is_within_budget():
+        if better > membership.settings.health_policy.reserved_spares and self._health_policy.is_within_budget():
             self._health_policy.request_move(node, MovedForFlapping(node.name))
 
     def _choose_path(self) -> None:

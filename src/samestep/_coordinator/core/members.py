@@ -197,7 +197,7 @@ class Node:
     gone_at: float | None = None  # when its agent closed its last connection
     back_at: float = float("-inf")  # when it was last heard again after a gap
     signalled: tuple[float, int] | None = None  # when, and with what
-    reclaim: m.Recalled | None = None  # set while its scheduler wants it back
+    reclaim: m.Reclaimed | None = None  # set while its scheduler wants it back
     move_asked_at: float = float("-inf")  # because of that
     outages_at: list[float] = field(default_factory=list)
     is_declared_lost: bool = False  # the job has been halted for its loss
@@ -287,7 +287,7 @@ class Node:
         """The first signal counts."""
         self.signalled = self.signalled or (now, number)
 
-    def on_reclaim(self, reclaim: m.Recalled) -> None:
+    def on_reclaim(self, reclaim: m.Reclaimed) -> None:
         self.reclaim = reclaim if reclaim.cause else None
 
     # Its part in the job.

@@ -17,7 +17,7 @@ def is_weak(job: JobModel) -> bool:
     """Whether another node would probably make a better coordinator."""
     membership = job.membership
     leading_s = membership.now - job.began_at
-    if not membership.groups and job.succession:
+    if not membership.groups and job.takeover:
         return leading_s > 2 * GRACE_S
     known = membership.known_nodes()
     limit_s = max(WEAK_AFTER_S, 2 * membership.pace.quiet_s)
@@ -33,7 +33,7 @@ def on_heartbeat(job: JobModel, node: Node, heartbeat: m.Heartbeat) -> None:
     node.on_heartbeat(heartbeat.hosts, now, membership.pace)
     if node.group is not None and node.group in membership.missing:
         _on_back(job, node, node.group)
-    for seen in heartbeat.signs:
+    for seen in heartbeat.activities:
         worker = membership.workers.get(seen.worker)
         if worker:
             worker.on_heartbeat(seen, now)

@@ -77,7 +77,7 @@ class ReplicaChecker:
                 if failed_vote == self._redone_call:
                     self._accept_divergence(recovery)
                 self._redone_call = failed_vote
-        elif not self._membership.settings.care.repair_replicas or not all(one.is_narrow for one in tied):
+        elif not self._membership.settings.health_policy.repair_replicas or not all(one.is_narrow for one in tied):
             self._accept_divergence(recovery)
         elif tied and point and failed_vote is None and all(map(self._may_be_from_forward_pass, tied)):
             self._doubted_call = point.call  # its vote will tell

@@ -102,7 +102,7 @@ def _state(job: JobModel) -> m.JobState:
         return "failed" if job.ending else "finished"
     if any(membership.groups[group].is_declared_lost for group in membership.missing):
         return "waiting"
-    if job.is_taking_over or (job.succession and not membership.groups):
+    if job.is_taking_over or (job.takeover and not membership.groups):
         return "recovering"
     if job.recovery and (job.recovery.incident.rank_causes or job.has_trained):
         awaits_spare = any(slot.successor and slot.successor.pid is None for slot in membership.rank_slots)

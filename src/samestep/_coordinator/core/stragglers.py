@@ -37,7 +37,7 @@ class StragglerDetector:
     def __init__(self, job: JobModel) -> None:
         self._job = job
         self._membership = job.membership
-        self._limits = job.membership.settings.care
+        self._limits = job.membership.settings.health_policy
         self._compared_at = 0.0
         # Each entry goes with its worker, or with its rank slot when the script starts again.
         self._times: WeakKeyDictionary[Worker, _WorkerTimes] = WeakKeyDictionary()

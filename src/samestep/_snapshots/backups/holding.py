@@ -45,7 +45,7 @@ class Parity:
         self.chunks[at] = long
 
 
-class Holding:
+class HeldBackups:
     """The backups on this node. The server's threads share it.
 
     Once `fence` has named a generation, no earlier one can change a backup, so a node that was given up for lost can't

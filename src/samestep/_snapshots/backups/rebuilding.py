@@ -11,7 +11,7 @@ import xxhash
 
 from samestep._protocol.cluster import Address
 from samestep._snapshots.backups import wire
-from samestep._snapshots.backups.remote import Site
+from samestep._snapshots.backups.remote import SnapshotClient
 from samestep._snapshots.backups.wire import CHUNK_BYTES, Block, Share
 from samestep._snapshots.files import BODY_START, File, Label, SealedFile, Shrunk, read
 from samestep._snapshots.store import CHECKPOINT_SLOT, CHECKPOINT_SNAPSHOT, SlotLabel, SnapshotLabel, SnapshotStore
@@ -29,16 +29,16 @@ def fill(
 ) -> int:
     """Returns the bytes copied. A file of which no backup is left stays empty. `addresses` is by node group."""
     with ExitStack() as stack:
-        sites = {
-            group: stack.enter_context(closing(Site(address, secret, generation)))
+        store_addresses = {
+            group: stack.enter_context(closing(SnapshotClient(address, secret, generation)))
             for group, address in addresses.items()
         }
-        if rank // workers in sites:
+        if rank // workers in store_addresses:
             _log.info("copying the snapshot store of rank %d from its old node", rank)
-            _copy(sites[rank // workers].snapshot_store(rank), snapshot_store)
+            _copy(store_addresses[rank // workers].snapshot_store(rank), snapshot_store)
         else:
-            _log.info("rebuilding the snapshot store of rank %d from node groups %s", rank, sorted(sites))
-            _Rebuild(snapshot_store, rank, workers, sites).run()
+            _log.info("rebuilding the snapshot store of rank %d from node groups %s", rank, sorted(store_addresses))
+            _Rebuild(snapshot_store, rank, workers, store_addresses).run()
     return sum(file.size() for file in snapshot_store.files)
 
 
@@ -73,26 +73,28 @@ def _copy_bytes(old: File, new: File, start: int, count: int) -> None:
 class _Rebuild:
     """Restores the newest version of each file that the other nodes' backups can give, and checks its checksums."""
 
-    def __init__(self, snapshot_store: SnapshotStore, rank: int, workers: int, sites: Mapping[int, Site]) -> None:
+    def __init__(
+        self, snapshot_store: SnapshotStore, rank: int, workers: int, store_addresses: Mapping[int, SnapshotClient]
+    ) -> None:
         self._snapshot_store = snapshot_store
         self._rank = rank
         self._workers = workers
-        self._sites = sites
+        self._sites = store_addresses
 
     def run(self) -> None:
         listings = [(site, site.ask(wire.ListBackups(self._rank))) for site in self._sites.values()]
         self._restore_copies(listings)
         self._restore_slots(listings)
 
-    def _restore_copies(self, listings: list[tuple[Site, wire.Answer]]) -> None:
+    def _restore_copies(self, listings: list[tuple[SnapshotClient, wire.Answer]]) -> None:
         copies = [(site, copy) for site, listing in listings for copy in listing.copies]
         done: set[int] = set()
         for site, copy in sorted(copies, key=lambda pair: (pair[1].point, pair[1].count), reverse=True):
             if copy.index not in done and self._restore_copy(site, copy):
                 done.add(copy.index)
 
-    def _restore_slots(self, listings: list[tuple[Site, wire.Answer]]) -> None:
-        versions: dict[tuple[int, bytes], list[tuple[Site, Block, Share]]] = defaultdict(list)
+    def _restore_slots(self, listings: list[tuple[SnapshotClient, wire.Answer]]) -> None:
+        versions: dict[tuple[int, bytes], list[tuple[SnapshotClient, Block, Share]]] = defaultdict(list)
         found = [(site, block, self._share_in(block)) for site, listing in listings for block in listing.blocks]
         for site, block, share in sorted(found, key=lambda item: (item[2].point, item[1].generation), reverse=True):
             versions[share.index, share.label].append((site, block, share))
@@ -105,7 +107,7 @@ class _Rebuild:
     def _share_in(self, block: Block) -> Share:
         return next(share for share in block.shares if share.rank == self._rank)
 
-    def _restore_copy(self, site: Site, copy: wire.Copy) -> bool:
+    def _restore_copy(self, site: SnapshotClient, copy: wire.Copy) -> bool:
         data = bytearray(copy.count)
         site.ask(wire.ReadCopy(self._rank, copy.index), into=memoryview(data))
         if xxhash.xxh3_64_intdigest(copy.label + data) != copy.checksum:
@@ -120,7 +122,7 @@ class _Rebuild:
         return True
 
     def _restore_slot(
-        self, slot: SealedFile[SlotLabel], label: SlotLabel, segments: list[tuple[Site, Block, Share]]
+        self, slot: SealedFile[SlotLabel], label: SlotLabel, segments: list[tuple[SnapshotClient, Block, Share]]
     ) -> None:
         filled: dict[int, int] = {}
         for site, block, share in segments:
@@ -133,7 +135,7 @@ class _Rebuild:
             _log.info("the slot of rank %d at %s can't be rebuilt", self._rank, label.point)
             slot.clear()
 
-    def _restore_segment(self, file: File, site: Site, block: Block, lost: Share) -> bool:
+    def _restore_segment(self, file: File, site: SnapshotClient, block: Block, lost: Share) -> bool:
         others = []
         for share in block.shares:
             if share is not lost and share.applied:

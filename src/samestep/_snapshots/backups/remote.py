@@ -19,7 +19,7 @@ class NodeUnreachable(ConnectionError):
     """The connection to a node's snapshot server failed."""
 
 
-class Site:
+class SnapshotClient:
     """A connection to one agent's snapshot store server."""
 
     def __init__(self, address: Address, secret: str, generation: int) -> None:
@@ -55,7 +55,7 @@ class Site:
 
 
 class _RemoteFile:
-    def __init__(self, site: Site, rank: int, index: int) -> None:
+    def __init__(self, site: SnapshotClient, rank: int, index: int) -> None:
         self._site = site
         self._name = (rank, index)
 

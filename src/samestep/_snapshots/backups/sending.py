@@ -42,7 +42,7 @@ class Sender:
     ):
         self.generation = generation
         self.error = ""
-        self.gap = ""  # why a holder did not keep the last backup
+        self.refusal = ""  # why a holder did not keep the last backup
         self._snapshot_store = snapshot_store
         self._rank = rank
         self._local_rank = local_rank
@@ -98,14 +98,14 @@ class Sender:
     def flush(self) -> bool:
         """Returns whether every holder has all that was offered. If not, the generation is over."""
         with self._changed:
-            self.gap = ""
+            self.refusal = ""
             self._unanswered = len(self._queues)
             for items in self._queues:
                 items.put((wire.Sync(), b""))
             self._changed.wait_for(lambda: self._is_aborted or self.error or not self._unanswered)
             return not (self._is_aborted or self.error)
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """Aborts the sending, and wakes a `flush` that waits."""
         with self._changed:
             self._is_aborted = True
@@ -146,6 +146,6 @@ class Sender:
         else:
             answer: wire.Answer = connection.receive()
             with self._changed:
-                self.gap = answer.error or self.gap
+                self.refusal = answer.error or self.refusal
                 self._unanswered -= 1
                 self._changed.notify_all()

@@ -5,7 +5,7 @@ import socket
 import numpy as np
 
 from samestep._snapshots.backups import wire
-from samestep._snapshots.backups.holding import Holding
+from samestep._snapshots.backups.holding import HeldBackups
 from samestep._snapshots.backups.wire import CHUNK_BYTES, Answer
 from samestep._snapshots.files import read
 from samestep._snapshots.store import SnapshotStore
@@ -17,8 +17,14 @@ class SnapshotServer:
 
     def __init__(self, listener: socket.socket, secret: str) -> None:
         self.snapshot_stores: dict[int, SnapshotStore] = {}  # by rank
-        self.holding = Holding()
+        self.backups = HeldBackups()
         serve_in_threads(listener, secret, wire.AnyRequest, self._serve)
+
+    def serve(self, stores: dict[int, SnapshotStore]) -> None:
+        self.snapshot_stores.update(stores)
+
+    def drop_stores(self) -> None:
+        self.snapshot_stores = {}
 
     def _serve(self, connection: Connection) -> None:
         generation = -1
@@ -28,7 +34,7 @@ class SnapshotServer:
             match request:
                 case wire.Open():
                     generation = request.generation
-                    self.holding.fence(generation)
+                    self.backups.fence(generation)
                 case wire.Read():
                     file = self.snapshot_stores[request.rank].files[request.file]
                     size = file.size()
@@ -37,23 +43,23 @@ class SnapshotServer:
                 case wire.Write() | wire.Truncate():
                     connection.send(Answer(error=self._change(connection, generation, request)))
                 case wire.Copy():
-                    self.holding.keep_copy(generation, request, connection.read(request.count))
+                    self.backups.keep_copy(generation, request, connection.read(request.count))
                 case wire.Share():
                     problem = self._take_share(connection, generation, request) or problem
                 case wire.Sync():
-                    self.holding.check_generation(generation)
+                    self.backups.check_generation(generation)
                     connection.send(Answer(error=problem))
                     problem = ""
                 case wire.ListBackups():
-                    connection.send(self.holding.list_backups(request.rank))
+                    connection.send(self.backups.list_backups(request.rank))
                 case wire.ReadCopy():
-                    _answer(connection, self.holding.copy(request.rank, request.index))
+                    _answer(connection, self.backups.copy(request.rank, request.index))
                 case wire.ReadParity():
-                    _answer(connection, self.holding.parity(request))
+                    _answer(connection, self.backups.parity(request))
 
     def _change(self, connection: Connection, generation: int, request: wire.Write | wire.Truncate) -> str:
         data = connection.read(min(request.count, CHUNK_BYTES)) if isinstance(request, wire.Write) else b""
-        self.holding.check_generation(generation)
+        self.backups.check_generation(generation)
         file = self.snapshot_stores[request.rank].files[request.file]
         try:
             if isinstance(request, wire.Write):
@@ -69,14 +75,14 @@ class SnapshotServer:
         parity = None
         problem = ""
         try:
-            parity = self.holding.begin_share(generation, share)
+            parity = self.backups.begin_share(generation, share)
         except MemoryError as error:
             problem = str(error)
         for offset in range(0, share.count, CHUNK_BYTES):
             data = np.empty(min(CHUNK_BYTES, share.count - offset), np.uint8)
             connection.read_into(data.data)
             if parity:
-                self.holding.add_chunk(parity, share, data)
+                self.backups.add_chunk(parity, share, data)
         return problem
 
 

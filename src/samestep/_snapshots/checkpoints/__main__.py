@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from samestep import _logging
 from samestep._protocol.messages import CheckpointTask, Loaded, Save, Saved
-from samestep._snapshots.backups.remote import NodeUnreachable, Site
+from samestep._snapshots.backups.remote import NodeUnreachable, SnapshotClient
 from samestep._snapshots.checkpoints.load import load_newest
 from samestep._snapshots.checkpoints.save import save
 from samestep._snapshots.store import CHECKPOINT_SLOT, SnapshotStore
@@ -46,9 +46,12 @@ def main() -> None:
         started = time.monotonic()
         answer: Saved | Loaded
         try:
-            sites = [Site(address, task.secret, request.generation) for address in request.sites]
+            store_addresses = [
+                SnapshotClient(address, task.secret, request.generation) for address in request.store_addresses
+            ]
             snapshot_stores = [
-                sites[rank // task.workers].snapshot_store(rank) for rank in range(len(sites) * task.workers)
+                store_addresses[rank // task.workers].snapshot_store(rank)
+                for rank in range(len(store_addresses) * task.workers)
             ]
             if isinstance(request, Save):
                 path = save(request, snapshot_stores, root, Path(task.staging))

@@ -22,7 +22,7 @@ class UnusableCheckpoint(Exception):
     """Says why a checkpoint can't be loaded."""
 
 
-class Manifest(msgspec.Struct):
+class CheckpointManifest(msgspec.Struct):
     """Lists a checkpoint's files. It is written last."""
 
     format: int
@@ -84,7 +84,7 @@ def new_draft(staging: Path) -> Path:
 def publish(draft: Path, root: Path, step: int, world_size: int) -> Path:
     """Makes the draft appear whole or not at all, and only then drops older ones."""
     files = {path.name: _fingerprint(path) for path in draft.iterdir()}
-    (draft / MANIFEST).write_bytes(msgspec.json.encode(Manifest(FORMAT_VERSION, step, world_size, files)))
+    (draft / MANIFEST).write_bytes(msgspec.json.encode(CheckpointManifest(FORMAT_VERSION, step, world_size, files)))
     _sync(draft / MANIFEST)
     _sync(draft)
     name = f"step-{step:09d}"
@@ -98,10 +98,10 @@ def publish(draft: Path, root: Path, step: int, world_size: int) -> Path:
     return final
 
 
-def verify(folder: Path, world_size: int) -> Manifest:
+def verify(folder: Path, world_size: int) -> CheckpointManifest:
     """Checks every file against the manifest. Call it before anything in the folder is unpickled."""
     try:
-        manifest = msgspec.json.decode(decode((folder / MANIFEST).read_bytes()), type=Manifest)
+        manifest = msgspec.json.decode(decode((folder / MANIFEST).read_bytes()), type=CheckpointManifest)
     except (OSError, msgspec.DecodeError):
         raise UnusableCheckpoint(f"its {MANIFEST} is missing or corrupt") from None
     if manifest.format > FORMAT_VERSION:

@@ -23,7 +23,7 @@ from samestep._snapshots.checkpoints.folder import RankImage, StoredTensor
 from samestep._snapshots.checkpoints.names import read_names
 from samestep._snapshots.files import SealedFile
 from samestep._snapshots.replay_log import last_moment, read_snapshot
-from samestep._snapshots.slots import Corrupt, Shelf, Slot
+from samestep._snapshots.slots import Corrupt, Slot, SlotReader
 from samestep._snapshots.store import CHECKPOINT_SLOT, CHECKPOINT_SNAPSHOT, SnapshotLabel, SnapshotStore, TensorRecord
 
 _log = logging.getLogger(__name__)
@@ -99,8 +99,8 @@ def save(request: Save, snapshot_stores: list[SnapshotStore], root: Path, stagin
     pieces: list[_Piece] = []
 
     @cache
-    def shared_by(replicas: tuple[int, ...]) -> Shelf:
-        return Shelf(found for replica in replicas if (found := _shared_slot(request, snapshot_stores[replica])))
+    def shared_by(replicas: tuple[int, ...]) -> SlotReader:
+        return SlotReader(found for replica in replicas if (found := _shared_slot(request, snapshot_stores[replica])))
 
     images = [
         _gather(request, snapshot_store, rank, shared_by, pieces) for rank, snapshot_store in enumerate(snapshot_stores)
@@ -129,7 +129,7 @@ def _gather(
     request: Save,
     snapshot_store: SnapshotStore,
     rank: int,
-    shared_by: Callable[[tuple[int, ...]], Shelf],
+    shared_by: Callable[[tuple[int, ...]], SlotReader],
     pieces: list[_Piece],
 ) -> RankImage:
     """Returns the rank's image, and adds its tensors to `pieces`."""
@@ -137,7 +137,7 @@ def _gather(
     label = snapshot.label() if snapshot else None
     if not snapshot or not label or request.point not in label.points:
         raise Corrupt(f"rank {rank}'s state is no longer in memory")
-    own = Shelf(
+    own = SlotReader(
         (snapshot_store.slots[index], found)
         for index, _ in label.slots
         if (found := snapshot_store.slots[index].label())

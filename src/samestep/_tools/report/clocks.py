@@ -3,12 +3,12 @@
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from samestep._protocol.clock import Reading
+from samestep._protocol.clock import ClockReading
 from samestep._protocol.phrases import name_time
 from samestep._tools.report.views import plain
 
 
-def show_clocks(reading: Reading) -> RenderableType:
+def show_clocks(reading: ClockReading) -> RenderableType:
     columns = "node", "offset", "within", "drift", "slowest out", "slowest in"
     table = Table(*columns, box=None, header_style="dim", pad_edge=False)
     for column in table.columns:

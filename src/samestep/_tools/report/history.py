@@ -270,8 +270,10 @@ class RunHistory:
 def _cites(incident: e.Incident, verdict: e.VerdictLogged, in_full: bool = False) -> bool:
     """Whether the incident names the verdict as its cause.
 
-    This is the reader of logs that lack typed causes, and the only place where a report matches text. Such a log
-    quotes the verdict's reason in the cause. With `in_full`, the reason must be all that stands in a pair of brackets.
+    A log that lacks `verdict_reasons` only quotes the reason in the cause's text. With `in_full`, the reason must be
+    all that stands in a pair of brackets there.
     """
+    if incident.verdict_reasons is not None:
+        return verdict.reason in incident.verdict_reasons
     quotation = f"({verdict.reason})" if in_full else verdict.reason
     return quotation in incident.cause

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from samestep._protocol import messages as m
-from samestep._protocol.clock import Reading
+from samestep._protocol.clock import ClockReading
 from samestep._protocol.events import RecoveryLevel
 from samestep._protocol.health import Action
 from samestep._tools.report.history import RunHistory
@@ -36,7 +36,7 @@ class _JobCollector(Collector):
     history: RunHistory
     breakdown: TimeBreakdown
     status: m.Status | None
-    clocks: Reading | None
+    clocks: ClockReading | None
 
     def collect(self) -> Iterator[Metric]:
         names = tuple(name.encode(errors="replace").decode() for name in (self.history.name, self.history.script))
@@ -95,7 +95,7 @@ def _of_time(history: RunHistory, breakdown: TimeBreakdown) -> Iterator[Metric]:
         yield _family("last_checkpoint_timestamp_seconds", "When the last one was written.", history.checkpoints[-1][0])
 
 
-def _of_clocks(reading: Reading) -> Iterator[Metric]:
+def _of_clocks(reading: ClockReading) -> Iterator[Metric]:
     lines = {(node,): line.moved_to(reading.time_ns) for node, line in reading.lines.items() if line}
     offsets: Samples = {node: line.offset_ns / 1e9 for node, line in lines.items()}
     yield _family("clock_offset_seconds", "How far a node's clock is ahead of the reference's.", offsets, "node")
@@ -107,6 +107,6 @@ def _of_clocks(reading: Reading) -> Iterator[Metric]:
 
 
 def render_metrics(
-    history: RunHistory, breakdown: TimeBreakdown, status: m.Status | None, clocks: Reading | None
+    history: RunHistory, breakdown: TimeBreakdown, status: m.Status | None, clocks: ClockReading | None
 ) -> bytes:
     return generate_latest(_JobCollector(history, breakdown, status, clocks))

@@ -9,7 +9,7 @@ import msgspec
 from samestep._protocol import events as e
 from samestep._protocol.errors import SamestepError
 from samestep._rundir.run_directory import RunDirectory
-from samestep._rundir.worker_output import Printed, read_lines
+from samestep._rundir.worker_output import OutputLine, read_lines
 from samestep._tools.report.causes import first_causes
 
 _LONGEST_NAME = 120
@@ -34,7 +34,7 @@ def export(run: RunDirectory, path: Path) -> None:
         raise SamestepError(f"can't export to {path} ({error.filename}: {error.strerror}); check --perfetto") from None
 
 
-def trace(events: Sequence[e.AnyEvent], lines: Sequence[Printed]) -> dict[str, Any]:
+def trace(events: Sequence[e.AnyEvent], lines: Sequence[OutputLine]) -> dict[str, Any]:
     causes = first_causes(events)
     items = [item for event in events for item in _trace_events(event, causes)]
     for line in lines:

@@ -104,7 +104,7 @@ def _describe(history: RunHistory, record: IncidentRecord) -> dict[str, Any]:
     if incident.copied_bytes:
         evidence.append(f"copied {name_bytes(incident.copied_bytes)} at {name_bytes(incident.copy_bytes_per_s)}/s")
     return {
-        **structs.asdict(incident),
+        **{name: value for name, value in structs.asdict(incident).items() if name != "verdict_reasons"},
         "run": history.name,
         "ranks": list(incident.ranks),
         "inexact": record.inexact,

@@ -60,7 +60,7 @@ def _listeners() -> set[Address]:
     return found
 
 
-def open_devices(host: str | None, is_detour: bool) -> tuple[list[Any], set[Address], set[str]]:
+def open_devices(host: str | None, is_failover: bool) -> tuple[list[Any], set[Address], set[str]]:
     """The devices on GLOO_SOCKET_IFNAME, else on `host`, else of torch's choice; their addresses; their threads.
 
     gloo does not say where a device listens, but each opens one listening socket. If more than that many have appeared,
@@ -70,17 +70,17 @@ def open_devices(host: str | None, is_detour: bool) -> tuple[list[Any], set[Addr
         for _ in range(_MOST_TRIES):
             listeners_before = _listeners()
             threads_before = list_threads()
-            devices = _create_devices(host, is_detour)
+            devices = _create_devices(host, is_failover)
             listeners = _listeners() - listeners_before
             if len(listeners) <= len(devices):
                 return devices, listeners, list_threads() - threads_before
     raise RuntimeError("another thread keeps opening listening sockets, so gloo's own can't be told from them")
 
 
-def _create_devices(host: str | None, is_detour: bool) -> list[Any]:
+def _create_devices(host: str | None, is_failover: bool) -> list[Any]:
     gloo: Any = dist.ProcessGroupGloo
     interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-    if host and (is_detour or not interfaces):
+    if host and (is_failover or not interfaces):
         return [gloo.create_device(hostname=host) for _ in range(len(interfaces) or 1)]
     return [gloo.create_device(interface=name) for name in interfaces] or [gloo.create_default_device()]
 

@@ -190,7 +190,7 @@ class Link:
         listeners: set[gloo.Address] = set()
         if spec.has_gloo:
             host = None if self._settings.is_one_node else routes.host
-            devices, listeners, self.device_threads = gloo.open_devices(host, routes.is_detour)
+            devices, listeners, self.device_threads = gloo.open_devices(host, routes.is_failover)
         self._greet(exchange, listeners)
 
         timeout = spec.timeout if self._settings.keeps_script_timeouts else spec.backend_timeout

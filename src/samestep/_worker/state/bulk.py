@@ -110,10 +110,10 @@ def extras_of(units: Iterable[Unit]) -> dict[str, bytes]:
     return {unit.name: extras for unit in units if (extras := unit.extras())}
 
 
-def fill_units(shelf: slots.Shelf, units: Mapping[str, Unit]) -> dict[str, TensorRecord]:
+def fill_units(reader: slots.SlotReader, units: Mapping[str, Unit]) -> dict[str, TensorRecord]:
     """Fills those of `units` that the slots have. Returns what was copied."""
     copied = {}
-    for name, (slot, records, extras) in shelf.units.items():
+    for name, (slot, records, extras) in reader.units.items():
         if name in units:
             records = records if units[name].optimizers else records[:1]  # a ZeRO owner's copy has more
             for record, tensor in zip(records, units[name].reshape(records, extras), strict=True):

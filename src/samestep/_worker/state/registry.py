@@ -11,7 +11,7 @@ from samestep._protocol.errors import AttachError, SamestepError
 from samestep._snapshots import tensors
 from samestep._snapshots.checkpoints.names import plain_name
 from samestep._snapshots.serialization import deserialize, serialize, serialize_if_plain
-from samestep._snapshots.slots import Shelf
+from samestep._snapshots.slots import SlotReader
 from samestep._snapshots.tensor_records import Entry, allocate, blank_record, describe, matches
 from samestep._worker.state import bulk, loaders, rng
 from samestep._worker.state.bulk import Unit
@@ -178,14 +178,14 @@ class Registry:
             param.grad = torch.empty_like(param) if view is None else view
         (param.grad if param.grad.is_sparse else tensors.local(param.grad)).zero_()
 
-    def restore_all(self, blob: bytes, shelf: Shelf | None, units: Mapping[str, Unit]) -> None:
-        """The small state, with its large tensors and any gradients from `shelf`, and those of `units` that it has."""
-        if shelf:
-            bulk.fill_units(shelf, units)
-        self.restore(blob, shelf.refill if shelf else None)
-        for entry in self.gradients(self.units.values()) if shelf else []:
-            assert shelf
-            shelf.refill(entry.name, entry.tensor)
+    def restore_all(self, blob: bytes, reader: SlotReader | None, units: Mapping[str, Unit]) -> None:
+        """The small state, with its large tensors and any gradients from `reader`, and those of `units` that it has."""
+        if reader:
+            bulk.fill_units(reader, units)
+        self.restore(blob, reader.refill if reader else None)
+        for entry in self.gradients(self.units.values()) if reader else []:
+            assert reader
+            reader.refill(entry.name, entry.tensor)
 
     def _resolver(self, key: str, part: Any, refill: Refill | None) -> Callable[[Any], torch.Tensor]:
         current: dict[str, torch.Tensor] | None = None

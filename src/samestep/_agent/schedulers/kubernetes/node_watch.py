@@ -10,7 +10,7 @@ from lightkube.resources.core_v1 import Node
 
 from samestep._agent.schedulers.base import FailureWarning
 from samestep._agent.schedulers.kubernetes.api import TIMEOUT, Api, Rejected, api_request
-from samestep._protocol.messages import Recalled
+from samestep._protocol.messages import Reclaimed
 
 _RENEW_S = 60.0  # a watch on a server that has lost its power would stay silent for ever
 _FIRST_RETRY_S = 1.0
@@ -33,7 +33,7 @@ def drain_cause(node: Node) -> str:
     return "is cordoned" if node.spec and node.spec.unschedulable else ""
 
 
-async def watch(api: Api, name: str, on_change: Callable[[Recalled], None]) -> None:
+async def watch(api: Api, name: str, on_change: Callable[[Reclaimed], None]) -> None:
     warning = FailureWarning(f"training goes on, but for now a cordon of {name} moves no rank")
     expiry = FailureWarning("starting another")  # never cleared: on a busy cluster that is routine
     wait_s = _FIRST_RETRY_S
@@ -46,7 +46,7 @@ async def watch(api: Api, name: str, on_change: Callable[[Recalled], None]) -> N
                     async for _, node in client.watch(Node, fields={"metadata.name": name}, resource_version="0"):
                         warning.clear()
                         wait_s = _FIRST_RETRY_S
-                        on_change(Recalled(drain_cause(node), is_for_good=True))
+                        on_change(Reclaimed(drain_cause(node), is_for_good=True))
         except OSError as error:
             if isinstance(error, Rejected) and error.code == HTTPStatus.GONE:
                 expiry.warn(OSError(f"the watch on node {name} has expired"))

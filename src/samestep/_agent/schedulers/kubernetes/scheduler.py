@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from samestep._agent.schedulers.base import FailureWarning, Scheduler
 from samestep._agent.schedulers.detection import pod_field
+from samestep._agent.schedulers.draining import LIMIT_VARIABLE, Drainer
 from samestep._agent.schedulers.kubernetes import node_watch
 from samestep._agent.schedulers.kubernetes.api import Api, Unreachable
 from samestep._agent.schedulers.kubernetes.cordon import KubernetesCordon
 from samestep._agent.schedulers.kubernetes.lease import LeaseAnnotation
 from samestep._agent.schedulers.kubernetes.pods import Pods
-from samestep._agent.schedulers.marking import LIMIT_VARIABLE, Drainer
 from samestep._coordinator.core.departures import Census
-from samestep._protocol.messages import Recalled
+from samestep._protocol.messages import Reclaimed
 
 _PODS_LISTED_EACH_S = 100
 
@@ -33,10 +33,10 @@ class Kubernetes(Scheduler):
         self._drainer = Drainer(KubernetesCordon(self._api, self.node)) if LIMIT_VARIABLE in os.environ else None
         self._warning = FailureWarning("training goes on, but for now no spare is asked for")
 
-    async def watch(self, on_change: Callable[[Recalled], None]) -> None:
+    async def watch(self, on_change: Callable[[Reclaimed], None]) -> None:
         await node_watch.watch(self._api, self.node, on_change)
 
-    def reconcile(self, census: Census) -> dict[str, Recalled]:
+    def reconcile(self, census: Census) -> dict[str, Reclaimed]:
         self.reconcile_every_s = max(1.0, census.size / _PODS_LISTED_EACH_S)
         with self._warning.tolerated(), suppress(Unreachable):  # the lease's renewal has said so
             if self._pods:

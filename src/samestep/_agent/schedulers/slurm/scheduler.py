@@ -3,13 +3,13 @@
 import os
 
 from samestep._agent.schedulers.base import FailureWarning, Scheduler, location_of
-from samestep._agent.schedulers.marking import Drainer
+from samestep._agent.schedulers.draining import Drainer
 from samestep._agent.schedulers.slurm import console
 from samestep._agent.schedulers.slurm.commands import call, drained_nodes
 from samestep._agent.schedulers.slurm.drain import SlurmDrain
 from samestep._coordinator.core.departures import Census
 from samestep._coordinator.recording import say
-from samestep._protocol.messages import Recalled
+from samestep._protocol.messages import Reclaimed
 from samestep._rundir.run_directory import RunDirectory
 
 
@@ -25,11 +25,11 @@ class Slurm(Scheduler):
     def on_joined(self, run: RunDirectory) -> None:
         console.redirect_to_files(run.path / "logs", self.node)
 
-    def reconcile(self, census: Census) -> dict[str, Recalled]:
+    def reconcile(self, census: Census) -> dict[str, Reclaimed]:
         with self._warning.tolerated():
             drained = drained_nodes()
             # Its agent stays: a job can't get a node back, and the drain may be lifted.
-            return {agent: Recalled("is being drained" if _node(agent) in drained else "") for agent in census.names}
+            return {agent: Reclaimed("is being drained" if _node(agent) in drained else "") for agent in census.names}
         return {}
 
     def release_nodes(self, census: Census) -> None:

@@ -2,15 +2,12 @@
 
 import os
 import random
-import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
-from samestep._agent.schedulers import detection
 from samestep._agent.schedulers.base import FailureWarning
-from samestep._agent.schedulers.slurm.drain import SlurmDrain
 from samestep._coordinator.recording import say
 from samestep._protocol.errors import UsageError
 
@@ -76,6 +73,9 @@ class Drainer:
             self.await_return()
         self._busy.release()
 
+    def await_return_in_background(self) -> None:
+        _in_background(self.await_return)
+
     def await_return(self) -> None:
         warning = FailureWarning(f"any old label and condition stay on node {self._backend.node} for now")
         while True:
@@ -83,21 +83,6 @@ class Drainer:
                 if self._backend.clean_up():
                     return
             time.sleep(_POLL_S)
-
-
-def for_monitor() -> Callable[[str], None]:
-    """Outside a job there is no telling whether the cluster wants this, so the limit must be given."""
-    if LIMIT_VARIABLE not in os.environ:
-        return lambda reason: None
-    if "KUBERNETES_SERVICE_HOST" not in os.environ:
-        return Drainer(SlurmDrain(os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0])).drain
-    detection.kubernetes_api()
-    from samestep._agent.schedulers.kubernetes.api import Api
-    from samestep._agent.schedulers.kubernetes.cordon import KubernetesCordon
-
-    drainer = Drainer(KubernetesCordon(Api(), detection.pod_field("NODE_NAME", "spec.nodeName")))
-    _in_background(drainer.await_return)  # an earlier monitor may have cordoned it
-    return drainer.drain
 
 
 def _in_background(work: Callable[[], None]) -> None:
