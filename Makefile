@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-long test-all test-clusters test-torch gpu-wheels gpu-check lint experiment bench soak simulate
 
-demo: .venv/installed
+demo: .venv/core
 	$(BIN)/samestep drill --nproc-per-node 4 examples/train_gpt.py
 
 test: SELECTION := -m quick
@@ -66,6 +66,11 @@ soak: .venv/installed
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulation.seeds 0 10000
+
+.venv/core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -22,6 +22,7 @@ QUICK = (
     "tests/e2e/test_layouts.py::test_every_moment_ends_with_the_same_bits[ddp]",
     "tests/e2e/test_layouts.py::test_every_moment_ends_with_the_same_bits[fsdp]",
     "tests/e2e/test_scripts.py::test_every_collective",
+    "tests/e2e/test_scripts.py::test_namesake",
     "tests/gpu/test_simulator.py",
     "tests/gpu/test_traps.py::test_a_kill",
     "tests/gpu/test_traps.py::test_garbage",

@@ -24,12 +24,12 @@ KINDS = [*COMMANDS, "torchtitan"]
 ANY_PROCESSOR = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
 
 
-def start(kind, out, **options):
+def start(kind, out, scripts=SAMPLES / "scripts", **options):
     if kind == "torchtitan":
         return start_torchtitan(out, **options)
     script, *arguments = COMMANDS[kind]
     env = ANY_PROCESSOR | {"PYTHONPATH": launch.python_path(SCRIPTS)}
-    return Job(out, SAMPLES / "scripts" / script, *arguments, ranks=RANKS, env=env, **options)
+    return Job(out, scripts / script, *arguments, ranks=RANKS, env=env, **options)
 
 
 def start_torchtitan(out, expert_ranks=RANKS, **options):

@@ -1,5 +1,7 @@
 """What scripts do besides training, and what they get wrong."""
 
+import re
+
 import pytest
 
 from tests.harness import Job, fault
@@ -46,3 +48,14 @@ def test_a_mistake_ends_in_a_diagnosis(mistake, message, tmp_path):
     job = Job(tmp_path, "misuse.py", mistake, ranks=3, flags=["--hang-timeout", 3]).wait(status=1)
     assert message in job.console.splitlines()[-1], job.console
     assert len(job.report()["incidents"]) <= (mistake == "set-up"), "only an exception is tried again"
+
+
+def test_namesake_steps_timeouts_and_the_debug_trace(oracle, tmp_path):
+    plan = [fault("forward", 1, 8), fault("forward", 2, 11)]
+    env = {"SAMESTEP_LOG_LEVEL": "debug"}
+    job = Job(tmp_path, "namesakes.py", ranks=3, flags=["--spares", 1], plan=plan, env=env).wait()
+    job.assert_same_as(oracle("namesakes.py", ranks=3)).assert_lossless()
+    assert len(list(tmp_path.glob("timed-out-*"))) == 2
+    assert re.search(r"\[rank 0 pid \d+\].*HALTED -> RECONNECTING", job.console)
+    assert re.search(r"\[rank 1 pid \d+\].*AWAITING_PLAN -> RESTORING", job.console)
+    assert re.search(r"samestep._coordinator.*JOINING", job.console, re.IGNORECASE)

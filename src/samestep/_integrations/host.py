@@ -81,7 +81,7 @@ def agree_to_protect(trainer: str, obstacle: str) -> bool:
 
 
 def same_as_first_worker(key: str, value: T) -> T:
-    """In set-up: `value`, but in a replacement what this returned in the rank's first worker. Checkpoints store `key`."""
+    """In set-up: `value`, but in a replacement what it was in the rank's first worker. Checkpoints store `key`."""
     driver = _runtime().driver()
     if not driver.machine.is_catching_up:
         driver.recorder.add(RecordedResult(key, serialize(value)))

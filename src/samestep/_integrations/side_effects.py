@@ -10,7 +10,7 @@ from samestep._integrations import host
 
 
 class SideEffects:
-    """What this rank has done to the world outside, which no redo undoes. Rank 0 keeps it in a file, for its replacement."""
+    """What this rank has done outside, which no redo undoes. Rank 0 keeps it in a file, for its replacement."""
 
     def __init__(self) -> None:
         assignment = host.assignment()

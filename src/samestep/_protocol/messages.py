@@ -649,7 +649,7 @@ class Layout(Message):
 
 
 class Adopt(Message):
-    """From the coordinator: fill a group's snapshot stores, from its old node if that is in `store_addresses`, or its backups."""
+    """From the coordinator: fill a group's snapshot stores, from its old node if that is listed, or its backups."""
 
     generation: int
     group: int

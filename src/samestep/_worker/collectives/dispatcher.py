@@ -10,7 +10,7 @@ OFFLINE   It reaches no other rank. A replacement that has not joined yet gets r
 
 An aborted NCCL kernel looks like success and leaves garbage. Its result is known to be valid only once the host has
 waited for it and has then found the groups not aborted. That wait is made at once, unless the result is floating point
-and inside a step: such a result can reach nothing but the step's own tensors, and the commit waits for the whole device.
+and inside a step: such a result reaches only the step's own tensors, and the commit waits for the whole device.
 """
 
 import re
@@ -90,7 +90,7 @@ class Dispatcher:
         self.owner = threading.current_thread()
 
     def use_droppable_mode(self, drops_at_once: bool) -> None:
-        """A protected function may write files with what it gets, so it must be unwound before it sees a placeholder."""
+        """A protected function may write files with what it gets, so it is unwound before it sees a placeholder."""
         self.mode = Mode.DROPPABLE
         self._drops_at_once = drops_at_once
 

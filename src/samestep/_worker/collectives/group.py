@@ -26,7 +26,7 @@ class StableWork(c10d.PythonWork):
         self._outputs = outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """As in torch, a timeout of zero is none. A failure stops the clock: the recovery may take as long as it must."""
+        """As in torch, a timeout of zero is none. After a failure, the wait lasts through the recovery."""
         if timeout:
             deadline = time.monotonic() + timeout.total_seconds()
             if not all(self._dispatcher.completes_by(op, deadline) for op in self._ops):

@@ -88,7 +88,7 @@ class CommunicatorPool:
         return link
 
     def await_links(self, needed: list[GroupSpec]) -> RuntimeError | None:
-        """Waits for those groups, and then for any whose members are all there. Returns the error of one that failed."""
+        """Waits for those groups, and then for any whose members are all there. Returns the first error."""
         try:
             for spec in needed:
                 self._await_link(spec)

@@ -21,7 +21,7 @@ _NOT_DATA = (torch.nn.Parameter, torch.optim.Optimizer, DataLoader, Dataset, io.
 
 
 class Arguments:
-    """Copies the tensors and notes the containers, so that `restore` can undo in place whatever the body did to them."""
+    """Copies the tensors and notes the containers, so that `restore` can undo what the body did to them."""
 
     def __init__(self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], attached: set[int]) -> None:
         for value in (*args, *kwargs.values()):

@@ -27,7 +27,7 @@ def _made_from(iterator: object) -> Any:
 
 
 class Source:
-    """`open`, `place` and `index` describe a position; `seek` takes a new process to it, with the same items to come."""
+    """`open`, `place` and `index` describe a position, and `seek` takes a new process to it."""
 
     def __init__(self, iterable: Any, site: str) -> None:
         self._site = site

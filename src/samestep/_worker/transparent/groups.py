@@ -1,4 +1,4 @@
-"""Process groups that behave like torch's own, failures included, but can be disconnected while nothing is in flight."""
+"""Process groups that behave like torch's own, failures included, but can be disconnected for a move."""
 
 import os
 import socket

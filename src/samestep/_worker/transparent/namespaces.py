@@ -33,8 +33,8 @@ def _check(result: int, what: str) -> None:
 def run_as_init(main: Callable[[int], int]) -> NoReturn:
     """Runs `main` as the first process of new pid and mount namespaces, and gives it our pid.
 
-    This process represents it outside: it gets our signals, and we end with the status that it returns. The kernel would not
-    let it die of a signal of its own.
+    This process represents it outside: it gets our signals, and we end with the status that it returns. The kernel
+    would not let it die of a signal of its own.
     """
     outer_pid = os.getpid()
     _check(_libc.unshare(_NEW_PIDS | _NEW_MOUNTS), "make pid and mount namespaces")

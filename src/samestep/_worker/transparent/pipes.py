@@ -1,4 +1,4 @@
-"""The pipes between a sandbox and its worker. They are all that leads out of the process tree, and CRIU rejoins them."""
+"""The pipes between a sandbox and its worker. Nothing else leads out of the process tree. CRIU rejoins them."""
 
 import os
 import threading
