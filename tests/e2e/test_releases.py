@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from samestep._compat import probe, process
+from samestep._compat.c10d import PythonGroup
 from samestep._worker.collectives.group import StableGroup
 from tests.harness import Job, fault
 
@@ -24,7 +25,8 @@ def test_every_collective_of_this_release_goes_through_our_groups():
     methods = vars(torch.distributed.ProcessGroup)
     collectives = {name for name in methods if "Work" in "".join(re.findall("-> .*", methods[name].__doc__ or ""))}
     assert "allreduce" in collectives
-    assert collectives - vars(StableGroup).keys() <= {"reconfigure"}  # which moves no tensor
+    ours = vars(StableGroup).keys() | vars(PythonGroup).keys()
+    assert collectives - ours <= {"reconfigure"}  # which moves no tensor
 
 
 def test_a_kill_in_a_batch_of_sends_and_receives(oracle, tmp_path):

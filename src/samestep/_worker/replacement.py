@@ -127,7 +127,7 @@ class Replacement:
     def result_of(self, event: Returned) -> Any:
         if event.result is None or not event.is_exact:
             self._driver.control.report_inexact(
-                f"the result of {event.function}() was too large to keep, or could not be pickled, so it is made up"
+                f"the result of {event.function}() was too large to keep, or could not be pickled, so it is a placeholder"
             )
         result = deserialize(event.result, self._attached.resolve) if event.result else None
         if event.raised:
