@@ -139,9 +139,7 @@ class Agent:
         kept = {rank: process for rank, process in pool.holders.items() if self._outlasts_coordinator(process)}
         leaving = [process for process in pool.assigned() if process not in kept.values()]
         _log.debug("joining term %d with ranks %s", term, sorted(kept))
-        for process in leaving:
-            if not process.is_dismissed:
-                pool.kill(process)
+        self._kill_unless_dismissed(leaving)
         self._report_join(hosts, kept, leaving)
         for process in kept.values():
             assert process.worker_record
@@ -153,6 +151,12 @@ class Agent:
         pool.on_new_coordinator()
         if self.signal:
             self.report(m.Signalled(self.signal))
+
+    def _kill_unless_dismissed(self, processes: list[Process]) -> None:
+        """A worker that has been ordered to exit keeps its time to flush its files."""
+        for process in processes:
+            if not process.is_dismissed:
+                self.pool.kill(process)
 
     def _outlasts_coordinator(self, process: Process) -> bool:
         if self._settings.is_transparent and not process.is_running:
@@ -286,9 +290,7 @@ class Agent:
 
     def _vacate(self) -> None:
         """Drops all that belongs to the group that this node had."""
-        for process in self.pool.assigned():
-            if not process.is_dismissed:
-                self.pool.kill(process)
+        self._kill_unless_dismissed(self.pool.assigned())
         self._group = None
         self._server.drop_stores()
         self.pool.forget_holders()

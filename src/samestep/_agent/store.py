@@ -54,9 +54,11 @@ class Store:
     def _on_exit(self, _status: int) -> None:
         self._pid = None
         self._restarts += 1
-        if self._is_wanted and self._restarts <= _MOST_RESTARTS:
+        if not self._is_wanted:
+            return
+        if self._restarts <= _MOST_RESTARTS:
             self._start()
-        elif self._is_wanted:
+        else:
             self._socket.close()  # so that clients fail instead of waiting
 
     def stop(self) -> None:

@@ -67,9 +67,8 @@ class Uplink:
         return tuple(self._hosts[path] if self._is_live(path) else "" for path in range(len(self._endpoint.hosts)))
 
     def _is_live(self, path: int) -> bool:
-        heard_at = self._heard_at.get(path)
-        is_recent = heard_at is not None and time.monotonic() - heard_at < self._pace.quiet_s
-        return is_recent and path in self._channel.streams
+        silent_s = time.monotonic() - self._heard_at.get(path, float("-inf"))
+        return silent_s < self._pace.quiet_s and path in self._channel.streams
 
     def send(self, message: m.FromAgent | FromClock) -> None:
         self._channel.send(message)
@@ -137,7 +136,7 @@ class Uplink:
 
     def _on_heard(self, path: int, own_host: str) -> None:
         now = time.monotonic()
-        before = self._heard_at.get(path)
+        silent_s = now - self._heard_at.get(path, now)
         is_first = not self.has_answered
         self.heard_at = now
         self._heard_at[path] = now
@@ -147,6 +146,6 @@ class Uplink:
             self._first_answer_at = now
             self._on_connected()
         if path == 0:
-            if before and now - before > self._pace.quiet_s and self._has_lost_packets:
-                self.send(m.Outage(now - before))
+            if silent_s > self._pace.quiet_s and self._has_lost_packets:
+                self.send(m.Outage(silent_s))
             self._has_lost_packets = False

@@ -82,15 +82,17 @@ def endpoint(options: Namespace) -> Address:
     default_port = _DEFAULT_PORTS[options.rdzv_backend]
     text = options.rdzv_endpoint.strip()
     found = re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]+))(?::(\d+))?", text)
-    if not text:
-        is_static = options.rdzv_backend == "static"
-        host = options.master_addr if is_static else "localhost"
-        port = options.master_port if is_static and options.master_port is not None else default_port
-    elif found:
+    if found:
         host = found[1] or found[2]
         port = int(found[3] or default_port)
-    else:
+    elif text:
         raise UsageError(f"--rdzv-endpoint is {text!r}; give HOST:PORT, with an IPv6 address in brackets")
+    elif options.rdzv_backend == "static":
+        host = options.master_addr
+        port = default_port if options.master_port is None else options.master_port
+    else:
+        host = "localhost"
+        port = default_port
     if not 0 <= port <= 65535:
         raise UsageError(f"the port is {port}; check --rdzv-endpoint and --master-port")
     return host.strip("[]"), port

@@ -14,6 +14,7 @@ from samestep._cli import run_settings, torchrun_flags
 from samestep._cli.parsing import Parser, count
 from samestep._import_hooks import mentions_samestep, mentions_trainer
 from samestep._protocol.errors import SamestepError, UsageError
+from samestep._protocol.messages import Status
 from samestep._protocol.nccl_variables import ARITHMETIC
 from samestep._rundir.run_directory import RunDirectory
 from samestep._tools.drill.plan import KINDS, PlannedFault, plan_faults
@@ -149,10 +150,9 @@ def _run_with_faults(
     def draw() -> None:
         if view.is_due():
             injector.refresh()
-            state = injector.status.state if injector.status else "starting"
-            step = injector.status.step if injector.status else 0
+            status = injector.status or Status("starting", 0, ())
             output = [line for line in run.last_lines(12) if not line.startswith("samestep:")][-3:]
-            view.draw(output, state, step, steps, summarize(directory.events())["incidents"])
+            view.draw(output, status.state, status.step, steps, summarize(directory.events())["incidents"])
 
     with ScriptRun(command, directory.path / "drill" / "faults", {"SAMESTEP_GATE": str(faults[0].step)}, draw) as run:
         injector = FaultInjector(run, directory, faults, steps, spares)

@@ -15,6 +15,7 @@ from samestep._agent.schedulers import standalone
 from samestep._cli.parsing import Parser
 from samestep._coordinator.recording import say
 from samestep._protocol.health import Action, HealthVerdict
+from samestep._transport.tasks import run_until_first_ends
 
 
 def add_options(parser: Parser) -> None:
@@ -64,13 +65,9 @@ async def _watch(node: str, config: Config, is_json: bool) -> None:
     monitor = Monitor(node, config, children.start, on_verdict)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    tasks = [asyncio.create_task(work) for work in (monitor.run(), _report_skipped_sources(monitor), stop.wait())]
     try:
-        for done in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-            done.result()
+        await run_until_first_ends(monitor.run(), _report_skipped_sources(monitor), stop.wait())
     finally:
-        for task in tasks:
-            task.cancel()
         await children.end_all()
 
 

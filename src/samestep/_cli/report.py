@@ -1,8 +1,7 @@
 """`samestep report`."""
 
 import json
-from argparse import Namespace
-from dataclasses import fields
+from dataclasses import asdict, fields
 
 from rich.console import Console
 
@@ -42,6 +41,7 @@ def _make_parser() -> Parser:
     add("--checkpoint-interval", dest="checkpoint_interval_s", type=delay, metavar="T", help="(default: 1h)")
     add("--init", dest="init_s", type=delay, metavar="T", help="to start the job again (default: its measured set-up)")
     add("--price", type=price, metavar="DOLLARS", help="of one GPU-hour")
+    parser.set_defaults(**asdict(ReportInputs()))
     return parser
 
 
@@ -55,15 +55,11 @@ def _read_histories(names: list[str]) -> list[RunHistory]:
     return [read_history(run, None if has_distinct_names else str(run.path)) for run in runs]
 
 
-def _report_inputs(options: Namespace) -> ReportInputs:
-    values = {field.name: getattr(options, field.name) for field in fields(ReportInputs)}
-    return ReportInputs(**{name: value for name, value in values.items() if value is not None})
-
-
 def main(arguments: list[str]) -> int:
     options = _make_parser().parse_intermixed_args(arguments)
     histories = _read_histories(options.runs)
-    report = build_report(histories, _report_inputs(options))
+    inputs = ReportInputs(**{field.name: getattr(options, field.name) for field in fields(ReportInputs)})
+    report = build_report(histories, inputs)
     if options.json:
         print(json.dumps(report))
     elif options.html is not None:

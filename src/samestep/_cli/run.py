@@ -92,7 +92,10 @@ def main(arguments: list[str]) -> int:
     cluster_settings.take_defaults_from_scheduler(options)
     agent = run_settings.agent_settings(options, command)
     run = RunDirectory(Path(options.run_dir).absolute()) if options.run_dir else None
-    rendezvous = None if agent.is_alone else cluster_settings.rendezvous(options)
-    token = None if agent.is_alone else cluster_settings.token(options)
+    rendezvous = None
+    token = None
+    if not agent.is_alone:
+        rendezvous = cluster_settings.rendezvous(options)
+        token = cluster_settings.token(options)
     job = replace(run_settings.job_settings(options, agent), page=options.status_page)
     return asyncio.run(run_node(agent, job, rendezvous, run, token))

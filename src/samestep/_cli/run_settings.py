@@ -134,10 +134,11 @@ def chooses_a_port(options: Namespace) -> bool:
 
 def _rendezvous(options: Namespace) -> tuple[str, str, int]:
     """For a job of one node: the run id, and where the store listens."""
+    host = options.local_addr or "localhost"
     if chooses_a_port(options):
-        return str(uuid.uuid4()), options.local_addr or "localhost", 0
+        return str(uuid.uuid4()), host, 0
     if options.rdzv_backend != "static":
-        return options.rdzv_id, options.local_addr or "localhost", 0
+        return options.rdzv_id, host, 0
     return options.rdzv_id, *cluster_settings.endpoint(options)
 
 

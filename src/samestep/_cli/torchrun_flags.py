@@ -96,12 +96,9 @@ def split_at_script(parser: argparse.ArgumentParser, arguments: Sequence[str]) -
         word = arguments[index]
         if word == "--":
             return list(arguments[:index]), list(arguments[index + 1 :])
+        name = word.partition("=")[0]
+        if word.startswith("--") and not any(flag.startswith(name) for flag in actions):
+            parser.error(f"there is no option {name}")
         matches = [actions[word]] if word in actions else [a for flag, a in actions.items() if flag.startswith(word)]
-        if (
-            not matches
-            and word.startswith("--")
-            and not any(flag.startswith(word.partition("=")[0]) for flag in actions)
-        ):
-            parser.error(f"there is no option {word.partition('=')[0]}")
         index += 2 if matches and matches[0].nargs != 0 else 1
     return list(arguments[:index]), list(arguments[index:])

@@ -3,10 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from samestep._protocol.clock import Congestion, Delay
+from samestep._protocol.clock import Congestion, Delay, Direction
 from samestep._protocol.phrases import name_time
 
 _MOST_LINES = 4
+# By direction: the node whose link a path uses that way.
+_DIRECTIONS: dict[Direction, Callable[[Delay], str]] = {
+    "outbound": lambda delay: delay.source,
+    "inbound": lambda delay: delay.target,
+}
 
 
 def find_congestion(
@@ -27,16 +32,14 @@ def find_congestion(
 
     congested: dict[str, list[Congestion]] = defaultdict(list)
     explained: set[Delay] = set()
-    for is_out in (True, False):
-        paths = Counter(delay.source if is_out else delay.target for delay in delays)
+    for direction, node_of in _DIRECTIONS.items():
+        paths = Counter(map(node_of, delays))
         through = defaultdict(list)
         for delay in slow:
-            through[delay.source if is_out else delay.target].append(delay)
+            through[node_of(delay)].append(delay)
         for node, found in through.items():
             if len(found) > max(1, paths[node] / 2):
-                congested[node].append(
-                    Congestion("outbound" if is_out else "inbound", tuple(map(describe, found[:_MOST_LINES])))
-                )
+                congested[node].append(Congestion(direction, tuple(map(describe, found[:_MOST_LINES]))))
                 explained.update(found)
     for delay in slow:
         if delay not in explained:

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 
 from samestep._transport import addresses
 
@@ -61,7 +62,7 @@ class NicClock:
 
     def span(self, stamp_ns: int) -> tuple[int, int] | None:
         """The earliest and the latest system time that the stamp can stand for. It must lie between two readings."""
-        for first, second in zip(self._readings, list(self._readings)[1:], strict=False):
+        for first, second in pairwise(self._readings):
             if first[1] <= stamp_ns < second[1]:
                 part = stamp_ns - first[1]
                 whole = second[1] - first[1]

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from collections.abc import Coroutine
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from samestep._protocol.cluster import Address
 from samestep._protocol.errors import SamestepError
 from samestep._transport import addresses, streams
 from samestep._transport.streams import PEER_FAULTS, Stream
+from samestep._transport.tasks import run_until_first_ends
 
 TEMPO = ProbeTiming(probe_s=0.02, report_s=0.5, window_s=4.0)
 _TIMEOUT_S = 3.0
@@ -76,7 +76,8 @@ class Measurement:
             self.prober = Prober(settings.own, socket, settings.secret, self._wall, TEMPO)
             chosen = [names[index] for index in tree.neighbours(names.index(settings.own), len(names))]
             self.prober.meet({name: settings.peers[name] for name in chosen})
-            await _run_for(for_s, self._probe(), self._keep_surveying() if is_reference else self._keep_reporting())
+            exchange = self._keep_surveying() if is_reference else self._keep_reporting()
+            await run_until_first_ends(self._probe(), exchange, timeout_s=for_s)
             if is_reference:
                 self._survey()
 
@@ -126,13 +127,3 @@ class Measurement:
                 return
             self._take(report.era, reading)
             await asyncio.sleep(TEMPO.report_s)
-
-
-async def _run_for(for_s: float, *works: Coroutine[None, None, None]) -> None:
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        for failed in (await asyncio.wait(tasks, timeout=for_s, return_when=asyncio.FIRST_COMPLETED))[0]:
-            failed.result()
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -7,6 +7,7 @@ from msgspec import Struct
 from samestep._protocol.cluster import Address
 
 Mode = Literal["mesh", "pairs", "off"]
+Direction = Literal["outbound", "inbound"]
 WANDER = 2e-6  # how far two clocks' rates are assumed to part after they were last compared
 
 
@@ -73,7 +74,7 @@ class Peers(Struct, tag=True, gc=False):
 class Congestion(Struct, frozen=True, gc=False):
     """One direction of a node's link is congested, or with a `peer` only the path to that."""
 
-    direction: Literal["outbound", "inbound"]
+    direction: Direction
     evidence: tuple[str, ...]
     peer: str = ""
 

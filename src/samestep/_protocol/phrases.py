@@ -40,3 +40,8 @@ def name_time(nanoseconds: float) -> str:
 def name_error(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def printable(text: str) -> str:
+    """Replaces control characters with spaces, so that text from elsewhere can't steer a terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)

@@ -107,8 +107,8 @@ class RunDirectory:
     @classmethod
     def find(cls, named: str | None) -> "RunDirectory":
         """The run that is named, or else the one in SAMESTEP_RUN_DIR, or else the newest."""
-        named = named or os.environ.get(RUN_VARIABLE) or None
-        if named is None:
+        named = named or os.environ.get(RUN_VARIABLE)
+        if not named:
             runs = [log.parent for log in RUNS.glob("*/events.jsonl")]
             if not runs:
                 raise SamestepError(f"there is no run under ./{RUNS}/; name a run directory, or use `samestep run`")

@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any
 
 import torch
 import xxhash
@@ -12,15 +11,6 @@ from samestep._compat.tensors import is_dtensor as is_dtensor
 from samestep._compat.tensors import local as local
 
 CHUNK_BYTES = 8 << 20
-
-
-def like(template: Any, local_tensor: torch.Tensor) -> torch.Tensor:
-    """Wraps `local_tensor` as a DTensor with the layout of `template`, if that is one."""
-    if not is_dtensor(template):
-        return local_tensor
-    return type(template).from_local(  # type: ignore[no-any-return]
-        local_tensor, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
-    )
 
 
 @cache

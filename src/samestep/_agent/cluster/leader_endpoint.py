@@ -102,13 +102,14 @@ class LeaderEndpoint:
     async def _serve(self, stream: Stream) -> None:
         first = await stream.receive()
         term = self.active_term
-        server = term.server if term else None
         if isinstance(first, m.AskLeader):
             stream.send(m.LeaderInfo(self._leader))
-        elif server and isinstance(first, m.Attach):
-            await server.serve_agent(stream, first)
-        elif server and isinstance(first, AskClock):
-            stream.send(server.clocks.answer())
+        elif term is None:
+            return  # only the coordinator answers the rest
+        elif isinstance(first, m.Attach):
+            await term.server.serve_agent(stream, first)
+        elif isinstance(first, AskClock):
+            stream.send(term.server.clocks.answer())
             await stream.receive()
-        elif server and isinstance(first, m.Request):
-            await server.serve_client(stream, first)
+        elif isinstance(first, m.Request):
+            await term.server.serve_client(stream, first)

@@ -35,8 +35,13 @@ class Rendezvous:
         return addresses.is_loopback(self.local_addr or (self.endpoint[0] if self.has_node else ""))
 
     @property
+    def _named_host(self) -> str:
+        """The host from the command line that shows which network is the job's."""
+        return self.local_addr or self.endpoint[0]
+
+    @property
     def listen_on(self) -> str:
-        return addresses.resolve(self.local_addr or self.endpoint[0]) if self.is_loopback else addresses.EVERYWHERE
+        return addresses.resolve(self._named_host) if self.is_loopback else addresses.EVERYWHERE
 
     def bind_endpoint(self) -> socket.socket | None:
         """Succeeds on one node at most, which is the first coordinator."""
@@ -52,9 +57,9 @@ class Rendezvous:
         if self.is_loopback:
             return (self.listen_on,)
         try:
-            first = addresses.resolve(self.local_addr or self.endpoint[0])
+            first = addresses.resolve(self._named_host)
         except OSError as error:
-            raise SamestepError(f"can't resolve {self.local_addr or self.endpoint[0]} ({error}); check it") from None
+            raise SamestepError(f"can't resolve {self._named_host} ({error}); check it") from None
         known = addresses.interfaces(is_ipv6=":" in first)
         if not self.local_addr:
             named = (os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("NCCL_SOCKET_IFNAME", "")).split(",")[0]

@@ -6,6 +6,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -52,7 +53,7 @@ def _host_lock() -> Iterator[None]:
 
 
 def _unlink(names: dict[int, list[str]]) -> None:
-    for name in (name for links in names.values() for name in links):
+    for name in chain.from_iterable(names.values()):
         (_SHM / name).unlink(missing_ok=True)
 
 

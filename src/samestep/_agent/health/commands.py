@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from samestep._linux import memfd_create
+from samestep._protocol.phrases import printable
 
 _KEPT_BYTES = 1 << 14
 
@@ -56,5 +57,5 @@ async def run(
                     os.killpg(pid, signal.SIGKILL)
         output.seek(max(0, os.fstat(output.fileno()).st_size - _KEPT_BYTES))
         lines = output.read(_KEPT_BYTES).decode(errors="replace").splitlines()
-    printable = ["".join(char if char.isprintable() else " " for char in line).strip()[:400] for line in lines]
-    return CommandResult(exited.result() if exited.done() else None, tuple(filter(None, printable))[-4:])
+    shown = [printable(line).strip()[:400] for line in lines]
+    return CommandResult(exited.result() if exited.done() else None, tuple(filter(None, shown))[-4:])

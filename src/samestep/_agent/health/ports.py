@@ -1,5 +1,6 @@
 """InfiniBand and Ethernet ports, from sysfs."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ def read_ports(sysfs: str) -> list[Port]:
     """`sysfs` is /sys or a copy of it, of its class/ or of its class/infiniband/."""
     root = Path(sysfs)
     try:
-        classes = root / "class" if any(entry.name == "class" for entry in root.iterdir()) else root
+        classes = root / "class" if "class" in os.listdir(root) else root
         adapters = classes / "infiniband" if classes != root or (root / "infiniband").is_dir() else root
         return [*_infiniband(adapters), *_ethernet(classes / "net")]
     except OSError as error:

@@ -140,10 +140,12 @@ class _Rebuild:
         for share in block.shares:
             if share is not lost and share.applied:
                 owner = self._sites.get(share.rank // self._workers)
-                slot = owner.snapshot_store(share.rank).slots[share.index] if owner else None
-                seal = slot.sealed() if slot else None
-                if not (slot and seal and seal.label == share.label):
+                if owner is None:
                     return False  # two losses in one stripe
+                slot = owner.snapshot_store(share.rank).slots[share.index]
+                seal = slot.sealed()
+                if seal is None or seal.label != share.label:
+                    return False  # its part of the parity is gone too
                 others.append((slot.file, share))
         for offset in range(0, lost.count, CHUNK_BYTES):
             data = np.empty(min(CHUNK_BYTES, lost.count - offset), np.uint8)

@@ -96,8 +96,8 @@ class FaultInjector:
         self.status = answer if isinstance(answer, m.Status) else self.status
 
     def inject_all(self) -> None:
-        for index, fault in enumerate(self._faults):
-            next_gate = self._faults[index + 1].step if index + 1 < len(self._faults) else None
+        next_gates = [fault.step for fault in self._faults[1:]] + [self._last_step - 1]
+        for fault, next_gate in zip(self._faults, next_gates, strict=True):
             if not self._inject(fault, next_gate):
                 break
         ask(self._directory, m.HoldAtStep(None))
@@ -109,13 +109,13 @@ class FaultInjector:
                 return self.status
         return None
 
-    def _inject(self, fault: PlannedFault, next_gate: int | None) -> bool:
+    def _inject(self, fault: PlannedFault, next_gate: int) -> bool:
         began = time.monotonic()
         first_step = self.status.step if self.status else None
         status = self._await(lambda now: now.step >= fault.step)
         if status and first_step is not None and status.step > first_step:
             self._step_s = (time.monotonic() - began) / (status.step - first_step)
-        status = status and self._await(lambda now: sum(spare.ready for spare in now.spares) >= self._spares)
+        status = self._await(lambda now: sum(spare.ready for spare in now.spares) >= self._spares)
         if status is None:
             return False
         pid = status.ranks[fault.rank].pid
@@ -131,5 +131,5 @@ class FaultInjector:
                 ask(self._directory, m.HoldAtStep(fault.step + 1))
                 time.sleep(fault.fraction * self._step_s)
             os.kill(pid, signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)
-        ask(self._directory, m.HoldAtStep(self._last_step - 1 if next_gate is None else next_gate))
+        ask(self._directory, m.HoldAtStep(next_gate))
         return self._await(lambda now: now.incidents > status.incidents) is not None

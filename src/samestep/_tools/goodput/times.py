@@ -29,14 +29,17 @@ _FIRST_UNIX_S = 1e8  # 1973
 _MOST_DAYS = 1e5  # spreadsheets count from 1900
 
 
-class BadValue(ValueError):
+class BadValue(Exception):
     """Says what is wrong with a value, and the cure. The caller adds its line."""
 
 
 def _zone(name: str | None, offset_s: int | None) -> int:
-    if offset_s is None and name and name not in _ZONES_H:
+    if offset_s is not None:
+        return offset_s
+    name = name or "UTC"
+    if name not in _ZONES_H:
         raise BadValue(f"has the zone {name}, which may mean several; write its offset, as in +08:00")
-    return offset_s if offset_s is not None else _ZONES_H.get(name or "UTC", 0) * 3600
+    return _ZONES_H[name] * 3600
 
 
 class TimeReader:
@@ -109,8 +112,6 @@ class TimeReader:
         try:
             # What the text leaves out is taken from the default, so two defaults show whether the date is whole.
             one, other = (parser.parse(text, default=datetime(n, n, n), tzinfos=_zone) for n in (4, 8))
-        except BadValue:
-            raise
         except (ValueError, OverflowError):
             raise BadValue("is not a time; write it as in 2025-03-14 09:30") from None
         if one != other or one.year < 1970:

@@ -1,6 +1,7 @@
 """A comparison for the terminal, and as a page with cost against cluster size."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,7 +52,8 @@ def _cost_table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 
 def _heading(comparison: Comparison) -> str:
-    gpus, job_gpus = (comparison["inputs"][name] for name in ("gpus", "job_gpus"))
+    gpus = comparison["inputs"]["gpus"]
+    job_gpus = comparison["inputs"]["job_gpus"]
     return f"{words.counted(gpus, 'GPU')} in jobs of {job_gpus:,}, at ${comparison['monthly_bill']:,} a month"
 
 
@@ -59,7 +61,9 @@ def _findings(comparison: Comparison) -> list[tuple[str, str, str]]:
     inputs = comparison["inputs"]
     chance = comparison["failure_chance"]
     trace = comparison.get("trace")
-    steady = trace and f"{trace['at_a_steady_rate']['spares_for_99_percent']:,} at a steady rate"
+    spares_note = "for the cluster"
+    if trace:
+        spares_note = f"{trace['at_a_steady_rate']['spares_for_99_percent']:,} at a steady rate"
     return [
         ("A job fails every", words.seconds(comparison["job_mtbf_s"]), "on average"),
         (
@@ -75,7 +79,7 @@ def _findings(comparison: Comparison) -> list[tuple[str, str, str]]:
         (
             "Spares for 99% of the time",
             words.counted(comparison["spares_for_99_percent"], "GPU"),
-            steady or "for the cluster",
+            spares_note,
         ),
     ]
 
@@ -119,20 +123,22 @@ def _input_rows(comparison: Comparison, sources: Sources) -> list[list[str]]:
     ]
 
 
+def _noted_values(rows: Iterable[Sequence[str]]) -> RenderableType:
+    shown = table("", "", "")
+    shown.show_header = False
+    for name, value, note in rows:
+        shown.add_row(plain(name), plain(value), plain(note, "dim"))
+    return shown
+
+
 def show_comparison(comparison: Comparison, sources: Sources) -> RenderableType:
-    findings = table("", "", "")
-    inputs = table("", "", "")
-    for shown, rows in ((findings, _findings(comparison)), (inputs, _input_rows(comparison, sources))):
-        shown.show_header = False
-        for name, value, note in rows:
-            shown.add_row(plain(name), plain(value), plain(note, "dim"))
     return Group(
         plain(f"What failures cost {_heading(comparison)}", "bold"),
         figures(*_cost_table(comparison)),
         *map(plain, _notes(comparison)),
         plain(""),
-        findings,
-        section("Inputs, the same for all four", inputs),
+        _noted_values(_findings(comparison)),
+        section("Inputs, the same for all four", _noted_values(_input_rows(comparison, sources))),
     )
 
 

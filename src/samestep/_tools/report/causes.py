@@ -14,9 +14,15 @@ def is_before(first: Fault, second: Fault) -> bool:
     """Whether `first` certainly happened before `second`, given the bounds of their clocks."""
     if first.node == second.node and first.monotonic_ns is not None and second.monotonic_ns is not None:
         return first.monotonic_ns < second.monotonic_ns - second.lag_ns
+    uncertainty_ns = _uncertainty_ns(first, second)
+    return uncertainty_ns is not None and second.time_ns - first.time_ns > uncertainty_ns
+
+
+def _uncertainty_ns(first: Fault, second: Fault) -> int | None:
+    """How much later `second` may seem without having come later. None if their clocks can't be compared."""
     if first.bound_ns is None or second.bound_ns is None or first.base != second.base:
-        return False
-    return first.time_ns + first.bound_ns < second.time_ns - second.lag_ns - second.bound_ns
+        return None
+    return first.bound_ns + second.bound_ns + second.lag_ns
 
 
 def first_causes(events: Sequence[AnyEvent]) -> dict[int, dict[str, Any]]:
@@ -68,10 +74,10 @@ def _name(fault: Fault) -> str:
 
 
 def _why_unordered(first: Fault, rival: Fault) -> str:
-    if first.bound_ns is None or rival.bound_ns is None or first.base != rival.base:
+    uncertainty_ns = _uncertainty_ns(first, rival)
+    if uncertainty_ns is None:
         return "their clocks had not been compared"
     apart_ns = abs(rival.time_ns - first.time_ns)
-    uncertainty_ns = rival.lag_ns + first.bound_ns + rival.bound_ns
     return f"they were seen {name_time(apart_ns)} apart, which is within their doubt of {name_time(uncertainty_ns)}"
 
 

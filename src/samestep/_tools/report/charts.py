@@ -117,8 +117,11 @@ class Timeline:
         digits = 2 if len(placements) <= 100 else 0
         starts = {round(self._x(at), digits) if index else 0.0: node for index, (at, node) in enumerate(placements)}
         ends = [*list(starts)[1:], 100.0]
-        spans = [NodeSpan(x, round(end - x, 2), node) for (x, node), end in zip(starts.items(), ends, strict=False)]
-        return [span if span.width >= _LEAST_NAMED_WIDTH else NodeSpan(span.x, span.width, "") for span in spans]
+        spans = []
+        for (x, node), end in zip(starts.items(), ends, strict=False):
+            width = round(end - x, 2)
+            spans.append(NodeSpan(x, width, node if width >= _LEAST_NAMED_WIDTH else ""))
+        return spans
 
     def _marks(self, indices: Sequence[int], most: int) -> list[IncidentMark]:
         """The marks of these incidents. If there are too many, only the most severe at each position is kept."""

@@ -51,38 +51,48 @@ def _first_setup_s(history: RunHistory) -> float:
     return next(trained, 0.0)
 
 
+@dataclass
+class _Cost:
+    """The time that incidents take from a job, and from all of its GPUs together."""
+
+    time_s: float = 0.0
+    gpu_s: float = 0.0
+
+    def add(self, time_s: float, gpus: int) -> None:
+        self.time_s += time_s
+        self.gpu_s += time_s * gpus
+
+    def describe(self, price: float | None) -> dict[str, float | None]:
+        return {
+            "time_s": round(self.time_s, 3),
+            "gpu_hours": round(self.gpu_s / 3600, 6),
+            "cost": None if price is None else round(self.gpu_s / 3600 * price, 2),
+        }
+
+
 def restart_estimate(runs: Runs, inputs: ReportInputs) -> dict[str, Any]:
     """It errs in restart's favour: the same detection, free checkpoints, and a spare at hand."""
-    seconds = {"restart": 0.0, "actual": 0.0}
-    gpu_s = {"restart": 0.0, "actual": 0.0}
+    restart = _Cost()
+    actual = _Cost()
     inits_s = []
     for history, breakdown in runs:
         init_s = _first_setup_s(history) if inputs.init_s is None else inputs.init_s
-        for record in (record for record in history.records if not record.is_stop):
+        for record in history.records:
+            if record.is_stop:
+                continue
             lost_s = record.incident.steps_lost * breakdown.step_s
             # Before a planned move, the job would save.
             redo_s = max(lost_s, min(inputs.checkpoint_interval_s / 2, record.trained_s)) if record.is_failure else 0.0
-            costs_s = {
-                "restart": split_pause(record).get("detect", 0.0) + init_s + redo_s,
-                "actual": record.pause_s + lost_s,
-            }
+            restart.add(split_pause(record).get("detect", 0.0) + init_s + redo_s, history.world_size)
+            actual.add(record.pause_s + lost_s, history.world_size)
             inits_s.append(init_s)
-            for way, cost_s in costs_s.items():
-                seconds[way] += cost_s
-                gpu_s[way] += cost_s * history.world_size
-    for costs in (seconds, gpu_s):
-        costs["saved"] = costs["restart"] - costs["actual"]
+    saved = _Cost(restart.time_s - actual.time_s, restart.gpu_s - actual.gpu_s)
     return {
         "is_estimate": True,
         "incidents": len(inits_s),
-        **{
-            way: {
-                "time_s": round(seconds[way], 3),
-                "gpu_hours": round(gpu_s[way] / 3600, 6),
-                "cost": None if inputs.price is None else round(gpu_s[way] / 3600 * inputs.price, 2),
-            }
-            for way in seconds
-        },
+        "restart": restart.describe(inputs.price),
+        "actual": actual.describe(inputs.price),
+        "saved": saved.describe(inputs.price),
         "inputs": {
             "checkpoint_interval_s": inputs.checkpoint_interval_s,
             "init_s": round(sum(inits_s) / len(inits_s), 3) if inits_s else inputs.init_s,

@@ -195,10 +195,12 @@ class RunHistory:
 
     def _advance(self, began_at: float, at: float, step_before: int, step: int) -> None:
         attempt = self.attempts[-1]
-        if attempt.training_at is not None:
+        if attempt.training_at is None:
+            attempt.training_at = began_at
+        else:
             self._trained_s += began_at - attempt.advanced_at
+            attempt.training_at = min(attempt.training_at, began_at)
         attempt.began_at = min(attempt.began_at, began_at)
-        attempt.training_at = began_at if attempt.training_at is None else min(attempt.training_at, began_at)
         attempt.advanced_at = at
         self.step = step
         if self.first_step is None:

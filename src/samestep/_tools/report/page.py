@@ -35,7 +35,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     folder = files("samestep._tools.report") / "templates"
-    style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    style = (folder / "page.css").read_text("utf-8")
+    script = (folder / "page.js").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment.globals.update(words=words, style=style, script=script, script_digest=digest)
     return environment

@@ -103,8 +103,10 @@ def _describe(history: RunHistory, record: IncidentRecord) -> dict[str, Any]:
     evidence += [line for verdict in record.verdicts for line in _quote(verdict)] + record.notices
     if incident.copied_bytes:
         evidence.append(f"copied {name_bytes(incident.copied_bytes)} at {name_bytes(incident.copy_bytes_per_s)}/s")
+    fields = structs.asdict(incident)
+    del fields["verdict_reasons"]
     return {
-        **{name: value for name, value in structs.asdict(incident).items() if name != "verdict_reasons"},
+        **fields,
         "run": history.name,
         "ranks": list(incident.ranks),
         "inexact": record.inexact,

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samestep._protocol import messages as m
-from samestep._protocol.phrases import name_ranks
+from samestep._protocol.phrases import name_ranks, printable
 from samestep._tools.report import words
 
 _COLOURS = {"running": "green", "finished": "green", "failed": "red"}
@@ -20,7 +20,7 @@ _MOST_VERDICTS = 20
 
 
 def plain(value: object, style: str = "") -> Text:
-    return Text("".join(char if char.isprintable() else " " for char in str(value)), style)
+    return Text(printable(str(value)), style)
 
 
 def table(*heads: str | Column) -> Table:

@@ -97,8 +97,8 @@ def warnings(report: Report) -> list[str]:
     for run in report["runs"]:
         if run["state"] == "failed":
             texts.append(f"The run {run['name']} did not finish: {clip(run['reason'], 2000)}")
-        if run["first_cause"] and run["state"] == "failed":
-            texts.append(f"Before its end, {clip(run['first_cause']['text'], 2000)}")
+            if run["first_cause"]:
+                texts.append(f"Before its end, {clip(run['first_cause']['text'], 2000)}")
         if run["torn_lines"]:
             texts.append(f"The log of {run['name']} has {counted(run['torn_lines'], 'torn line')}, left out here.")
     return texts
