@@ -1,4 +1,4 @@
-# It has samestep with the kubernetes extra, and your script. See deploy/Dockerfile.
+# The image must have samestep with the kubernetes extra, and your script. See deploy/Dockerfile.
 image: ""
 # What follows `samestep run`, as strings: [--nproc-per-node, "8", train.py, --lr, "3e-4"]
 args: []
@@ -14,7 +14,7 @@ borrow: true
 runVolume: {}
 # How long a pod that is told to stop has to move its ranks, or to save the step.
 graceSeconds: 120
-# Set it to let the job's own bad verdicts mark nodes, and cordon up to that many. Its pods may then patch any node.
+# Set it to let the job's own health verdicts flag bad nodes, and cordon up to that many. Its pods may then patch any node.
 maxCordons: null
 
 # default, volcano, kueue or yunikorn; and the queue, for the last three.

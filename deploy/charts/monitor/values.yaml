@@ -1,4 +1,4 @@
-# It has samestep with the kubernetes extra. See deploy/Dockerfile.
+# The image must have samestep with the kubernetes extra. See deploy/Dockerfile.
 image: ""
 # How many nodes samestep may keep cordoned at once. With 0, a bad node gets only a condition and an event.
 maxCordons: 1

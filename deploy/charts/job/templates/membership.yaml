@@ -6,7 +6,7 @@ metadata:
 data:
   token: {{ dig "data" "token" (randAlphaNum 64 | b64enc) $secret }}
 ---
-# Made here, so that the pods need no right to any other.
+# The chart creates this, so that the pods need no permission for any other.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:
