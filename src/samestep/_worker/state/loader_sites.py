@@ -39,29 +39,29 @@ def keys_of(site_names: Iterable[str]) -> list[str]:
     return keys
 
 
-def match_keys(saved: list[str], store_addresses: list[Site], on_doubt: Callable[[str], None]) -> list[str | None]:
-    """For each of `store_addresses`, the key of its saved state, or None. Both lists have the newest loader first."""
+def match_keys(saved: list[str], sites: list[Site], on_doubt: Callable[[str], None]) -> list[str | None]:
+    """For each of `sites`, the key of its saved state, or None. Both lists have the newest loader first."""
     matched: dict[int, str | None] = {}
-    for function in {site.function for site in store_addresses}:
-        indices = [index for index, site in enumerate(store_addresses) if site.function == function]
+    for function in {site.function for site in sites}:
+        indices = [index for index, site in enumerate(sites) if site.function == function]
         own_saved = [key for key in saved if key.startswith(f"{function}:")]
-        keys = _match_in_function(own_saved, [store_addresses[index] for index in indices], on_doubt)
+        keys = _match_in_function(own_saved, [sites[index] for index in indices], on_doubt)
         matched.update(zip(indices, keys, strict=True))
-    return [matched[index] for index in range(len(store_addresses))]
+    return [matched[index] for index in range(len(sites))]
 
 
 def _match_in_function(
-    saved: list[str], store_addresses: list[Site], on_doubt: Callable[[str], None]
+    saved: list[str], sites: list[Site], on_doubt: Callable[[str], None]
 ) -> list[str | None]:
-    is_unedited = any(f"/{site.lines}#" in key for site in store_addresses for key in saved)
+    is_unedited = any(f"/{site.lines}#" in key for site in sites for key in saved)
     if is_unedited or not saved:
-        return [key if key in saved else None for key in keys_of(site.name for site in store_addresses)]
-    if len(saved) == len(store_addresses):
+        return [key if key in saved else None for key in keys_of(site.name for site in sites)]
+    if len(saved) == len(sites):
         return list(saved)
-    by_line = keys_of(format1.loader_site(site.function, site.line) for site in store_addresses)
+    by_line = keys_of(format1.loader_site(site.function, site.line) for site in sites)
     if not set(by_line) & set(saved):
         on_doubt(
-            f"{store_addresses[0].function}() was edited since the checkpoint and has another number of DataLoaders, "
+            f"{sites[0].function}() was edited since the checkpoint and has another number of DataLoaders, "
             "so their generators were not restored"
         )
     return [key if key in saved else None for key in by_line]
