@@ -41,7 +41,7 @@ def test_all_ranks_restart_from_memory_and_a_bug_ends_the_job_saved(oracle, tmp_
         fired.unlink()
     plan = [fault("tail", 1, 20, always=True)]
     dying = resume(job, TRAIN, "hsdp", EPOCHS, flags=SPARE, plan=plan).wait(status=1)
-    assert "rank 1 died 5 times running in one step" in dying.console
+    assert "rank 1 died 5 times in a row in one step" in dying.console
 
     repaired = resume(job, TRAIN, "hsdp", EPOCHS).wait()
     repaired.assert_same_as(oracle(TRAIN, "hsdp", EPOCHS)).assert_lossless(["live", "memory"])

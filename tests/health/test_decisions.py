@@ -81,7 +81,7 @@ def test_warnings_have_a_budget_and_never_move_a_rank_back():
     world.heal()
     world.warn(world.named("d"))
     world.run(30)
-    assert (moves(world), len(notices(world, "no sound spare"))) == ([(1,)], 1)
+    assert (moves(world), len(notices(world, "no healthy spare"))) == ([(1,)], 1)
 
 
 @pytest.mark.parametrize(("fault", "is_used"), [("warn", True), ("condemn", False)])

@@ -74,7 +74,7 @@ def test_a_flapping_port_moves_its_node_once_a_sound_spare_is_ready(oracle, tmp_
         job.agents["c"] = job.launch("c", "--health", nodes["c"].config)
         job.await_status(lambda now: now.step == 5 and len(now.spares) == 2, "the spares")
         nodes["b"].set_port("counters/link_downed", 203)
-        job.await_notice("'link flaps': there is no sound spare")
+        job.await_notice("'link flaps': there is no healthy spare")
         assert not any(spare.ready for spare in job.status().spares)
         (tmp_path / "c-broken").unlink()
         assert placement(await_incidents(job, 1)) == list("aacc")

@@ -12,7 +12,7 @@ from tests.simulation.world import World
 
 FAULTS = ["kill", "freeze_worker", "cut_power", "kill_agent", "terminate", "freeze", "isolate", "lose_first_path"]
 FAULTS += ["lose_leases", "migrate", "migrate_rank", "warn", "condemn"]
-HONEST_ENDS = ("stopped by SIGTERM", "times running in one step", "again with new groups")
+HONEST_ENDS = ("stopped by SIGTERM", "times in a row in one step", "again with new groups")
 
 
 def strike(world, chance, is_calm):

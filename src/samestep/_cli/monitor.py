@@ -78,5 +78,5 @@ async def _report_skipped_sources(monitor: Monitor) -> None:
     while True:
         for source in monitor.blind_spots.keys() - reported:
             reported.add(source)
-            say(f"health checks go without {monitor.blind_spots[source]}")
+            say(f"health checks run without {monitor.blind_spots[source]}")
         await asyncio.sleep(monitor.config.every_s)

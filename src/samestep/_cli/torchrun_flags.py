@@ -23,7 +23,7 @@ _FLAGS: list[tuple[str, Callable[[str], Any] | None, Any, str]] = [
     ("rdzv-id", str, "none", "the job's name, the same on every node"),
     ("rdzv-conf", str, "", "KEY=VALUE pairs, such as join_timeout=900"),
     ("standalone", None, False, "choose a free port and a run id"),
-    ("max-restarts", int, 0, "how often to start the script again with no state of ours; recoveries don't count"),
+    ("max-restarts", int, 0, "how often to start the script again from scratch; recoveries don't count"),
     ("monitor-interval", float, 0.1, _NO_EFFECT),
     ("start-method", str, "spawn", _NO_EFFECT),
     ("event-log-handler", str, "null", _NO_EFFECT),

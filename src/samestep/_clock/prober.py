@@ -45,7 +45,7 @@ class Prober:
         self._socket = socket
         self._codec = ProbeCodec(secret)
         self._wall = wall
-        self._tempo = timing
+        self._timing = timing
         self._era = wall.era
         self._peers: dict[bytes, _Peer] = {}
         self._pairs = 0
@@ -55,7 +55,7 @@ class Prober:
         """Sets the peers, and keeps what is known of those that stay. Of each two nodes, one fits the line."""
         known = self._peers
         self._peers = {}
-        window_ns = round(self._tempo.window_s * 1e9)
+        window_ns = round(self._timing.window_s * 1e9)
         for name, address in peers.items():
             tag = packets.tag_of(name)
             matcher = known[tag].matcher if tag in known else PairMatcher(window_ns, self._is_fitted_here(tag))
@@ -128,7 +128,7 @@ class Prober:
         self._has_stepped()
         now_ns = self._wall.now_ns()
         edges = []
-        since_ns = now_ns - round(self._tempo.window_s * 1e9 / 2)
+        since_ns = now_ns - round(self._timing.window_s * 1e9 / 2)
         for peer in self._peers.values():
             estimator = peer.matcher.estimator
             line = estimator.estimate(now_ns)

@@ -454,7 +454,7 @@ class Assignment(Message):
     world_size: int
     node_size: int
     start: Start
-    is_rerun: bool  # the script is starting again with no state of ours
+    is_rerun: bool  # the script is starting again from scratch
     generation: int
     command: tuple[str, ...]  # the script or module, and its arguments
     is_module: bool

@@ -62,7 +62,7 @@ class Replacement:
         snapshot, label = found
         events = replay_log.read_snapshot(snapshot.body())
         self._last = events[-1]
-        self._moment = replay_log.last_moment(events)
+        self._state = replay_log.last_moment(events)
         self._ahead = deque(events)
         self._attached.replay_log.extend(events if isinstance(self._last, Returned | Advanced) else events[:-1])
         needed = [store.slots[index] for index, _ in label.slots]
@@ -70,7 +70,7 @@ class Replacement:
         self._restorer = Restorer(self._driver.secret, label, reader)
         # Already now, since the loops' heads may read the state or save it.
         here, _ = self._attached.capture()
-        self._registry.restore(self._moment.own, reader.refill)
+        self._registry.restore(self._state.own, reader.refill)
         self._copy_weights()
         self._attached.restore(here)
         self._play_next_results()
@@ -149,8 +149,8 @@ class Replacement:
         self._registry.wrappers.reshard()
         if self._checksums(self._registry.units.values()) != self._copied:
             self._copy_weights()
-        self._registry.restore_all(self._moment.own, self._restorer.reader, {})
-        self._attached.adopt_counters(self._moment)
+        self._registry.restore_all(self._state.own, self._restorer.reader, {})
+        self._attached.adopt_counters(self._state)
         self._attached.progress.take_over(label.points[-1], label.policy)
         self._driver.dispatcher.log.clear()
         for point in label.points:

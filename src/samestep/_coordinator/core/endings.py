@@ -14,7 +14,7 @@ EXIT_NO_SPARE = 75
 
 
 def restart(job: JobModel, reason: str) -> None:
-    """Starts the script again with no state of ours, which is what --max-restarts counts."""
+    """Starts the script again from scratch, which is what --max-restarts counts."""
     membership = job.membership
     most = membership.settings.max_restarts
     if membership.attempt >= most:

@@ -24,7 +24,7 @@ class _NoMove(Enum):
     WIDESPREAD = "most nodes show it, so its cause is not in any one of them"
     OVER_BUDGET = "the limit of {moves_per_hour} moves an hour is reached"
     SPARES_RESERVED = "the spares left are reserved for failures"
-    NO_SPARE = "there is no sound spare"
+    NO_SPARE = "there is no healthy spare"
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class HealthPolicy:
             is_news = self._verdicts_by_symptom[verdict.sign] <= _MOST_CONSOLE_LINES
             record_verdict(self._job, verdict, say=is_news or verdict.action == Action.LEAVE)
         if health.blind_spots:
-            self._job.say_once(f"health checks go without {' and '.join(health.blind_spots)}")
+            self._job.say_once(f"health checks run without {' and '.join(health.blind_spots)}")
 
     def is_within_budget(self) -> bool:
         self._moved_at = [at for at in self._moved_at if self._membership.now - at < _HOUR_S]

@@ -82,7 +82,7 @@ def lose(job: JobModel, worker: Worker, cause: RankCause, since: float, committe
         recovery.incident.blame_unless_explained(slot.rank, cause)  # a move that was called off took its cause along
     if slot.deaths >= MOST_DEATHS_IN_A_STEP and not job.ending:
         where = hangs.describe_workers([*membership.holders(), worker])
-        reason = f"rank {slot.rank} died {slot.deaths} times running in one step, last {text} ({where})"
+        reason = f"rank {slot.rank} died {slot.deaths} times in a row in one step, last {text} ({where})"
         job.begin_ending(Ending(1, reason, traceback=slot.first_traceback or ""))
     recovery.halt()
 

@@ -185,7 +185,7 @@ class Membership:
             self.release(worker)
 
     def begin_attempt(self) -> None:
-        """The script starts again from its top, with no state of ours."""
+        """The script starts again from its top, from scratch."""
         self.step = 0
         self.has_committed = False
         self.begin_generation()

@@ -201,7 +201,7 @@ def _leave_failing_node(job: JobModel, recovery: Recovery) -> None:
     _replace(job, group, spares[0])
     old.make_last_resort()
     placement.send_layout(membership, old, None)
-    why = "a worker died on the unfit node" if old.is_unfit else "workers keep dying on node"
+    why = "a worker died on the unhealthy node" if old.is_unfit else "workers keep dying on node"
     membership.notice(f"{why} {old.name}, so its ranks go to {spares[0].name}")
     incident.on_failing_node_left(membership.ranks_of(group))
     membership.persist()

@@ -19,7 +19,7 @@ REPAIRS_BEFORE_A_MOVE = 2
 MOST_REPAIRS = 3  # of one rank
 _MOST_REPAIR_ROUNDS = 3  # in one recovery
 _DIVERGED = "ranks that were replicas now hold different weights, so each has a backup from here on"
-_IF_MEANT = "If the script does this on purpose, set mend_twins = false under [job] in the --health file"
+_IF_MEANT = "If the script does this on purpose, set repair_replicas = false under [job] in the --health file"
 
 Slices = tuple[int, ...]  # one checksum for each slice of the tensors
 

@@ -114,7 +114,7 @@ class StragglerDetector:
             if ratio >= (1 + self._limits.slow_ratio) / 2 * baseline.fair_ratio:
                 baseline.fair_ratio = ratio
                 what = f"rank {slot.rank} is still {ratio - 1:.0%} slower after its move"
-                record_verdict(self._job, verdict(Action.IGNORE, f"{what}, so that is taken for its own work"))
+                record_verdict(self._job, verdict(Action.IGNORE, f"{what}, so its own work must be slower"))
         elif ordered[len(ordered) // 5] >= limit and not worker.verdict:  # it was slow in four windows of five
             baseline.slow_worker = worker.name
             slow = verdict(Action.MOVE, f"rank {slot.rank} works {ratio - 1:.0%} longer than ranks like it")

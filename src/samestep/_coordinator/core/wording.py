@@ -156,9 +156,9 @@ def describe_protection(membership: Membership) -> str:
         against = "one node at a time" if backup_bytes else "nodes and workers while a replica of each rank lives"
     parts = []
     if replica_bytes:
-        parts.append(f"{name_bytes(replica_bytes)} a rank has a replica")
+        parts.append(f"{name_bytes(replica_bytes)} per rank is replicated")
     if backup_bytes:
-        parts.append(f"{name_bytes(backup_bytes)} a rank has a backup {where}")
+        parts.append(f"{name_bytes(backup_bytes)} per rank has a backup {where}")
     memory = name_bytes(sum(report.memory_bytes for report in reports.values()))
     advice = "checkpoints cover" if membership.settings.checkpoint_every_s else "add --checkpoint-every to cover"
     return (

@@ -29,16 +29,16 @@ def fill(
 ) -> int:
     """Returns the bytes copied. A file of which no backup is left stays empty. `addresses` is by node group."""
     with ExitStack() as stack:
-        store_addresses = {
+        clients = {
             group: stack.enter_context(closing(SnapshotClient(address, secret, generation)))
             for group, address in addresses.items()
         }
-        if rank // workers in store_addresses:
+        if rank // workers in clients:
             _log.info("copying the snapshot store of rank %d from its old node", rank)
-            _copy(store_addresses[rank // workers].snapshot_store(rank), snapshot_store)
+            _copy(clients[rank // workers].snapshot_store(rank), snapshot_store)
         else:
-            _log.info("rebuilding the snapshot store of rank %d from node groups %s", rank, sorted(store_addresses))
-            _Rebuild(snapshot_store, rank, workers, store_addresses).run()
+            _log.info("rebuilding the snapshot store of rank %d from node groups %s", rank, sorted(clients))
+            _Rebuild(snapshot_store, rank, workers, clients).run()
     return sum(file.size() for file in snapshot_store.files)
 
 
@@ -74,15 +74,15 @@ class _Rebuild:
     """Restores the newest version of each file that the other nodes' backups can give, and checks its checksums."""
 
     def __init__(
-        self, snapshot_store: SnapshotStore, rank: int, workers: int, store_addresses: Mapping[int, SnapshotClient]
+        self, snapshot_store: SnapshotStore, rank: int, workers: int, clients: Mapping[int, SnapshotClient]
     ) -> None:
         self._snapshot_store = snapshot_store
         self._rank = rank
         self._workers = workers
-        self._sites = store_addresses
+        self._clients = clients
 
     def run(self) -> None:
-        listings = [(site, site.ask(wire.ListBackups(self._rank))) for site in self._sites.values()]
+        listings = [(site, site.ask(wire.ListBackups(self._rank))) for site in self._clients.values()]
         self._restore_copies(listings)
         self._restore_slots(listings)
 
@@ -139,7 +139,7 @@ class _Rebuild:
         others = []
         for share in block.shares:
             if share is not lost and share.applied:
-                owner = self._sites.get(share.rank // self._workers)
+                owner = self._clients.get(share.rank // self._workers)
                 if owner is None:
                     return False  # two losses in one stripe
                 slot = owner.snapshot_store(share.rank).slots[share.index]

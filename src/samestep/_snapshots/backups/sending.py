@@ -141,7 +141,7 @@ class Sender:
                 offset = BODY_START + request.offset + done
                 sent = os.sendfile(connection.socket.fileno(), file.fd, offset, request.count - done)
                 if not sent:
-                    raise OSError("a slot was emptied on its way")
+                    raise OSError("a slot was cleared while it was being sent")
                 done += sent
         else:
             answer: wire.Answer = connection.receive()

@@ -46,12 +46,9 @@ def main() -> None:
         started = time.monotonic()
         answer: Saved | Loaded
         try:
-            store_addresses = [
-                SnapshotClient(address, task.secret, request.generation) for address in request.store_addresses
-            ]
+            clients = [SnapshotClient(address, task.secret, request.generation) for address in request.store_addresses]
             snapshot_stores = [
-                store_addresses[rank // task.workers].snapshot_store(rank)
-                for rank in range(len(store_addresses) * task.workers)
+                clients[rank // task.workers].snapshot_store(rank) for rank in range(len(clients) * task.workers)
             ]
             if isinstance(request, Save):
                 path = save(request, snapshot_stores, root, Path(task.staging))

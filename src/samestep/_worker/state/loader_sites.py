@@ -50,9 +50,7 @@ def match_keys(saved: list[str], sites: list[Site], on_doubt: Callable[[str], No
     return [matched[index] for index in range(len(sites))]
 
 
-def _match_in_function(
-    saved: list[str], sites: list[Site], on_doubt: Callable[[str], None]
-) -> list[str | None]:
+def _match_in_function(saved: list[str], sites: list[Site], on_doubt: Callable[[str], None]) -> list[str | None]:
     is_unedited = any(f"/{site.lines}#" in key for site in sites for key in saved)
     if is_unedited or not saved:
         return [key if key in saved else None for key in keys_of(site.name for site in sites)]
