@@ -127,7 +127,7 @@ class Replacement:
     def result_of(self, event: Returned) -> Any:
         if event.result is None or not event.is_exact:
             self._driver.control.report_inexact(
-                f"the result of {event.function}() was too large to keep, or could not be pickled, so it is a placeholder"
+                f"the result of {event.function}() is a placeholder: it was too large, or could not be pickled"
             )
         result = deserialize(event.result, self._attached.resolve) if event.result else None
         if event.raised:

@@ -65,9 +65,7 @@ class Drainer:
                     say(f"node {backend.node} is taken out of service: {reason}")
                     break
                 if not has_told:
-                    say(
-                        f"node {backend.node} stays in service: {LIMIT_VARIABLE} allows only {self._limit} drained nodes"
-                    )
+                    say(f"node {backend.node} stays in service: {LIMIT_VARIABLE} allows only {self._limit} drains")
                 has_told = True
             time.sleep(wait_s * random.uniform(0.5, 1.5))  # nodes that got in each other's way won't again
             wait_s = min(2 * wait_s, _LAST_RETRY_S)
