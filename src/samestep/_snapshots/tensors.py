@@ -29,19 +29,25 @@ def _memory(tensor: torch.Tensor) -> memoryview:
     return memoryview(buffer).cast("B")
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views of at most CHUNK_BYTES that cover the tensor in row-major order."""
+def pieces(tensor: torch.Tensor, most_bytes: int = CHUNK_BYTES) -> Iterator[torch.Tensor]:
+    """Views of bounded size that cover the tensor in row-major order."""
     if not tensor.numel():
         return
-    if tensor.nbytes <= CHUNK_BYTES:
+    if tensor.nbytes <= most_bytes:
         yield tensor
     elif tensor.is_contiguous():
-        yield from tensor.view(-1).split(CHUNK_BYTES // tensor.element_size())
-    elif tensor[0].nbytes <= CHUNK_BYTES:
-        yield from tensor.split(CHUNK_BYTES // tensor[0].nbytes)
+        yield from tensor.view(-1).split(most_bytes // tensor.element_size())
+    elif tensor[0].nbytes <= most_bytes:
+        yield from tensor.split(most_bytes // tensor[0].nbytes)
     else:
         for row in tensor.unbind():
-            yield from _pieces(row)
+            yield from pieces(row, most_bytes)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat byte tensor. It is a view if the tensor is contiguous."""
+    flat = tensor.contiguous().view(-1)
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)  # a single element may have any stride
 
 
 def _is_plain_memory(piece: torch.Tensor) -> bool:
@@ -50,13 +56,13 @@ def _is_plain_memory(piece: torch.Tensor) -> bool:
 
 def read_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """The tensor's bytes in row-major order, on the host."""
-    for piece in _pieces(tensor):
+    for piece in pieces(tensor):
         yield _memory(piece if _is_plain_memory(piece) else _staging(piece).copy_(piece))
 
 
 def write_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """Buffers for the caller to fill, one after the other. Filling them all fills the tensor in place."""
-    for piece in _pieces(tensor):
+    for piece in pieces(tensor):
         staged = piece if _is_plain_memory(piece) else _staging(piece)
         yield _memory(staged)
         if staged is not piece:
