@@ -1,9 +1,12 @@
-"""System calls that some builds of Python leave out, conda's among them, because they target an old glibc."""
+"""System calls that Python lacks, or that some of its builds leave out because they target an old glibc."""
 
 import ctypes
+import mmap
 import os
+import weakref
 
 _MFD_CLOEXEC = 1
+_FALLOC_PUNCH_HOLE_KEEP_SIZE = 3
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -12,3 +15,21 @@ def memfd_create(name: str) -> int:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def punch_hole(fd: int, offset: int, count: int) -> None:
+    """Gives the memory of that part of a file back to the kernel."""
+    if _libc.fallocate(fd, _FALLOC_PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(count)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def map_file(fd: int, offset: int, count: int) -> memoryview:
+    """Python's own mmap keeps a descriptor open for each mapping, and a rank has thousands of them."""
+    _libc.mmap.restype = ctypes.c_void_p
+    size = ctypes.c_size_t(count)
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, ctypes.c_int64(offset))
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    mapping = (ctypes.c_char * count).from_address(address)
+    weakref.finalize(mapping, _libc.munmap, ctypes.c_void_p(address), size).atexit = False
+    return memoryview(mapping).cast("B")

@@ -110,16 +110,16 @@ def cut_simulated_nccl():
 
 
 def break_background_copies():
-    from samestep._snapshots import slots
+    from samestep._worker.slot_writer import SlotWriter
 
-    write = slots.write
+    write = SlotWriter._writing
 
     def write_in_the_foreground_only(*args):
         if threading.current_thread() is not threading.main_thread():
             raise ValueError("planned")
         return write(*args)
 
-    slots.write = write_in_the_foreground_only
+    SlotWriter._writing = write_in_the_foreground_only
 
 
 def fail():
@@ -157,7 +157,7 @@ def watch_inner_moments(job):
     from samestep._worker.collectives import nccl
     from samestep._worker.driver import Driver
     from samestep._worker.restoring import Restorer
-    from samestep._worker.state import transfer
+    from samestep._worker.transfers import server
 
     def around(owner, name, before, after=None):
         native = getattr(owner, name)
@@ -173,7 +173,7 @@ def watch_inner_moments(job):
 
     around(Driver, "sum_votes", "before vote", "after vote")
     around(nccl.Communicator, "connect", "connecting")
-    around(transfer, "describe", "donating")
+    around(server._Session, "_send_live", "donating")
     around(Restorer, "install", "spare copying")
     around(Driver, "_rejoin", "rejoining")
     around(Driver, "_report_position", "halting")

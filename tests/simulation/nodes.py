@@ -246,7 +246,7 @@ class Node:
         return (snapshot_store or self.snapshot_stores[rank]).holdings(self.world.replicas_of(rank))
 
     def backup_holders(self):
-        return [self.world.nodes[host] for host, _ in self.layout.routes.holders]
+        return [self.world.nodes[host] for host, _ in self.layout.routes.mates]
 
     def hold(self, worker):
         path = int(worker.node.layout.routes.is_failover)

@@ -288,7 +288,7 @@ class Worker:
                 case e.ReportPosition():
                     position = self.machine.position(self.repeats_from, 1, self.holdings())
                     self.send(m.Parked(effect.generation, position))
-                case e.SpillWeights():
+                case e.SpillWeights() if effect.order.with_replicas:
                     self.snapshot_store.whole_after = (self.committed,)
                     self.send(m.Spilled(self.holdings()))
                 case e.Rejoin():

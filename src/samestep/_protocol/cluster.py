@@ -33,7 +33,7 @@ class Routes(Struct, frozen=True):
     is_failover: bool  # that is not the first path
     exchange: Address
     store: Address
-    holders: tuple[Address, ...] = ()  # the other nodes of its stripe, which hold its backups
+    mates: tuple[Address, ...] = ()  # the other nodes of its stripe, which keep copies of its snapshots
 
 
 class JobRecord(Struct, frozen=True):
@@ -104,6 +104,15 @@ def merge_hosts(now: tuple[str, ...], before: tuple[str, ...]) -> tuple[str, ...
 
 
 def stripe_mates(group: int, nodes: int) -> list[int]:
-    """The nodes that hold a node's backups. They lie far apart, since neighbours tend to share a rack."""
+    """The nodes that keep a node's snapshots. They lie far apart, since neighbours tend to share a rack."""
     stripes = max(1, nodes // _STRIPE_NODES)
     return [other for other in range(group % stripes, nodes, stripes) if other != group]
+
+
+def holder_of(rank: int, workers: int, nodes: int) -> int | None:
+    """The rank that keeps this rank's backup: the same local rank on the next node of its stripe."""
+    group, local_rank = divmod(rank, workers)
+    mates = stripe_mates(group, nodes)
+    if not mates:
+        return None
+    return next((mate for mate in mates if mate > group), mates[0]) * workers + local_rank

@@ -118,6 +118,13 @@ class StepTimed(Message):
     step_s: float
 
 
+class BackupCost(Message):
+    """From a worker, once: its steps wait long for their backups."""
+
+    wait_s: float  # in each step
+    step_s: float  # with that wait
+
+
 class Prepared(Message):
     """From a replacement: it has run the set-up and its warm-up, and waits for `Resume`."""
 
@@ -230,7 +237,7 @@ class ProcessRestored(Message):
 Report = (
     Protection | UsesSamestep | CollectiveFailed | Halted | Parked | Prepared | Restored | Running | AtBoundary
     | Spilled | CheckpointStaged | Finished | Raised | WantsMove | WorkerNotice | ReplicasDiffer | StepTimed
-    | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored
+    | BackupCost | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored
 )  # fmt: skip
 
 
@@ -268,6 +275,7 @@ class Resume(Message):
     point: Point
     committed: int
     donors: tuple[Donor, ...]
+    holder: Donor | None = None  # who keeps its backup, in a job of several nodes
 
 
 class Repair(Message):
@@ -308,7 +316,10 @@ class Unpause(Message):
 
 
 class Spill(Message):
-    """From the coordinator: copy replicated state to the snapshot store too, so that it outlives every worker."""
+    """From the coordinator: copy state to the snapshot store on the worker's own node."""
+
+    with_replicas: bool = True  # replicated state too, so that it outlives every worker; then answer `Spilled`
+    has_lost_backup: bool = False  # the node of the rank's holder is gone
 
 
 class Release(Message):

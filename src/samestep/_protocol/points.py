@@ -65,6 +65,7 @@ class Resumable(Struct, frozen=True, gc=False):
     steps: int
     function: str
     replica_sets: tuple[Spans, ...] = ()  # it needs one donor from each
+    held_epoch: int | None = None  # it needs the backup that its holder keeps under this epoch
 
 
 class Holdings(Struct, frozen=True, gc=False):
@@ -75,6 +76,7 @@ class Holdings(Struct, frozen=True, gc=False):
     policy: int = 0
     points: tuple[Resumable, ...] = ()
     whole_after: tuple[int, ...] = ()  # it has every tensor as it stood after each of these calls
+    held_epoch: int | None = None  # of the backup that it keeps for a rank of another node
 
 
 class Position(Struct, frozen=True, gc=False):

@@ -120,6 +120,14 @@ class SealedFile(Generic[Label]):
         self.file.write(body_end + encoded, BODY_START + body_bytes - len(body_end))
         self.file.write(_SEAL.pack(BODY_START + body_bytes, len(encoded), xxhash.xxh3_64_intdigest(encoded)), 0)
 
+    def relabel(self, label: Label) -> None:
+        """For a file with no body. The old label stays valid until the new one is."""
+        old = self.sealed()
+        if old is None or len(msgspec.msgpack.encode(label)) <= old.body_bytes:
+            self.seal(label, 0)
+        else:
+            self.seal(label, old.body_bytes + len(old.label))
+
     def sealed(self) -> Seal | None:
         size = self.size()
         if size < BODY_START:

@@ -1,7 +1,6 @@
 """Packs many tensors into a few chunks of bounded size, so that a copy of them takes few operations and one buffer."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 import torch
 
@@ -32,16 +31,17 @@ def split(sources: Iterable[torch.Tensor], most_bytes: int) -> Iterator[list[tor
         yield chunk
 
 
-def pack(pieces: list[torch.Tensor], buffer: torch.Tensor) -> int:
-    """Copies a chunk to the start of a byte tensor, on the current stream. Returns its size."""
-    offset = 0
-    for device, run in groupby(pieces, lambda piece: piece.device):
-        flat = [tensors.as_bytes(piece) for piece in run]
-        end = offset + sum(piece.numel() for piece in flat)
-        if device == buffer.device:
-            torch.cat(flat, out=buffer[offset:end])
-        else:
-            # CUDA stages pageable memory before the call returns, so the temporary may be freed.
-            buffer[offset:end].copy_(torch.cat(flat), non_blocking=not buffer.is_cpu)
-        offset = end
-    return offset
+def pack(pieces: list[torch.Tensor], target: torch.Tensor) -> None:
+    """Copies a chunk into a byte tensor of its size, on the current stream."""
+    flat = [tensors.as_bytes(piece) for piece in pieces]
+    for device in {piece.device for piece in flat} - {target.device}:
+        # An optimizer's counts of steps are on the host. They cross in one copy, which CUDA stages before it returns.
+        places = [place for place, piece in enumerate(flat) if piece.device == device]
+        moved = torch.cat([flat[place] for place in places]).to(target.device, non_blocking=not target.is_cpu)
+        for place, piece in zip(places, moved.split([flat[place].numel() for place in places]), strict=True):
+            flat[place] = piece
+    torch.cat(flat, out=target)
+
+
+def size_of(pieces: list[torch.Tensor]) -> int:
+    return sum(piece.nbytes for piece in pieces)

@@ -2,7 +2,9 @@
 
 - The **set-up log** grows during set-up and the first steps. It has what a replacement needs to run them alone.
 - A **snapshot** has the rank's own state and its replay log, up to one point in the script.
-- A **slot** holds large tensors: a backup, an undo copy, gradients.
+- A **slot** describes large tensors: a backup, an undo copy, gradients. It lists the chunks that hold their bytes.
+- An **arena** holds chunks. The *local* one has this rank's. The *held* one has those of a rank on another node, for
+  which this rank is the *holder*.
 
 Snapshots and slots come in pairs that are written alternately, so the old one stays valid until the new one is
 complete. The labels are also stored in checkpoints: add fields with defaults, and never change or drop one.
@@ -10,6 +12,7 @@ complete. The labels are also stored in checkpoints: add fields with defaults, a
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -18,14 +21,17 @@ from samestep._protocol.points import Holdings, Phase, Point, Resumable, to_span
 from samestep._snapshots.files import File, MemoryFile, SealedFile, frame, read, unframe
 
 CHECKPOINT_SNAPSHOT = 6
-SPILL_SLOT = 4
-CHECKPOINT_SLOT = 5
+LOOSE_SLOTS = range(4)  # for large tensors that belong to no parameter, such as buffers
+BACKUP_SLOTS = range(4, 8)  # for parameters with no replica, their optimizer state and their gradients
+UNDO_SLOT = 8
+SPILL_SLOT = 9
+CHECKPOINT_SLOT = 10
 _SNAPSHOTS = 7
-_SLOTS = 6
-FILES = 1 + _SNAPSHOTS + _SLOTS
+_SLOTS = 11
+FILES = 4 + _SNAPSHOTS + _SLOTS
 
 
-class TensorRecord(Struct, array_like=True):
+class TensorRecord(Struct, array_like=True, gc=False):
     """Describes one tensor in a slot."""
 
     name: str
@@ -35,17 +41,40 @@ class TensorRecord(Struct, array_like=True):
     on_device: bool
     shard: tuple[tuple[int, ...], tuple[int, ...]] | None  # of a DTensor: the whole shape, and this piece's offset
     nbytes: int
-    offset: int = 0
-    checksum: int = 0
+    offset: int = 0  # in the slot's chunks, taken one after the other
+    checksum: int = 0  # only in a checkpoint
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    """A run of a slot's bytes. Slots that have the same run share it."""
+
+    nbytes: int
+    checksum: int
+    local: int | None = None  # its offset in the rank's own arena
+    held: int | None = None  # its offset in the holder's
 
 
 class SlotLabel(Struct):
     """What a slot holds."""
 
     point: Point
-    whole_after: int | None  # it holds the replicas' tensors too, as they stood after this call
+    after: int  # the last call that had committed
     records: list[TensorRecord]
     extras: dict[str, bytes]  # by parameter: the optimizer state that is not a tensor
+    chunks: list[Chunk]
+    epoch: int | None = None  # of the holder's arena, if the chunks are there
+    is_whole: bool = False  # it holds the replicas' tensors too
+    has_only_weights: bool = False  # and no optimizer state
+    is_partial: bool = False  # the rest of this backup is still being written
+    updated: list[str] = []  # from a checkpoint of a commit: the parameters that have had that commit's update
+
+    @property
+    def is_local(self) -> bool:
+        return all(chunk.local is not None for chunk in self.chunks)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.nbytes for chunk in self.chunks)
 
 
 class SnapshotLabel(Struct):
@@ -61,14 +90,57 @@ class SnapshotLabel(Struct):
     replica_sets: tuple[tuple[int, ...], ...] = field(name="twin_sets")
     # Encoded once: for each set, its units as (name, whether this rank has its optimizer state).
     replica_units: bytes = field(name="twin_units")
+    replica_checksum: int | None = None  # of those units, if no vote has compared them yet
+
+
+class Sources(NamedTuple):
+    """The slots to restore a snapshot from."""
+
+    newer: SlotLabel | None  # it has parameters from after the snapshot's update, which take precedence
+    own: list[SlotLabel]
+
+    @property
+    def labels(self) -> list[SlotLabel]:
+        return [self.newer, *self.own] if self.newer else self.own
+
+    @property
+    def epoch(self) -> int | None:
+        """Of the holder's arena, if that is needed."""
+        return min((label.epoch or 0 for label in self.labels if not label.is_local), default=None)
 
 
 def snapshot_index(phase: Phase, turn: int) -> int:
     return 2 * (phase - Phase.ENTRY) + turn
 
 
-def slot_index(phase: Phase, turn: int) -> int:
-    return (0 if phase == Phase.ENTRY else 2) + turn
+def loose_index(phase: Phase, turn: int) -> int:
+    return LOOSE_SLOTS[snapshot_index(phase, turn)]
+
+
+def backup_index(phase: Phase, turn: int) -> int:
+    return BACKUP_SLOTS[snapshot_index(phase, turn)]
+
+
+def find_sources(snapshot: SnapshotLabel, slots: Sequence[SlotLabel | None]) -> Sources | None:
+    """None if a slot that the snapshot needs is gone, and no newer one can take its place."""
+    found = {index: label for index, point in snapshot.slots if (label := slots[index]) and label.point == point}
+    needed = {index for index, _ in snapshot.slots}
+    newer = _find_newer(snapshot, slots) if not needed.isdisjoint(BACKUP_SLOTS) else None
+    if newer and not newer.is_partial:
+        needed.difference_update(BACKUP_SLOTS)
+    if not all(index in found and not found[index].is_partial for index in needed):
+        return None
+    return Sources(newer, [label for index, label in found.items() if index in needed])
+
+
+def _find_newer(snapshot: SnapshotLabel, slots: Sequence[SlotLabel | None]) -> SlotLabel | None:
+    """A spill comes first, since it needs no other node."""
+    point = snapshot.points[0]
+    for index in (SPILL_SLOT, backup_index(Phase.ENTRY, 1 - snapshot.turn)):
+        label = slots[index]
+        if label and (label.point == point if point.phase == Phase.ENTRY else label.after == point.call):
+            return label
+    return None
 
 
 class SnapshotStore:
@@ -76,9 +148,11 @@ class SnapshotStore:
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = tuple(files)
-        self.setup_log_file = files[0]
-        self.snapshots = [SealedFile(file, SnapshotLabel) for file in files[1 : 1 + _SNAPSHOTS]]
-        self.slots = [SealedFile(file, SlotLabel) for file in files[1 + _SNAPSHOTS :]]
+        self.setup_log_file, self.local_arena, self.held_arena, epoch_file, *rest = files
+        # The generation in which the held arena was first used. It tells this arena from one that was lost.
+        self.held_epoch = SealedFile(epoch_file, int)
+        self.snapshots = [SealedFile(file, SnapshotLabel) for file in rest[:_SNAPSHOTS]]
+        self.slots = [SealedFile(file, SlotLabel) for file in rest[_SNAPSHOTS:]]
 
     @classmethod
     def create(cls, rank: int) -> "SnapshotStore":
@@ -104,6 +178,9 @@ class SnapshotStore:
         self.setup_log_file.truncate(end)
         self.setup_log_file.write(b"".join(map(frame, bodies)), end)
 
+    def slot_labels(self) -> list[SlotLabel | None]:
+        return [slot.label() for slot in self.slots]
+
     def find_snapshot(self, point: Point) -> tuple[SealedFile[SnapshotLabel], SnapshotLabel] | None:
         for snapshot in self.snapshots[:CHECKPOINT_SNAPSHOT]:
             label = snapshot.label()
@@ -111,31 +188,31 @@ class SnapshotStore:
                 return snapshot, label
         return None
 
-    def find_whole_slot(self, after_call: int) -> tuple[SealedFile[SlotLabel], SlotLabel] | None:
+    def find_whole_slot(self, after_call: int) -> SlotLabel | None:
         """The slot that also has the replicated tensors, as they stood after that call."""
-        for slot in self.slots[:CHECKPOINT_SLOT]:
-            label = slot.label()
-            if label is not None and label.whole_after == after_call:
-                return slot, label
-        return None
+        return next((label for label in _whole(self.slot_labels()) if label.after == after_call), None)
 
     def holdings(self) -> Holdings:
         """What a replacement could resume from. A snapshot counts only if the slots that it needs are complete."""
-        slots = [slot.label() for slot in self.slots[:CHECKPOINT_SLOT]]
-        filled = {(index, label.point) for index, label in enumerate(slots) if label}
+        slots = self.slot_labels()
         snapshots = [label for snapshot in self.snapshots[:CHECKPOINT_SNAPSHOT] if (label := snapshot.label())]
         if not snapshots:
-            return Holdings()
+            return Holdings(held_epoch=self.held_epoch.label())
         newest = max(snapshots, key=lambda label: (label.committed, -label.points[0].call))
         return Holdings(
             committed=newest.committed,
             steps=newest.steps,
             policy=max(snapshots, key=lambda label: label.points[0]).policy,
             points=tuple(
-                Resumable(point, label.steps, label.function, tuple(map(to_spans, label.replica_sets)))
+                Resumable(point, label.steps, label.function, tuple(map(to_spans, label.replica_sets)), sources.epoch)
                 for label in snapshots
-                if filled.issuperset(label.slots)
+                if (sources := find_sources(label, slots))
                 for point in label.points
             ),
-            whole_after=tuple(label.whole_after for label in slots if label and label.whole_after is not None),
+            whole_after=tuple(label.after for label in _whole(slots)),
+            held_epoch=self.held_epoch.label(),
         )
+
+
+def _whole(slots: Sequence[SlotLabel | None]) -> list[SlotLabel]:
+    return [label for label in slots[:CHECKPOINT_SLOT] if label and label.is_whole and label.is_local]

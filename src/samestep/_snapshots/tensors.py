@@ -23,7 +23,7 @@ def assign(target: torch.Tensor, source: torch.Tensor) -> None:
         local(target).copy_(local(source))
 
 
-def _memory(tensor: torch.Tensor) -> memoryview:
+def memory(tensor: torch.Tensor) -> memoryview:
     buffer = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     buffer.keep_alive = tensor  # type: ignore[attr-defined]
     return memoryview(buffer).cast("B")
@@ -57,14 +57,14 @@ def _is_plain_memory(piece: torch.Tensor) -> bool:
 def read_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """The tensor's bytes in row-major order, on the host."""
     for piece in pieces(tensor):
-        yield _memory(piece if _is_plain_memory(piece) else _staging(piece).copy_(piece))
+        yield memory(piece if _is_plain_memory(piece) else _staging(piece).copy_(piece))
 
 
 def write_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """Buffers for the caller to fill, one after the other. Filling them all fills the tensor in place."""
     for piece in pieces(tensor):
         staged = piece if _is_plain_memory(piece) else _staging(piece)
-        yield _memory(staged)
+        yield memory(staged)
         if staged is not piece:
             assign(piece, staged)
 
@@ -91,5 +91,5 @@ def to_bytes(tensors: list[torch.Tensor]) -> bytes:
 def from_bytes(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     if tensor.numel():
-        _memory(tensor)[:] = data
+        memory(tensor)[:] = data
     return tensor

@@ -8,6 +8,7 @@ from msgspec import structs
 from samestep import _accelerator as accelerator
 from samestep._compat import c10d
 from samestep._protocol import messages as m
+from samestep._protocol.cluster import Address
 from samestep._snapshots import replay_log
 from samestep._snapshots.replay_log import RankState, ReplayLog
 from samestep._snapshots.tensor_records import allocate, blank_record
@@ -18,7 +19,7 @@ from samestep._worker.recorded_results import GAP_BYTES
 from samestep._worker.replica_check import ReplicaCheck
 from samestep._worker.snapshot_writer import SnapshotWriter
 from samestep._worker.state.registry import Registry, SmallState
-from samestep._worker.state.transfer import DonorServer
+from samestep._worker.transfers.server import TransferServer
 from samestep._worker.workload import Workload
 
 
@@ -38,7 +39,13 @@ class Attached:
         self.replica_check = ReplicaCheck(driver, registry)
         self.workload = Workload(driver, registry)
         host = driver.control.routes.host
-        self._donor = DonorServer(host if is_loopback(host) else EVERYWHERE, driver.secret, lambda: registry.units)
+        self._server = TransferServer(
+            host if is_loopback(host) else EVERYWHERE,
+            driver.transfer_context,
+            driver.pool,
+            driver.snapshot_store,
+            lambda: registry.units,
+        )
         driver.attach(self)
 
     def claim_gpu(self) -> None:
@@ -94,7 +101,14 @@ class Attached:
 
     @property
     def donor_port(self) -> int:
-        return self._donor.port
+        return self._server.port
+
+    def listeners(self) -> set[Address]:
+        return self._server.listeners()
+
+    def end_transfers(self) -> None:
+        self.writer.finish_backup()
+        self._server.end_transfers()
 
     def finish_backup(self) -> None:
         self.writer.finish_backup()
@@ -105,8 +119,8 @@ class Attached:
     def repair(self, order: m.Repair) -> None:
         self.replica_check.repair(order)
 
-    def spill(self) -> None:
-        self.writer.spill()
+    def spill(self, order: m.Spill) -> None:
+        self.writer.spill(order.with_replicas, order.has_lost_backup)
 
     def drop_spill(self) -> None:
         self.writer.drop_spill()

@@ -22,8 +22,8 @@ class CommittedCall(Call):
     """Finishes a step that committed, in place of a worker that died before it could return.
 
     The body runs offline up to its update, only to get there. Then the state and the local variables become those of
-    the commit, and the rest runs for real. Replicas have applied the update already, and their weights were copied, so
-    it is applied only to what came from a backup.
+    the commit, and the rest runs for real. Replicas have applied the update already, and so has a backup from the
+    next call's entry. The update is applied only to the other units.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class CommittedCall(Call):
         self._replacement = replacement
         self._number = event.moment.counters.calls
         self._carried = variables.Carried.from_stored(event.variables)
-        self._from_replicas = replacement.units_from_replicas()
+        self._updated = replacement.updated_units()
         self._hidden_gradients: list[torch.Tensor | None] = []
 
     def run(self) -> Any:
@@ -74,13 +74,13 @@ class CommittedCall(Call):
         if not self._machine.has_committed:
             self._take_over_at_commit()
         super()._begin_update(optimizer, has_closure)
-        self._hidden_gradients = [unit.param.grad for unit in self._from_replicas]
-        for unit in self._from_replicas:
+        self._hidden_gradients = [unit.param.grad for unit in self._updated]
+        for unit in self._updated:
             unit.param.grad = None
 
     def _end_update(self, optimizer: Any) -> None:
         super()._end_update(optimizer)
-        for unit, gradient in zip(self._from_replicas, self._hidden_gradients, strict=True):
+        for unit, gradient in zip(self._updated, self._hidden_gradients, strict=True):
             unit.param.grad = gradient
 
     def _take_over_at_commit(self) -> None:
@@ -94,7 +94,7 @@ class CommittedCall(Call):
         self._replacement.join()
 
     def check_exact(self, value: Any, what: str) -> None:
-        is_in_doubt = (self._carried.left_out or self._from_replicas) and not self.marked.has_small_tail
+        is_in_doubt = (self._carried.left_out or self._updated) and not self.marked.has_small_tail
         if is_in_doubt and not self._carried.explains(value):
             self._driver.control.report_inexact(
                 f"{what} may not be exact: the worker died after its commit, and gradients and large local tensors "

@@ -4,7 +4,9 @@ import logging
 from contextlib import suppress
 from typing import NoReturn, Protocol, assert_never
 
+from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
+from samestep._protocol.cluster import Address
 from samestep._protocol.phrases import name_error
 from samestep._protocol.points import START
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
@@ -22,6 +24,8 @@ from samestep._worker.machine.states import State
 from samestep._worker.machine.votes import Vote
 from samestep._worker.recorded_results import ResultPlayer, ResultRecorder
 from samestep._worker.replicator import Replicator
+from samestep._worker.transfers.channel import Context
+from samestep._worker.transfers.slow import SlowTransfers
 
 _log = logging.getLogger(__name__)
 
@@ -31,10 +35,12 @@ class ProtectedState(Protocol):
 
     @property
     def donor_port(self) -> int: ...
+    def listeners(self) -> set[Address]: ...
     def finish_backup(self) -> None: ...
+    def end_transfers(self) -> None: ...
     def checksums(self) -> m.Checksums | None: ...
     def repair(self, order: m.Repair) -> None: ...
-    def spill(self) -> None: ...
+    def spill(self, order: m.Spill) -> None: ...
     def drop_spill(self) -> None: ...
 
 
@@ -56,12 +62,20 @@ class Driver:
         self.pool = CommunicatorPool(assignment, secret, lambda: control.routes)
         self.recorder = ResultRecorder()
         self.dispatcher = Dispatcher(self.pool, self.recover, self.recorder.listen)
-        self.replicator = Replicator(self.snapshot_store, self.dispatcher, assignment, control, secret)
+        is_one_node = assignment.node_size == assignment.world_size
+        self.transfer_context = Context(
+            secret, lambda: control.routes, is_one_node, self._uses_nccl, self.progress.tick
+        )
+        self.replicator = Replicator(self.snapshot_store, self.dispatcher, assignment, control, self.transfer_context)
         self.attached: ProtectedState | None = None
         self._vote_group: GroupSpec | None = None
         self._reported_generation: int | None = None  # the last whose failure it has reported
         self._is_connecting = False
+        self._slow_transfers = SlowTransfers()
         control.subscribe(self)
+
+    def _uses_nccl(self) -> bool:
+        return accelerator.is_in_use() and self.pool.has_nccl()
 
     def start(self) -> None:
         if self.assignment.start == m.Start.FROM_SNAPSHOT:
@@ -86,6 +100,7 @@ class Driver:
         self._vote_group = GroupSpec("vote", ranks, self.assignment.rank, backends={})
         self.pool.add(self._vote_group)
         self.attached = state
+        self.replicator.announce_server(state.donor_port)
 
     # The script's thread.
 
@@ -109,6 +124,9 @@ class Driver:
     def hold_if_asked(self) -> None:
         """Waits before a step while a planned move or a drill asks for that, or until the groups are aborted."""
         while self.machine.must_hold and not self.pool.is_aborted:
+            assert self.attached
+            with self.dispatcher.waiting():
+                self.attached.finish_backup()  # a halt would cut it off
             self.run(self.machine.hold())
 
     def vote(self, own: Vote) -> None:
@@ -142,7 +160,7 @@ class Driver:
             self.attached.finish_backup()
             with suppress(RuntimeError):  # the GPU itself may be what has failed
                 self.dispatcher.await_device()
-                self._spill()
+                self._spill(m.Spill())
 
     def finish(self) -> None:
         """Stays, as a donor and for the last collectives, until every rank has finished the script."""
@@ -156,6 +174,7 @@ class Driver:
                 self.dispatcher.wait_for_all()
             else:
                 self._follow_next_order()
+        self._end_transfers()
         self.pool.close()
         self.dispatcher.go_offline(_refuse_after_the_end)
 
@@ -166,7 +185,14 @@ class Driver:
 
     def on_heartbeat(self) -> m.Activity:
         self._watch_nccl()
-        return self.activity()
+        activity = self.activity()
+        if self._slow_transfers.have_moved(activity, self._listeners):
+            self.progress.tick()
+        return activity
+
+    def _listeners(self) -> set[Address]:
+        served = self.attached.listeners() if self.attached else set()
+        return self.pool.listeners() | self.replicator.listeners() | served
 
     def activity(self) -> m.Activity:
         is_connecting = self._is_connecting or self.pool.is_connecting_nccl()
@@ -206,8 +232,9 @@ class Driver:
                     assert self.attached  # the coordinator repairs only ranks that have sent checksums
                     self.attached.repair(effect.order)
                 case e.SpillWeights():
-                    self._spill()
-                    self.control.send(m.Spilled(self.snapshot_store.holdings()))
+                    self._spill(effect.order)
+                    if effect.order.with_replicas:
+                        self.control.send(m.Spilled(self.snapshot_store.holdings()))
                 case e.Rejoin():
                     self._rejoin(effect.order)
                 case e.RepeatCollectives():
@@ -237,15 +264,23 @@ class Driver:
         position = self.machine.position(self.dispatcher.log.earliest_point, donor_port, self.snapshot_store.holdings())
         self.control.send(m.Parked(generation, position, checksums))
 
-    def _spill(self) -> None:
+    def _spill(self, order: m.Spill) -> None:
         if self.attached and not self.progress.are_weights_in_flux:
-            self.attached.spill()
+            self.attached.spill(order)
+
+    def _end_transfers(self) -> None:
+        if self.attached:
+            self.attached.end_transfers()
+        self.replicator.close()
 
     def _rejoin(self, go: m.Go) -> None:
+        self._end_transfers()
         if not self.pool.reconnect(go.generation):
             self.machine.on_superseded()
             return
         self.dispatcher.clear_error()
+        if self.attached:
+            self.replicator.announce_server(self.attached.donor_port)
         if go.point != START and not self._await_connections():
             self._perform(self.machine.on_collective_failed())
             return

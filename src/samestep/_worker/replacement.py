@@ -3,14 +3,14 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import Phase
-from samestep._snapshots import replay_log, tensors
+from samestep._snapshots import replay_log
 from samestep._snapshots.replay_log import Advanced, Called, Ended, Event, RecordedResult, Returned
 from samestep._snapshots.serialization import deserialize
 from samestep._snapshots.slots import Corrupt, SlotReader
@@ -23,6 +23,7 @@ from samestep._worker.state.bulk import Unit
 from samestep._worker.warm_up import WarmUp
 
 _PAUSE_AFTER_FAILURE_S = 0.1
+_CHANGED_AGAIN = "the script changed weights after the last update, perhaps a second time"
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Replacement:
         self._registry = attached.registry
         self._ahead: deque[Event] = deque()
         self.next_results: list[RecordedResult] = []  # of the collectives before the next event
-        self._shared_at_takeover: dict[str, int] | None = None
+        self._at_takeover: _Checksums | None = None
         self._has_warned = False
 
     @property
@@ -65,31 +66,46 @@ class Replacement:
         self._state = replay_log.last_moment(events)
         self._ahead = deque(events)
         self._attached.replay_log.extend(events if isinstance(self._last, Returned | Advanced) else events[:-1])
-        needed = [store.slots[index] for index, _ in label.slots]
-        reader = SlotReader((slot, filled) for slot in needed if (filled := slot.label()))
-        self._restorer = Restorer(self._driver.secret, label, reader)
+        self._restorer = Restorer(self._driver, self._attached.writer.slots, label)
         # Already now, since the loops' heads may read the state or save it.
         here, _ = self._attached.capture()
-        self._registry.restore(self._state.own, reader.refill)
+        self._until_it_works(lambda reader: self._registry.restore(self._state.own, reader.refill))
         self._copy_weights()
         self._attached.restore(here)
         self._play_next_results()
 
-    def _copy_weights(self) -> None:
+    def _until_it_works(self, copy: Callable[[SlotReader], None]) -> None:
         while True:
             try:
-                self._copied = self._restorer.install(self._registry.units, self._plan)
+                copy(self._restorer.reader(self._plan))
                 break
             except Corrupt as error:
                 self._driver.give_up(str(error))
             except OSError as error:
+                self._restorer.close()
                 time.sleep(_PAUSE_AFTER_FAILURE_S)
                 self._driver.run(self._machine.on_copy_failed(str(error)))
-        _log.debug("has copied %d bytes in %.3f s", self._restorer.copied_bytes, self._restorer.copy_s)
         self._machine.on_copy_done()
 
-    def units_from_replicas(self) -> list[Unit]:
-        return self._restorer.replica_held(self._registry.units)
+    def _copy_weights(self) -> None:
+        restorer = self._restorer
+        self._until_it_works(lambda _: restorer.install(self._registry.units, self._plan))
+        _log.debug("has copied %d bytes in %.3f s", restorer.copied_bytes, restorer.copy_s)
+        self._copied = self._checksums()
+        expected = restorer.label.replica_checksum
+        if expected is not None and expected != self._checksum(restorer.replica_held(self._registry.units)):
+            self._driver.control.report_inexact("its weights came from a replica that turned out to hold other ones")
+
+    def updated_units(self) -> list[Unit]:
+        """In a step that has committed: those that came with its update applied."""
+        return self._restorer.replica_held(self._registry.units) + self._own_updated_units()
+
+    def _own_updated_units(self) -> list[Unit]:
+        names = self._restorer.updated_names()
+        replica_sets = self._restorer.label.replica_sets
+        return [
+            unit for name, unit in self._registry.units.items() if name in names and unit.replicas not in replica_sets
+        ]
 
     # The replay.
 
@@ -147,17 +163,17 @@ class Replacement:
         """Makes the state exactly the lost worker's, whatever the replay did to it."""
         label = self._restorer.label
         self._registry.wrappers.reshard()
-        if self._checksums(self._registry.units.values()) != self._copied:
+        if self._checksums() != self._copied:
             self._copy_weights()
-        self._registry.restore_all(self._state.own, self._restorer.reader, {})
+        self._until_it_works(lambda reader: self._registry.restore_all(self._state.own, reader, {}))
+        self._restorer.close()
         self._attached.adopt_counters(self._state)
         self._attached.progress.take_over(label.points[-1], label.policy)
         self._driver.dispatcher.log.clear()
         for point in label.points:
             self._driver.dispatcher.log.reach(point)
-        shared = self._registry.entries(self._shared_units())
-        if self._plan.point.phase != Phase.ENTRY and shared:
-            self._shared_at_takeover = {entry.name: self._copied[entry.name] for entry in shared}
+        if self._plan.point.phase != Phase.ENTRY:
+            self._at_takeover = self._copied
 
     def join(self) -> None:
         """Returns when the job goes on."""
@@ -168,19 +184,36 @@ class Replacement:
 
     # Checks after it has joined.
 
-    def _checksums(self, units: Iterable[Unit]) -> dict[str, int]:
-        return {entry.name: tensors.digest([entry.tensor]) for entry in self._registry.entries(units)}
+    def _checksum(self, units: list[Unit]) -> int:
+        return self._attached.writer.checksum_of(units)
 
     def _shared_units(self) -> list[Unit]:
-        return [unit for unit in self.units_from_replicas() if not unit.is_zero]
+        return [unit for unit in self._restorer.replica_held(self._registry.units) if not unit.is_zero]
+
+    def _checksums(self) -> "_Checksums":
+        shared = self._shared_units()
+        updated = self._own_updated_units()
+        names = {unit.name for unit in shared + updated}
+        others = [unit for name, unit in self._registry.units.items() if name not in names]
+        return _Checksums(self._checksum(shared), self._checksum(updated), self._checksum(others))
+
+    def check_before_entry(self) -> None:
+        """The script may change weights after the update, and the backup may have given them to us changed."""
+        if self._at_takeover is None or self._at_takeover.updated == self._checksum(self._own_updated_units()):
+            return
+        newer = self._restorer.newer
+        if newer and newer.point.phase == Phase.ENTRY and not newer.is_partial:
+            self._attached.progress.begin_weight_change()
+            self._driver.give_up("changed its weights after a replayed update, and takes them from its backup again")
+        self._driver.control.report_inexact(_CHANGED_AGAIN)
 
     def _has_changed_shared_weights(self) -> bool:
-        before = self._shared_at_takeover
-        self._shared_at_takeover = None
-        return before is not None and before != self._checksums(self._shared_units())
+        before = self._at_takeover
+        self._at_takeover = None
+        return before is not None and before.shared != self._checksum(self._shared_units())
 
     def check_at_entry(self) -> None:
-        """The script may change weights after the update, and the replicas may have given them to us changed."""
+        """The same for the replicas' weights. This entry's snapshot is written first, for the next replacement."""
         if self._has_changed_shared_weights():
             self._attached.progress.begin_weight_change()
             self._driver.give_up("changed its weights after a replayed update, and takes them from its replicas again")
@@ -188,10 +221,17 @@ class Replacement:
     def check_at_end(self) -> None:
         if self._machine.is_catching_up:
             raise _mismatch("reached the end", self._last)
+        self.check_before_entry()
         if self._has_changed_shared_weights():
-            self._driver.control.report_inexact(
-                "the script changed weights after the last update, perhaps a second time"
-            )
+            self._driver.control.report_inexact(_CHANGED_AGAIN)
+
+
+class _Checksums(NamedTuple):
+    """Of the units, by where they came from."""
+
+    shared: int
+    updated: int
+    others: int
 
 
 def _mismatch(here: str, event: Event) -> SamestepError:

@@ -11,9 +11,9 @@ from samestep._protocol.points import CHECKSUM_SLICES, Phase, ranks_in, to_spans
 from samestep._snapshots import tensors
 from samestep._snapshots.slots import Corrupt
 from samestep._worker.driver import Driver
-from samestep._worker.state import transfer
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.registry import Registry
+from samestep._worker.transfers.client import copy_live_units
 
 FULL_CHECKSUM_SHARE = 0.001  # of the time
 _SAMPLED_ELEMENTS = 1024
@@ -98,9 +98,8 @@ class ReplicaCheck:
         self._was_repaired = True
         with suppress(OSError, Corrupt):
             for replicas, donor in order.donors:
-                for unit in self._shared().get(tuple(sorted(ranks_in(replicas))), []):
-                    transfer.fetch(donor.address, self._driver.secret, [unit])
-                    self._progress.tick()
+                units = self._shared().get(tuple(sorted(ranks_in(replicas))), [])
+                copy_live_units(self._driver.transfer_context, donor.address, units)
 
     def take_repaired(self) -> bool:
         """Whether it has been repaired since this was last asked. If so, the snapshot of this call's entry is wrong."""

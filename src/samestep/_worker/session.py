@@ -119,6 +119,8 @@ class Session:
         self._call = call
         try:
             if not isinstance(call, CommittedCall):
+                if self.replacement:
+                    self.replacement.check_before_entry()
                 call.enter(is_resumed)
                 if self.replacement:
                     self.replacement.check_at_entry()

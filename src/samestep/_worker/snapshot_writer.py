@@ -1,38 +1,52 @@
 """Keeps this rank's snapshot store up to date, so that a replacement can take over wherever this worker dies."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-import torch
+from msgspec import structs
 
 from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
-from samestep._protocol.phrases import name_bytes, name_error
 from samestep._protocol.points import Phase, Point, Policy
-from samestep._snapshots import slots, tensors
+from samestep._snapshots import tensors
 from samestep._snapshots.files import frame
 from samestep._snapshots.replay_log import Advanced, Called, ReplayLog, Returned, encode
+from samestep._snapshots.slots import SlotReader
+from samestep._snapshots.staging import current_position
 from samestep._snapshots.store import (
+    BACKUP_SLOTS,
     CHECKPOINT_SLOT,
     CHECKPOINT_SNAPSHOT,
     SPILL_SLOT,
+    UNDO_SLOT,
+    SlotLabel,
     SnapshotLabel,
-    slot_index,
+    backup_index,
+    loose_index,
     snapshot_index,
 )
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.driver import Driver
+from samestep._worker.protection import Protection, sections_of, size_of
+from samestep._worker.slot_writer import SlotWriter, staging_device
 from samestep._worker.state.bulk import Unit, extras_of
 from samestep._worker.state.registry import Registry, SmallState
+from samestep._worker.transfers.channel import ChannelBroken
 
 Needs = tuple[tuple[int, Point], ...]
-_LEAST_SHARE_FOR_REPLICAS = 0.1
 _NEVER_MET: Needs = ((SPILL_SLOT, Point(-1, Phase.RETURN)),)
-_NO_ROOM = (MemoryError, OSError)
-_UNPROTECTED = "state with no replica is not protected, so the loss of a worker falls back to the last checkpoint"
+
+
+@dataclass(frozen=True)
+class _Commit:
+    event: Called
+    small: SmallState
+    at_end: bool
+    weights_changed: bool
 
 
 class SnapshotWriter:
@@ -44,118 +58,253 @@ class SnapshotWriter:
     """
 
     def __init__(self, driver: Driver, registry: Registry, replay_log: ReplayLog) -> None:
+        self._driver = driver
         self._snapshot_store = driver.snapshot_store
         self._progress = driver.progress
-        self._control = driver.control
         self._replicator = driver.replicator
-        self._assignment = driver.assignment
         self._registry = registry
         self._replay_log = replay_log
+        self.slots = SlotWriter(driver.snapshot_store, driver.replicator, driver.progress.tick)
+        self.protection = Protection(driver, registry)
         self._written: dict[int, list[bytes]] = {}  # by snapshot: its frames, of which a prefix often stays
         self._backup_thread: threading.Thread | None = None
-        self._entry_needs: Needs = ()
         self._return_label: SnapshotLabel | None = None
-        self._split_for: tuple[Any, bool] = (None, False)
-        self._gap = ""
-        self._reported_gap = ""
-        self._stream: torch.Stream | None = None
-
-    def _split(self) -> None:
-        """Sorts the units into those that replicas hold and those that need a backup."""
-        units = self._registry.units
-        trusted = self._progress.trusts_replicas
-        if self._split_for[0] is units and self._split_for[1] == trusted:
-            return
-        self._split_for = units, trusted
-        # Where replicas share only a few biases and norms, a backup of those too is cheap and outlives them all.
-        sizes = {name: tensors.local(unit.param).nbytes for name, unit in units.items()}
-        shared = sum(sizes[name] for name, unit in units.items() if self._protects(unit.param_replicas))
-        uses_replicas = trusted and shared >= _LEAST_SHARE_FOR_REPLICAS * sum(sizes.values())
-        self._replica_held = [unit for unit in units.values() if uses_replicas and self._protects(unit.replicas)]
-        self._backed_up = [unit for unit in units.values() if not (uses_replicas and self._protects(unit.replicas))]
-        self._replica_sets = tuple(dict.fromkeys(unit.replicas for unit in self._replica_held))
-        self._replica_units = msgspec.msgpack.encode(
-            [
-                [(unit.name, bool(unit.optimizers)) for unit in self._replica_held if unit.replicas == ranks]
-                for ranks in self._replica_sets
-            ]
-        )
-
-    def _protects(self, replicas: tuple[int, ...]) -> bool:
-        """In a job of several nodes, replicas on one node are one copy."""
-        size = self._assignment.node_size
-        if size == self._assignment.world_size:
-            return bool(replicas)
-        return any(replica // size != self._assignment.rank // size for replica in replicas)
+        self._commit: _Commit | None = None
+        self._weights_stand_still = True  # from this call's entry until its commit
+        self._large_checksum = 0  # of the last entry's loose tensors
+        # The generation and the policy under which this call's copies were begun, and under which they arrived.
+        self._entry_begun: tuple[int, Policy] | None = None
+        self._entry_arrived: tuple[int, Policy] | None = None
+        self._commit_arrived: tuple[int, Policy] | None = None
 
     @property
-    def backed_up(self) -> list[Unit]:
-        self._split()
-        return self._backed_up
+    def _conditions(self) -> tuple[int, Policy]:
+        return self._driver.pool.generation, self._progress.policy & Policy.REPLICAS_DIFFER
 
-    def _loose(self, small: SmallState) -> list[Entry]:
+    @property
+    def _turn(self) -> int:
+        return self._progress.counters.turn
+
+    def _loose(self, small: SmallState) -> list[list[Entry]]:
         """The large tensors that belong to no unit: buffers, and gradients that wait for a later step."""
         pending = self._progress.counters.gradients_pending
-        return small.large + (self._registry.gradients(self._registry.units.values()) if pending else [])
+        return _nonempty(small.large, self._registry.gradients(self._registry.units.values()) if pending else [])
+
+    def _blank(self, point: Point, units: list[Unit] | None = None, **fields: Any) -> SlotLabel:
+        return SlotLabel(point, self._progress.committed, [], extras_of(units or []), [], **fields)
+
+    # The entry.
 
     def save_entry(self, event: Called, small: SmallState, whole: bool, is_resumed: bool) -> None:
-        """With `whole`, every tensor is copied before the call begins, so that it can be undone."""
+        """With `whole`, the weights are copied before the call begins, because it may change them at any time."""
         self.finish_backup()
+        self.protection.begin_call()
         point = self._progress.at
-        turn = self._progress.counters.turn
-        index = slot_index(Phase.ENTRY, turn)
-        units = list(self._registry.units.values()) if whole else self.backed_up
-        loose = self._loose(small)
-        self._entry_needs = ((index, point),) if self.backed_up or loose else ()
-        label = self._snapshot_store.slots[index].label() if is_resumed else None
-        # What a replacement has just been restored from stays: a second loss could find it half rewritten.
-        if not (label and label.point == point and (label.whole_after is not None or not whole)):
-            if not units and not loose:
-                self._snapshot_store.slots[index].clear()
-                self._gap = ""
-            elif whole or loose:
-                self._write_slot(index, units, loose, point)
-            else:
-                self._backup_in_background(index, units, point)
+        split = self.protection.split
+        self._weights_stand_still = not whole
+        self._entry_begun = None
+        self._entry_arrived = None
+        if not whole:
+            self.protection.on_steady_step()
+        self._drop_stale_slots()
+        needs: Needs = ()
+        if self._save_loose(small, point):
+            needs += ((loose_index(Phase.ENTRY, self._turn), point),)
+        if split.backed_up:
+            needs += ((backup_index(Phase.ENTRY, self._turn), point),)
         if not (is_resumed and self._snapshot_store.find_snapshot(point)):
-            self._write_snapshot(
-                snapshot_index(Phase.ENTRY, turn), event, self._label((point,), event.function, self._entry_needs)
-            )
+            label = self._label((point,), event.function, needs)
+            if split.replica_held and not self._progress.is_settled:
+                label.replica_checksum = self.checksum_of(split.replica_held)
+            self._write_snapshot(snapshot_index(Phase.ENTRY, self._turn), event, label)
+        undo = self.slots.label(UNDO_SLOT)
+        # What a replacement has just been restored from stays: a second loss could find it half rewritten.
+        if not (is_resumed and undo and undo.point == point):
+            self.slots.clear(UNDO_SLOT, keeps_memory=whole and self._driver.machine.call.is_step)
+
+    def checksum_of(self, units: list[Unit]) -> int:
+        return tensors.digest(entry.tensor for entry in self._registry.entries(units))
+
+    def _drop_stale_slots(self) -> None:
+        """No recovery goes back beyond the last commit."""
+        self._drop_commit_slots()
+        entry = self.slots.label(backup_index(Phase.ENTRY, self._turn))
+        if entry and entry.after != self._progress.committed:
+            self.slots.clear(backup_index(Phase.ENTRY, self._turn))
+
+    def _drop_commit_slots(self) -> None:
+        self.slots.clear(loose_index(Phase.COMMIT, self._turn))
+        self.slots.clear(backup_index(Phase.COMMIT, self._turn))
+
+    def _save_loose(self, small: SmallState, point: Point) -> bool:
+        """The forward pass may change them, so they are copied first. Returns whether there are any."""
+        index = loose_index(Phase.ENTRY, self._turn)
+        sections = self._loose(small)
+        last = self.slots.label(loose_index(Phase.ENTRY, 1 - self._turn))
+        is_unchanged = len(sections) == 1 and small.large_checksum and small.large_checksum == self._large_checksum
+        self._large_checksum = 0
+        if not sections:
+            self.slots.clear(index)
+            return False
+        with self._noting_gaps(sections):
+            if last and is_unchanged:
+                self.slots.seal(index, structs.replace(last, point=point, after=self._progress.committed))
+            else:
+                self.slots.seal(index, self.slots.write_here(self._blank(point), sections, _position()))
+            self._large_checksum = small.large_checksum if len(sections) == 1 else 0
+        return True
 
     def send_entry(self) -> None:
-        self._replicator.offer_snapshot(snapshot_index(Phase.ENTRY, self._progress.counters.turn))
+        """Begins the backup, again after each recovery. The call may go on meanwhile if its weights stand still."""
+        self._replicator.offer_snapshot(snapshot_index(Phase.ENTRY, self._turn))
+        if self._entry_begun != self._conditions:
+            self._entry_begun = self._conditions
+            self._begin_entry_backup()
+        if not self._weights_stand_still:
+            self.await_backup()
+            self._save_undo_copy()
 
-    def send_commit(self) -> None:
-        """A step commits only once other nodes hold what would be lost with this one."""
-        self._replicator.send_and_wait(snapshot_index(Phase.COMMIT, self._progress.counters.turn))
+    def _begin_entry_backup(self) -> None:
+        point = self._progress.at
+        turn = self._turn
+        units = self.protection.split.backed_up
+        conditions = self._conditions
+        versions = self._registry.versions()
+        after = _position() if units else None
+
+        def is_valid() -> bool:
+            return self._registry.versions() == versions  # or the step has changed a weight under the copy
+
+        def back_up() -> None:
+            self._send_loose(loose_index(Phase.ENTRY, turn), point)
+            if not units or self._back_up_units(backup_index(Phase.ENTRY, turn), point, units, after, is_valid):
+                self._entry_arrived = conditions
+
+        if units or (self._replicator.holder is not None and self.slots.label(loose_index(Phase.ENTRY, turn))):
+            self._in_background(back_up)
+        else:
+            self._entry_arrived = conditions
+        if not units:
+            self._drop_backups_before(point)
+
+    def _send_loose(self, index: int, point: Point) -> None:
+        label = self.slots.label(index)
+        if label and label.point == point and self._replicator.holder is not None:
+            with self._noting_gaps(label.nbytes):
+                self.slots.seal(index, self.slots.copy_to_holder(label))
+
+    def _back_up_units(
+        self, index: int, point: Point, units: list[Unit], after: Any, is_valid: Callable[[], bool]
+    ) -> bool:
+        sections = sections_of(units)
+        start = self._blank(point, units)
+        earlier = self.slots.label(index)
+        with self._noting_gaps(sections):
+            if self.protection.can_overwrite_backup() and (earlier is None or earlier.is_partial):
+                label = self.slots.write_backup_in_place(index, start, sections, after, is_valid)
+            else:
+                label = self.slots.write_backup(start, sections, after)
+            if is_valid():
+                self.slots.seal(index, label)
+                self._replicator.flush()
+                self._drop_backups_before(point)
+                self.slots.clear(SPILL_SLOT)
+                return True
+        return False
+
+    def _drop_backups_before(self, point: Point) -> None:
+        """A replacement that has to start at the last commit takes this entry's units, as it would a replica's."""
+        for index in BACKUP_SLOTS:
+            label = self.slots.label(index)
+            if label and label.point < point:
+                self.slots.clear(index)
+
+    def _save_undo_copy(self) -> None:
+        point = self._progress.at
+        machine = self._driver.machine
+        split = self.protection.split
+        undo = self.slots.label(UNDO_SLOT)
+        if undo and undo.point == point:
+            return
+        if not machine.call.is_step:  # which can't reach the optimizer
+            start = self._blank(point, has_only_weights=True)
+            sections = [[Entry(unit.name, unit.name, unit.param) for unit in self._registry.units.values()]]
+        else:
+            # One of the first steps is never undone. Its replicas' units are copied for a replacement.
+            own = [] if machine.plan.is_logged else split.backed_up
+            start = self._blank(point, own + split.replica_held, is_whole=bool(split.replica_held))
+            sections = sections_of(own) + sections_of(split.replica_held)
+        with self._noting_gaps(sections, is_for_undo=True):
+            self.slots.seal(UNDO_SLOT, self.slots.write_here(start, sections, _position()))
+
+    def saved_entry(self) -> SlotReader | None:
+        """The large tensors that were saved at this call's entry. None if there was no room for them."""
+        self.finish_backup()
+        loose = self.slots.label(loose_index(Phase.ENTRY, self._turn))
+        labels: list[SlotLabel | None] = [loose] if loose else []
+        if not self._weights_stand_still:
+            labels.append(self.slots.label(UNDO_SLOT))
+        if not labels or not all(label and label.point == self._progress.at for label in labels):
+            return None
+        return SlotReader(self.slots.open(label) for label in labels if label)
+
+    # The commit.
 
     def save_commit(self, event: Called, small: SmallState, at_end: bool, weights_changed: bool) -> None:
         """Before the vote: with this, a replacement can finish the call even if this worker never does."""
-        self.finish_backup()
+        self._commit = _Commit(event, small, at_end, weights_changed)
+        self._commit_arrived = None
+
+    def send_commit(self) -> None:
+        """Returns once all that would be lost with this worker or its node is elsewhere, or the groups are aborted."""
+        assert self._commit
+        if self._commit_arrived == self._conditions:
+            return
+        if self._entry_begun != self._conditions and not self._commit.weights_changed:
+            self._entry_begun = self._conditions
+            self._begin_entry_backup()
+        self.await_backup()
+        with self._waiting(), self._failing_groups():
+            self._write_commit(self._commit)
+            self._replicator.flush()
+            self._commit_arrived = self._conditions
+
+    def _write_commit(self, commit: _Commit) -> None:
         call = self._progress.at.call
-        turn = self._progress.counters.turn
+        turn = self._turn
         point = Point(call, Phase.COMMIT)
-        index = slot_index(Phase.COMMIT, turn)
-        units = self.backed_up if weights_changed else []
-        if not at_end:
-            loose = small.large + self._registry.gradients(self.backed_up)
-        elif event.moment.counters.gradients_pending:
-            loose = small.large + self._registry.gradients(self._registry.units.values())
-        else:
-            loose = small.large
-        needs = self._entry_needs if self.backed_up and not weights_changed else ()
-        if units or loose:
-            self._write_slot(index, units, loose, point, may_be_whole=False)
-            needs = ((index, point), *needs)
-        else:
-            self._snapshot_store.slots[index].clear()
-        points = (point, Point(call, Phase.RETURN)) if at_end else (point,)
-        self._write_snapshot(snapshot_index(Phase.COMMIT, turn), event, self._label(points, event.function, needs))
+        backed_up = self.protection.split.backed_up
+        units = backed_up if commit.weights_changed else []
+        is_pending = commit.at_end and commit.event.moment.counters.gradients_pending
+        loose = _nonempty(
+            commit.small.large, self._registry.gradients(self._registry.units.values()) if is_pending else []
+        )
+        sections = sections_of(units) + _nonempty([] if commit.at_end else self._registry.gradients(backed_up))
+        needs: Needs = ()
+        self._drop_commit_slots()  # of a try that did not commit
+        if loose:
+            needs += ((loose_index(Phase.COMMIT, turn), point),)
+            with self._noting_gaps(loose):
+                self.slots.seal(needs[-1][0], self.slots.write_here(self._blank(point), loose, _position()))
+            self._send_loose(needs[-1][0], point)
+        if sections:
+            needs += ((backup_index(Phase.COMMIT, turn), point),)
+        if sections and (units or self._entry_arrived):  # gradients alone are of no use
+            with self._noting_gaps(sections):
+                self.slots.seal(needs[-1][0], self.slots.write_backup(self._blank(point, units), sections, _position()))
+        if backed_up and not units:
+            needs += ((backup_index(Phase.ENTRY, turn), self._progress.at),)
+        points = (point, Point(call, Phase.RETURN)) if commit.at_end else (point,)
+        index = snapshot_index(Phase.COMMIT, turn)
+        self._write_snapshot(index, commit.event, self._label(points, commit.event.function, needs))
+        self._replicator.offer_snapshot(index)
+
+    # The return.
 
     def save_return(self, event: Returned, small: SmallState) -> None:
         point = Point(self._progress.committed, Phase.RETURN)
         # A backup is from before the update, so a replacement must start at the commit. It still uses this result.
-        needs = () if event.is_exact and not self.backed_up and not small.large else _NEVER_MET
+        needs = () if event.is_exact and not self.protection.split.backed_up and not small.large else _NEVER_MET
         label = self._label((point,), event.function, needs)
         self._return_label = None if needs else label
         self._write_return(event, label)
@@ -173,100 +322,160 @@ class SnapshotWriter:
         self._write_snapshot(snapshot_index(Phase.RETURN, label.turn), event, label)
         self._replicator.offer_snapshot(snapshot_index(Phase.RETURN, label.turn))
 
-    def saved_entry(self) -> slots.SlotReader | None:
-        """The large tensors that were saved at this call's entry."""
-        self.finish_backup()
-        slot = self._snapshot_store.slots[slot_index(Phase.ENTRY, self._progress.counters.turn)]
-        label = slot.label()
-        return slots.SlotReader([(slot, label)]) if label and label.point == self._progress.at else None
+    # Other copies.
 
-    def spill(self) -> None:
-        """Copies replicated state to the snapshot store, so that it survives a restart of every worker."""
-        self._split()
-        if self._replica_held and not self._snapshot_store.find_whole_slot(self._progress.committed):
-            self._write_slot(SPILL_SLOT, list(self._registry.units.values()), [], self._progress.at)
+    def spill(self, with_replicas: bool, has_lost_backup: bool) -> None:
+        """Copies to this node's memory what would otherwise be lost with this worker."""
+        self.finish_backup()
+        point = self._progress.at
+        split = self.protection.split
+        is_behind = point.phase == Phase.ENTRY and not self._entry_arrived and with_replicas
+        own = split.backed_up if has_lost_backup or is_behind else []
+        has_shared = not with_replicas or self._snapshot_store.find_whole_slot(self._progress.committed)
+        earlier = self.slots.label(SPILL_SLOT)
+        spilled = {record.unit for record in earlier.records} if earlier and earlier.point == point else set()
+        shared = [] if has_shared else split.replica_held
+        if spilled.issuperset(unit.name for unit in own + shared):
+            return
+        # A snapshot takes a spill for its backup, so that must have all of those units too.
+        own = split.backed_up
+        shared = split.replica_held if shared or (earlier and earlier.is_whole) else []
+        sections = sections_of(own) + sections_of(shared)
+        if not spilled:
+            self.slots.clear(SPILL_SLOT, keeps_memory=True)
+        with self._noting_gaps(None):
+            start = self._blank(point, own + shared, is_whole=bool(shared))
+            self.slots.seal(SPILL_SLOT, self.slots.write_here(start, sections, _position()))
 
     def drop_spill(self) -> None:
-        self._snapshot_store.slots[SPILL_SLOT].clear()
+        """One that stands in for a backup is kept until the next backup is complete."""
+        if not self.protection.split.backed_up:
+            self.slots.clear(SPILL_SLOT)
 
     @contextmanager
     def stashed(self) -> Iterator[None]:
         """Puts everything back as it was when the block ends."""
+        self.finish_backup()
         small = self._registry.capture()
-        slot = self._snapshot_store.slots[SPILL_SLOT]
         units = self._registry.units
-        entries = self._registry.entries(units.values()) + self._loose(small)
-        reader = slots.SlotReader(
-            [(slot, slots.write(slot, entries, extras_of(units.values()), self._progress.at, None))]
-        )
+        start = self._blank(self._progress.at, list(units.values()))
+        label = self.slots.write_here(start, sections_of(list(units.values())) + self._loose(small), _position())
         yield
-        self._registry.restore_all(small.blob, reader, units)
-        slot.clear()
+        with closing(SlotReader([self.slots.open(label)])) as reader:
+            self._registry.restore_all(small.blob, reader, units)
+        self.slots.release(label)
 
     def stage_checkpoint(self, event: Called, small: SmallState) -> None:
         """Stages this rank's part of a checkpoint. Of a set of replicas, only the first stages what they share."""
-        self._split()
         point = self._progress.at
-        units = self._backed_up + [unit for unit in self._replica_held if unit.replicas[0] == self._assignment.rank]
-        is_staged = self._write_slot(CHECKPOINT_SLOT, units, self._loose(small), point, is_needed=False)
+        steps = self._progress.committed_steps
+        split = self.protection.split
+        shared = [unit for unit in split.replica_held if unit.replicas[0] == self._driver.assignment.rank]
+        loose_slot = loose_index(Phase.ENTRY, self._turn)
+        has_loose = bool(self._loose(small))
+        versions = self._registry.versions()
+        after = _position()
         self._written.pop(CHECKPOINT_SNAPSHOT, None)
-        self._write_snapshot(
-            CHECKPOINT_SNAPSHOT, event, self._label((point,), event.function, ((CHECKPOINT_SLOT, point),))
-        )
-        self._control.send(m.CheckpointStaged(point if is_staged else None, self._progress.committed_steps))
+        label = self._label((point,), event.function, ((CHECKPOINT_SLOT, point),))
+        self._write_snapshot(CHECKPOINT_SNAPSHOT, event, label)
+
+        def stage() -> None:
+            self.slots.clear(CHECKPOINT_SLOT)
+            start = self._blank(point, split.backed_up + shared)
+            loose = self.slots.label(loose_slot)
+            if loose:
+                start = structs.replace(start, records=loose.records, chunks=loose.chunks)
+            with self._noting_gaps(None):
+                staged = self.slots.write_here(start, sections_of(split.backed_up) + sections_of(shared), after)
+                if self._registry.versions() == versions and (not has_loose or (loose and loose.point == point)):
+                    self.slots.seal(CHECKPOINT_SLOT, staged)
+            self._driver.control.send(m.CheckpointStaged(point if self.slots.label(CHECKPOINT_SLOT) else None, steps))
+
+        self._in_background(stage)
+        if not self._weights_stand_still:
+            self.await_backup()
+
+    # The background thread.
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        """It runs after all earlier work. Weights and optimizer state stand still through forward and backward."""
+        earlier = self._backup_thread
+        initialize = accelerator.thread_initializer()
+
+        def run() -> None:
+            if earlier:
+                earlier.join()
+            try:
+                initialize()
+                with self._failing_groups():
+                    work()
+            except Exception as error:  # no one joins this thread for its result, so the job must be told
+                self.protection.on_copy_failed(error)
+
+        self._backup_thread = threading.Thread(target=run, name="samestep-backup", daemon=True)
+        self._backup_thread.start()
 
     def finish_backup(self) -> None:
         if self._backup_thread:
             self._backup_thread.join()
             self._backup_thread = None
 
+    def await_backup(self) -> None:
+        if self._backup_thread:
+            with self._waiting():
+                self.finish_backup()
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began_at = time.monotonic()
+        with self._driver.dispatcher.waiting() if self._replicator.holder is not None else nullcontext():
+            yield
+        if self._weights_stand_still and self.protection.split.backed_up:
+            self.protection.on_waited(time.monotonic() - began_at)
+
+    @contextmanager
+    def _failing_groups(self) -> Iterator[None]:
+        """A broken connection to another node is a failure like that of a collective."""
+        try:
+            yield
+        except ChannelBroken as error:
+            if not self._driver.pool.is_aborted:
+                self._driver.dispatcher.fail(f"the connection for a backup failed: {error}"[:200])
+
+    @contextmanager
+    def _noting_gaps(self, what: list[list[Entry]] | int | None, is_for_undo: bool = False) -> Iterator[None]:
+        """`what` is being copied: tensors, a number of bytes, or None if the protection does not depend on it."""
+        try:
+            yield
+        except ChannelBroken:
+            raise
+        except (MemoryError, OSError) as error:
+            if what is not None:
+                needed_bytes = what if isinstance(what, int) else sum(map(size_of, what))
+                self.protection.on_no_room(error, needed_bytes, is_for_undo)
+
     def report(self) -> None:
-        """Tells the coordinator what is protected, and how much host memory that takes."""
-
-        def size(units: list[Unit]) -> int:
-            return sum(tensors.local(entry.tensor).nbytes for entry in self._registry.entries(units))
-
-        self._split()
-        policy = self._progress.policy
-        backup_bytes = size(self._backed_up)
-        large_bytes = sum(entry.tensor.nbytes for entry in self._registry.capture().large)
-        gradient_bytes = sum(tensors.local(unit.param).nbytes for unit in self._backed_up if unit.param.requires_grad)
-        replica_bytes = size(self._replica_held)
-        turn_bytes = (
-            2 * large_bytes + backup_bytes + (backup_bytes + replica_bytes if policy & Policy.UNDO else gradient_bytes)
-        )
-        snapshot_bytes = 3 * max(snapshot.size() for snapshot in self._snapshot_store.snapshots)
-        holders = self._replicator.holder_count
-        turn_bytes += snapshot_bytes * (1 + holders) + (turn_bytes // holders if holders else 0)
-        gap = self._describe_gap()
-        self._reported_gap = gap
-        settled = bool(policy & Policy.SETTLED)
-        self._control.send(m.Protection(replica_bytes, backup_bytes + large_bytes, 2 * turn_bytes, settled, gap))
+        self.protection.report()
 
     def report_if_changed(self) -> None:
-        if bool(self._describe_gap()) != bool(self._reported_gap):
-            self.report()
+        self.protection.report_if_changed()
 
-    def _describe_gap(self) -> str:
-        if self._replicator.refusal and not self._gap:
-            return f"{self._replicator.refusal}; state with no replica is not protected against the loss of its node"
-        return self._gap
+    # Snapshots.
 
     def _label(self, points: tuple[Point, ...], function: str, needs: Needs) -> SnapshotLabel:
         progress = self._progress
-        self._split()
-        turn = progress.counters.turn if points[0].call > progress.committed else 1 - progress.counters.turn
-        steps = progress.committed_steps
+        split = self.protection.split
+        turn = self._turn if points[0].call > progress.committed else 1 - self._turn
         return SnapshotLabel(
             points,
             function,
             progress.committed,
-            steps,
+            progress.committed_steps,
             progress.policy,
             turn,
             needs,
-            self._replica_sets,
-            self._replica_units,
+            split.replica_sets,
+            split.replica_units,
         )
 
     def _write_snapshot(self, index: int, event: Called | Advanced, label: SnapshotLabel) -> None:
@@ -280,64 +489,15 @@ class SnapshotWriter:
             kept += 1
         offset = sum(map(len, frames[:kept]))
         fresh = b"".join(frames[kept:])
-        try:
+        with self._noting_gaps(len(fresh)):
             snapshot.unseal()
             snapshot.seal(label, offset + len(fresh), fresh)
             self._written[index] = frames
-        except _NO_ROOM as error:
-            self._note_gap(error, len(fresh))
 
-    def _write_slot(
-        self,
-        index: int,
-        units: list[Unit],
-        loose: list[Entry],
-        point: Point,
-        may_be_whole: bool = True,
-        is_needed: bool = True,
-    ) -> bool:
-        slot = self._snapshot_store.slots[index]
-        entries = self._registry.entries(units) + loose
-        is_whole = may_be_whole and len(units) == len(self._registry.units)
-        versions = self._registry.versions()
-        try:
-            label = slots.write(slot, entries, extras_of(units), point, self._progress.committed if is_whole else None)
-            if self._registry.versions() == versions:  # or the step changed a weight under a background copy
-                slots.seal(slot, label)
-        except _NO_ROOM as error:
-            with suppress(OSError):
-                slot.clear()
-            if is_needed:
-                self._note_gap(error, sum(tensors.local(entry.tensor).nbytes for entry in entries))
-            return False
-        if point.phase == Phase.ENTRY and index < SPILL_SLOT:
-            self._gap = ""
-        return True
 
-    def _note_gap(self, error: Exception, needed_bytes: int) -> None:
-        self._split()
-        if self._replica_sets and not self._backed_up and needed_bytes and self._progress.trusts_replicas:
-            lost = "a step that changes weights early can't be undone"
-        else:
-            lost = _UNPROTECTED
-        self._gap = f"there is too little memory for a backup of {name_bytes(needed_bytes)} ({error}); {lost}"
+def _position() -> Any:
+    return current_position(staging_device())
 
-    def _backup_in_background(self, index: int, units: list[Unit], point: Point) -> None:
-        """Weights and optimizer state stand still through forward and backward."""
-        versions = self._registry.versions()
-        if accelerator.is_in_use():
-            self._stream = self._stream or torch.Stream(accelerator.device())
-            self._stream.wait_stream(accelerator.current_stream())
-        self._snapshot_store.slots[index].unseal()
 
-        def copy() -> None:
-            try:
-                accelerator.use_in_this_thread(self._stream)
-                if self._registry.versions() == versions:
-                    self._write_slot(index, units, [], point)
-                    self._replicator.offer_slot(index, point)
-            except Exception as error:  # no one joins this thread for its result, so the job must be told
-                self._gap = f"the copy of a backup failed ({name_error(error)}); {_UNPROTECTED}"
-
-        self._backup_thread = threading.Thread(target=copy, name="samestep-backup", daemon=True)
-        self._backup_thread.start()
+def _nonempty(*sections: list[Entry]) -> list[list[Entry]]:
+    return [section for section in sections if section]

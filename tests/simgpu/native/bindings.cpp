@@ -46,6 +46,8 @@ PYBIND11_MODULE(_simgpu, module) {
   module.def("default_generator", sim::default_generator);
   module.def("synchronize", sim::synchronize, WithoutGil());
   module.def("sleep", sleep_on_stream);
+  module.def("register_host", sim::register_host);
+  module.def("unregister_host", sim::unregister_host);
   module.def("counters", sim::counters);
   module.def("resize_storage", [](const at::Tensor& over, size_t bytes) { sim::resize_storage(over.storage(), bytes); });
 }

@@ -124,8 +124,8 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     return new_stream(index_or_current(device.index()));
   }
 
-  c10::Stream getNewStream(c10::Device device, int) const override {
-    return new_stream(index_or_current(device.index()));
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return new_stream(index_or_current(device.index()), priority);
   }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {

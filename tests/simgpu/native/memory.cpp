@@ -133,6 +133,17 @@ c10::Allocator* pinned_allocator() {
   return allocator;
 }
 
+void register_host(uintptr_t address, size_t size) {
+  count("pinned allocations");
+  std::lock_guard lock(state.mutex);
+  state.pinned[reinterpret_cast<const char*>(address)] = size;
+}
+
+void unregister_host(uintptr_t address) {
+  std::lock_guard lock(state.mutex);
+  state.pinned.erase(reinterpret_cast<const char*>(address));
+}
+
 bool is_pinned(const void* address) {
   std::lock_guard lock(state.mutex);
   auto next = state.pinned.upper_bound(static_cast<const char*>(address));
@@ -144,7 +155,7 @@ bool is_pinned(const void* address) {
 }
 
 bool is_pageable(const at::TensorBase& tensor) {
-  return !allocation_of(tensor.storage().data_ptr());
+  return !allocation_of(tensor.storage().data_ptr()) && !is_pinned(tensor.storage().data());
 }
 
 at::TensorBase cpu_tensor_over(c10::Storage storage, const at::TensorBase& like, int64_t offset) {
@@ -155,6 +166,10 @@ at::TensorBase cpu_tensor_over(c10::Storage storage, const at::TensorBase& like,
 }
 
 at::TensorBase host_view(const at::TensorBase& tensor) {
+  if (!allocation_of(tensor.storage().data_ptr())) {  // registered host memory, which its owner must keep alive
+    c10::DataPtr data(tensor.storage().mutable_data(), c10::kCPU);
+    return cpu_tensor_over({{}, tensor.storage().nbytes(), std::move(data), nullptr, false}, tensor, tensor.storage_offset());
+  }
   using Holder = std::shared_ptr<Block>;
   const Holder& block = allocation_of(tensor.storage().data_ptr())->block;
   bool fits = !tensor.numel() || storage_span(tensor, tensor.storage_offset()) <= block->size;

@@ -12,6 +12,8 @@ namespace sim {
 
 c10::Allocator* device_allocator();
 c10::Allocator* pinned_allocator();
+void register_host(uintptr_t address, size_t size);
+void unregister_host(uintptr_t address);
 bool is_pinned(const void* address);
 bool is_pageable(const at::TensorBase& tensor);
 

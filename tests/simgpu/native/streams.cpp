@@ -18,7 +18,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
 
-constexpr int kStreamsPerDevice = 33;  // the default stream, and a pool that wraps around as torch's does
+// The default stream, and for each priority a pool that wraps around as torch's does.
+constexpr int kPriorities = 3;
+constexpr int kStreamsPerPool = 32;
+constexpr int kStreamsPerDevice = 1 + kPriorities * kStreamsPerPool;
 constexpr uint64_t kNever = UINT64_MAX;
 
 struct Task {
@@ -43,7 +46,7 @@ struct State {
   Queue queues[kMostDevices * kStreamsPerDevice];
   std::string failure;
   std::map<std::string, int64_t> counters;
-  int streams_made = 0;
+  int streams_made[kPriorities] = {};
 };
 
 State& state = *new State;  // never destroyed, since the streams' threads outlive main()
@@ -200,10 +203,11 @@ c10::Stream exchange_stream(c10::Stream stream) {
   return before;
 }
 
-c10::Stream new_stream(int device) {
+c10::Stream new_stream(int device, int priority) {
   make_context(device);
   Lock lock(state.mutex);
-  return stream_with_id(device, 1 + state.streams_made++ % (kStreamsPerDevice - 1));
+  int pool = std::clamp(-priority, 0, kPriorities - 1);
+  return stream_with_id(device, 1 + pool * kStreamsPerPool + state.streams_made[pool]++ % kStreamsPerPool);
 }
 
 void enqueue(c10::Stream stream, std::function<void()> task) {

@@ -32,7 +32,7 @@ bool is_bad_fork();
 c10::Stream default_stream(int device);
 c10::Stream current_stream(int device);
 c10::Stream exchange_stream(c10::Stream stream);
-c10::Stream new_stream(int device);
+c10::Stream new_stream(int device, int priority = 0);
 
 // An exception in a task is a device-side assert: no later task runs, and every later wait raises.
 void enqueue(c10::Stream stream, std::function<void()> task);

@@ -57,7 +57,11 @@ def _add_cuda():
         _CudaEventBase=_event_class(core),
         _CUDAGraph=type("_CUDAGraph", (), {}),
         _graph_pool_handle=None,
-        _cudart=SimpleNamespace(cudaMemGetInfo=lambda _: (MEMORY_BYTES, MEMORY_BYTES)),
+        _cudart=SimpleNamespace(
+            cudaMemGetInfo=lambda _: (MEMORY_BYTES, MEMORY_BYTES),
+            cudaHostRegister=lambda address, size, _: native.register_host(address, size) or 0,
+            cudaHostUnregister=lambda address: native.unregister_host(address) or 0,
+        ),
         _nccl_version=lambda: 2 << 32 | 28 << 16,
         _nccl_version_suffix=lambda: b"",
         _cuda_init=_start_cuda,

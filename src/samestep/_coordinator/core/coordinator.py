@@ -187,6 +187,8 @@ class Coordinator:
                 self._replicas.on_vote_failed(report.call)
             case m.StepTimed():
                 self._stragglers.on_step_timed(worker, report)
+            case m.BackupCost():
+                job.say_once(wording.describe_backup_cost(worker.rank, report), topic="backup cost")
             case m.AtBoundary():
                 worker.on_boundary(report)
                 self._boundary_reached_at = membership.now
@@ -207,7 +209,7 @@ class Coordinator:
     def _on_protection(self, worker: Worker, report: m.Protection) -> None:
         self._membership.rank_slots[worker.rank].on_protection(report)
         if report.gap:
-            self.job.say_once(f"warning: {report.gap}")
+            self.job.say_once(f"warning: {report.gap}", topic="gap")
         elif not self.job.has_announced_protection and self._membership.every("settled", _is_settled):
             self.job.announce_protection(wording.describe_protection(self._membership))
 

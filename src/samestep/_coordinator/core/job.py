@@ -278,9 +278,10 @@ class JobModel:
             self.has_announced_protection = True
             self.membership.notice(text)
 
-    def say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def say_once(self, text: str, topic: str = "") -> None:
+        """With a `topic`, no other text of that topic is said either."""
+        if (topic or text) not in self._said:
+            self._said.add(topic or text)
             self.membership.notice(text)
 
     def note_inexact(self, worker: Worker, text: str) -> None:

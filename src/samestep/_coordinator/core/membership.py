@@ -7,7 +7,7 @@ from itertools import chain
 from samestep._coordinator.core.effects import Broadcast, Drop, Effect, Persist, Record, Say, Send
 from samestep._coordinator.core.members import Node, RankSlot, Worker
 from samestep._protocol import messages as m
-from samestep._protocol.cluster import Address, JobRecord, Pace
+from samestep._protocol.cluster import Address, JobRecord, Pace, holder_of
 from samestep._protocol.events import AnyEvent, Notice, RankAssigned
 from samestep._protocol.settings import JobSettings
 
@@ -75,6 +75,9 @@ class Membership:
 
     def node_of(self, rank: int) -> Node:
         return self.groups[self.group_of(rank)]
+
+    def backup_holder_of(self, rank: int) -> int | None:
+        return holder_of(rank, self.settings.workers, len(self.groups))
 
     def rank_slots_of(self, group: int) -> list[RankSlot]:
         return self.rank_slots[group * self.settings.workers : (group + 1) * self.settings.workers]

@@ -203,6 +203,16 @@ class Recovery:
         self._are_checksums_compared = False
         self._unaware.discard(worker.rank)
         self.awaited.discard(worker.rank)
+        if self._has_lost_backup(worker.rank) and not parked.position.undecided:
+            self._membership.tell([worker], m.Spill(with_replicas=False, has_lost_backup=True))
+
+    def _has_lost_backup(self, rank: int) -> bool:
+        """Whether the rank's state may now be in its worker alone."""
+        membership = self._membership
+        holder = membership.backup_holder_of(rank)
+        if holder is None:
+            return False
+        return membership.group_of(holder) in membership.missing or membership.group_of(holder) in membership.unfilled
 
     def on_spilled(self, worker: Worker, holdings: Holdings) -> None:
         if self.stage == Stage.SPILLING:
@@ -357,7 +367,7 @@ class Recovery:
         return True
 
     def _choose(self, survivors: dict[int, Position], snapshot_stores: dict[int, Holdings]) -> Plan | NoPlan:
-        plan = choose_plan(survivors, snapshot_stores, self.policy)
+        plan = choose_plan(survivors, snapshot_stores, self.policy, self._membership.backup_holder_of)
         if isinstance(plan, Plan) and plan.point == START and self._membership.has_committed:
             return NoPlan(RankStateLost(None))
         return plan
@@ -394,8 +404,17 @@ class Recovery:
             first = worker.rank * MOST_DONORS
             count = min(MOST_DONORS, len(able))
             donors += [self.donor(able[(first + offset) % len(able)], are_live) for offset in range(count)]
-        resume = m.Resume(self._membership.generation, plan.point, plan.committed, tuple(donors))
+        resume = m.Resume(
+            self._membership.generation, plan.point, plan.committed, tuple(donors), self._backup_holder(worker.rank)
+        )
         self._membership.tell([worker], resume)
+
+    def _backup_holder(self, rank: int) -> m.Donor | None:
+        holder = self._membership.backup_holder_of(rank)
+        if holder is None:
+            return None
+        slot = self._membership.rank_slots[holder]
+        return self.donor(holder, is_live=bool(slot.worker and slot.worker.donor_port and not slot.successor))
 
     def _able_donors(self, replicas: Spans, plan: Plan) -> tuple[list[int], bool]:
         """Live workers if there are any, else snapshot stores; and whether they are live."""

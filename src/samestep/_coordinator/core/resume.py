@@ -1,6 +1,6 @@
 """Where a job goes on from: the latest point that every rank can reach."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -41,7 +41,10 @@ def _distinct(survivors: Mapping[int, Position], snapshot_stores: Mapping[int, H
 
 
 def choose_plan(
-    survivors: Mapping[int, Position], snapshot_stores: Mapping[int, Holdings], policy: int = 0
+    survivors: Mapping[int, Position],
+    snapshot_stores: Mapping[int, Holdings],
+    policy: int = 0,
+    holder_of: Callable[[int], int | None] = lambda _: None,
 ) -> Plan | NoPlan:
     """`survivors` go on from where they stand; every rank in `snapshot_stores` gets a replacement."""
     committed, steps = last_commit(survivors, snapshot_stores)
@@ -60,27 +63,43 @@ def choose_plan(
     candidates = sorted((p for p in entries if p.phase == Phase.ENTRY and p.call > committed), reverse=True)
     candidates += [Point(committed, Phase.RETURN), Point(committed, Phase.COMMIT)] if committed >= 0 else [START]
 
+    def held_epoch(rank: int) -> int | None:
+        holder = holder_of(rank)
+        if holder is None:
+            return None
+        return (survivors[holder].holdings if holder in survivors else snapshot_stores[holder]).held_epoch
+
+    self_sufficient = {rank for rank, holdings in snapshot_stores.items() if committed in holdings.whole_after}
     obstacle = None
     for point in candidates:
-        snapshots = {rank: _snapshot_at(point, holdings) for rank, holdings in snapshot_stores.items()}
-        obstacle = _find_lost_state(point, snapshots, {*live, *stored}) or _find_ranks_behind(point, survivors)
+        snapshots = {
+            rank: _snapshot_at(point, holdings, held_epoch(rank)) for rank, holdings in snapshot_stores.items()
+        }
+        obstacle = _find_lost_state(point, snapshots, {*live, *stored}, self_sufficient) or _find_ranks_behind(
+            point, survivors
+        )
         if obstacle is None:
             replica_sets = {rank: snapshot.replica_sets for rank, snapshot in snapshots.items() if snapshot}
             return Plan(point, committed, steps, policy, live, stored, replica_sets)
     return NoPlan(obstacle)
 
 
-def _snapshot_at(point: Point, holdings: Holdings) -> Resumable | None:
-    return next((snapshot for snapshot in holdings.points if snapshot.point == point), None)
+def _snapshot_at(point: Point, holdings: Holdings, held_epoch: int | None) -> Resumable | None:
+    """A snapshot is of no use if its backup was lost with the holder's node."""
+    usable = (snapshot for snapshot in holdings.points if snapshot.held_epoch in (None, held_epoch))
+    return next((snapshot for snapshot in usable if snapshot.point == point), None)
 
 
-def _find_lost_state(point: Point, snapshots: Mapping[int, Resumable | None], donors: set[int]) -> Obstacle | None:
+def _find_lost_state(
+    point: Point, snapshots: Mapping[int, Resumable | None], donors: set[int], self_sufficient: set[int]
+) -> Obstacle | None:
     if point == START:
         return None
     missing = tuple(rank for rank, snapshot in snapshots.items() if snapshot is None)
     if missing:
         return RankStateLost(missing)
-    for replicas in {replicas for snapshot in snapshots.values() if snapshot for replicas in snapshot.replica_sets}:
+    needy = [snapshot for rank, snapshot in snapshots.items() if snapshot and rank not in self_sufficient]
+    for replicas in {replicas for snapshot in needy for replicas in snapshot.replica_sets}:
         if donors.isdisjoint(ranks_in(replicas)):
             return SharedWeightsLost(replicas)
     return None

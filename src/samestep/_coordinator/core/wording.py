@@ -8,7 +8,7 @@ from typing import assert_never
 from samestep._coordinator.core import causes
 from samestep._coordinator.core.causes import JobEvent, RankEvent
 from samestep._coordinator.core.membership import Membership
-from samestep._protocol.messages import Region
+from samestep._protocol.messages import BackupCost, Region
 from samestep._protocol.phrases import name_bytes, name_exit, name_ranks
 from samestep._protocol.points import ranks_in
 
@@ -164,4 +164,12 @@ def describe_protection(membership: Membership) -> str:
     return (
         f"protected against the loss of {against} ({', '.join(parts) or 'no large state'}; {memory} of host memory "
         f"in all); {advice} {rest}"
+    )
+
+
+def describe_backup_cost(rank: int, cost: BackupCost) -> str:
+    return (
+        f"warning: backups slow the job by {cost.wait_s / (cost.step_s - cost.wait_s):.0%}: rank {rank} waits "
+        f"{cost.wait_s:.3g} s for them in a step of {cost.step_s:.3g} s. To cure that, give the state replicas on "
+        "other nodes (as HSDP does), or back up less often with --backup-every"
     )

@@ -2,10 +2,7 @@
 
 from msgspec import Struct
 
-from samestep._protocol.points import Point
-
 CHUNK_BYTES = 4 << 20
-SETUP_LOG = -1  # in place of a snapshot's index
 
 
 class Request(Struct, tag=True):
@@ -39,59 +36,30 @@ class Truncate(Request):
 
 
 class Copy(Request):
-    """A whole snapshot or set-up log."""
+    """All that one of a snapshot store's small files holds: a snapshot, a slot's label or the set-up log."""
 
     rank: int
-    index: int
-    point: Point
+    file: int
+    version: tuple[int, int]  # the sender's generation, and a number that rises with each copy
     label: bytes
     count: int
     checksum: int
-
-
-class Share(Request):
-    """One rank's part in one parity block: a segment of a slot."""
-
-    rank: int
-    local_rank: int  # parity never mixes ranks of one node
-    index: int
-    point: Point
-    label: bytes
-    offset: int
-    count: int
-    applied: int = 0  # how many of its bytes the holder has put into the parity
 
 
 class Sync(Request):
     """Answered when the server has handled everything before it."""
 
 
-class ListBackups(Request):
-    """Asks which copies and parity blocks the server holds for a rank."""
-
+class ListCopies(Request):
     rank: int
 
 
 class ReadCopy(Request):
     rank: int
-    index: int
+    file: int
 
 
-class ReadParity(Request):
-    block: int
-    offset: int
-    count: int
-
-
-AnyRequest = Open | Read | Write | Truncate | Copy | Share | Sync | ListBackups | ReadCopy | ReadParity
-
-
-class Block(Struct):
-    """Describes a parity block: the XOR of its shares."""
-
-    number: int
-    generation: int
-    shares: list[Share]
+AnyRequest = Open | Read | Write | Truncate | Copy | Sync | ListCopies | ReadCopy
 
 
 class Answer(Struct):
@@ -99,4 +67,3 @@ class Answer(Struct):
     size: int = 0  # of the file that was read
     error: str = ""
     copies: list[Copy] = []
-    blocks: list[Block] = []

@@ -6,6 +6,7 @@
 import fcntl
 import os
 import socket
+import struct
 import termios
 import threading
 import time
@@ -25,6 +26,7 @@ _MOST_TRIES = 1000
 _LONGEST_WAIT_S = 10.0
 _LOOP = "gloo_tcp_loop"
 _TCP_ESTABLISHED = 1
+_BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's tcp_info
 _IDLE_SPIN_NS = 5_000_000  # a loop that has run this long and read nothing never will
 
 Address = tuple[str, int]
@@ -89,12 +91,27 @@ def connect(store: dist.Store, rank: int, size: int, devices: list[Any], timeout
     return c10d.new_gloo(store, rank, size, devices, CONNECT_TIMEOUT, timeout)
 
 
-def shut_down_connections(listeners: set[Address]) -> None:
+def _connections(listeners: set[Address]) -> Iterator[socket.socket]:
     """Every connection that was made to one of `listeners`, whichever end of it is ours."""
-    for sock in _sockets():
+    for sock in _sockets() if listeners else ():
         with suppress(OSError):  # a listener has no peer, and is gloo's to close
             if sock.getpeername()[:2] in listeners or sock.getsockname()[:2] in listeners:
-                sock.shutdown(socket.SHUT_RDWR)
+                yield sock
+
+
+def shut_down_connections(listeners: set[Address]) -> None:
+    for sock in _connections(listeners):
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+
+
+def bytes_moved(listeners: set[Address]) -> int:
+    """How much those connections have delivered so far, in both directions."""
+    total = 0
+    for sock in _connections(listeners):
+        with suppress(OSError, struct.error):
+            total += sum(_BYTE_COUNTS.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size)))
+    return total
 
 
 def list_threads() -> set[str]:

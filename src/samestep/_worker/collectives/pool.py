@@ -45,7 +45,15 @@ class CommunicatorPool:
         """Whether the coordinator has begun a later generation."""
         return self.generation < self._announced_generation
 
+    @property
+    def newest_generation(self) -> int:
+        return max(self.generation, self._announced_generation)
+
+    def listeners(self) -> set[gloo.Address]:
+        return {address for link in list(self._links.values()) for address in link.listeners}
+
     def call_on_abort(self, callback: Callable[[], None]) -> None:
+        """It is also called at each further halt, while the groups are already aborted."""
         self._abort_callbacks.append(callback)
 
     def add(self, spec: GroupSpec) -> None:
@@ -127,16 +135,19 @@ class CommunicatorPool:
     def abort(self, announced_generation: int = -1) -> None:
         """Wakes every wait in every group, also those of peers that wait for us. Only NCCL's kernels run on."""
         with self._lock:
+            was_aborted = self.is_aborted
+            is_new_halt = announced_generation > self._announced_generation
             self._announced_generation = max(self._announced_generation, announced_generation)
-            if self.is_aborted:
-                return
             self.is_aborted = True
+            if is_new_halt or not was_aborted:
+                for callback in self._abort_callbacks:
+                    callback()
+            if was_aborted:
+                return
             links = list(self._links.values())
             for link in links:
                 link.abort()
-            gloo.shut_down_connections({address for link in links for address in link.listeners})
-            for callback in self._abort_callbacks:
-                callback()
+            gloo.shut_down_connections(self.listeners())
             # Not the next generation's, nor the one started below: if gloo's thread starts it, it has gloo's name.
             threads = gloo.list_threads()
         _log.debug("aborted the %d groups of generation %d", len(links), self.generation)

@@ -103,7 +103,10 @@ def wait_in_slices(work: Any, link: Link) -> None:
 
 def wait_in_thread(work: Any, link: Link, timeout: timedelta) -> None:
     """For work that can't be waited for a slice at a time."""
-    waiter = _idle.pop() if _idle else _Waiter()
+    try:
+        waiter = _idle.pop()
+    except IndexError:
+        waiter = _Waiter()
     waiter.wait_for(work, link, timeout)
     is_last_slice = False
     while not is_last_slice:

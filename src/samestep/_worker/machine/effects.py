@@ -58,7 +58,9 @@ class RepairWeights:
 
 @dataclass(frozen=True)
 class SpillWeights:
-    """Copy the replicated state to the snapshot store, and report what that holds."""
+    """Copy weights and optimizer state to the snapshot store."""
+
+    order: m.Spill
 
 
 @dataclass(frozen=True)

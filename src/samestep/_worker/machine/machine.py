@@ -188,10 +188,20 @@ class WorkerMachine:
             return []
         self._votes = own, total
         # All ranks read the same sum, so none commits a step that replicas began with different weights.
-        is_checked = self.progress.trusts_replicas and not self.plan.is_logged
-        if is_checked and total.shows_different_replicas(self._world_size):
+        if Policy.REPLICAS_DIFFER in self.progress.policy or not total.shows_different_replicas(self._world_size):
+            return self._commit()
+        if not self.plan.is_logged:
             return [e.Report(m.ReplicasDiffer(self.progress.at.call)), *self.on_collective_failed()]
-        return self._commit()
+        # This step can't be redone. The ranks back up what they had left to their replicas, and vote again.
+        self._fire(Trigger.NO_COMMIT)
+        return self._stop_trusting_replicas()
+
+    def _stop_trusting_replicas(self) -> Effects:
+        was_trusting = self.progress.trusts_replicas
+        self.progress.learn(Policy.REPLICAS_DIFFER)
+        # In a replacement this means that it was given wrong state.
+        text = _REPLICAS_DIFFER if self.is_new_to_job else f"warning: {_REPLICAS_DIFFER}"
+        return [e.Report(m.WorkerNotice(text, inexact=self.is_new_to_job))] if was_trusting else []
 
     def _commit(self) -> Effects:
         self._fire(Trigger.COMMIT)
@@ -208,13 +218,7 @@ class WorkerMachine:
             if is_proposed:
                 self.step_requests.add(request)
         progress = self.progress
-        effects: Effects = []
-        if total.shows_different_replicas(self._world_size):
-            if progress.trusts_replicas:
-                # In a replacement this means that it was given wrong state.
-                text = _REPLICAS_DIFFER if self.is_new_to_job else f"warning: {_REPLICAS_DIFFER}"
-                effects.append(e.Report(m.WorkerNotice(text, inexact=self.is_new_to_job)))
-            progress.learn(Policy.REPLICAS_DIFFER)
+        effects = self._stop_trusting_replicas() if total.shows_different_replicas(self._world_size) else []
         if total.wants_undo:
             progress.learn(Policy.UNDO)
         if not (total.unsettled or progress.is_settled):
@@ -341,7 +345,7 @@ class WorkerMachine:
             case m.Repair():
                 return [e.RepairWeights(order), *self._report_position()]
             case m.Spill():
-                return [e.SpillWeights()]
+                return [e.SpillWeights(order)]
             case m.Release():
                 self._fire(Trigger.RELEASE)
             case m.Go():

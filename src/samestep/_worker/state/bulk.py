@@ -110,16 +110,18 @@ def extras_of(units: Iterable[Unit]) -> dict[str, bytes]:
     return {unit.name: extras for unit in units if (extras := unit.extras())}
 
 
-def fill_units(reader: slots.SlotReader, units: Mapping[str, Unit]) -> dict[str, TensorRecord]:
-    """Fills those of `units` that the slots have. Returns what was copied."""
-    copied = {}
+def fill_units(reader: slots.SlotReader, units: Mapping[str, Unit]) -> int:
+    """Fills those of `units` that the slots have. Returns the bytes copied."""
+    copied_bytes = 0
     for name, (slot, records, extras) in reader.units.items():
-        if name in units:
-            records = records if units[name].optimizers else records[:1]  # a ZeRO owner's copy has more
-            for record, tensor in zip(records, units[name].reshape(records, extras), strict=True):
-                slots.read(slot, record, tensor)
-                copied[record.name] = record
-    return copied
+        if name not in units:
+            continue
+        unit = Unit(name, units[name].param) if slot.label.has_only_weights else units[name]
+        records = records if unit.optimizers else records[:1]  # a ZeRO owner's copy has more
+        for record, tensor in zip(records, unit.reshape(records, extras), strict=True):
+            slot.read(record, tensor)
+            copied_bytes += record.nbytes
+    return copied_bytes
 
 
 def find_units(parts: dict[str, Any], known: dict[str, Unit]) -> tuple[dict[str, Unit], Wrappers]:

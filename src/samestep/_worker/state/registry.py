@@ -29,6 +29,7 @@ class SmallState:
 
     blob: bytes
     large: list[Entry]  # left out of the blob
+    large_checksum: int = 0
 
 
 class Registry:

@@ -1,0 +1,164 @@
+"""Which of a rank's units its replicas protect and which need a backup, and what is not protected."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from samestep._protocol import messages as m
+from samestep._protocol.phrases import name_bytes, name_error
+from samestep._protocol.points import Policy
+from samestep._snapshots import packing, tensors
+from samestep._snapshots.tensor_records import Entry
+from samestep._worker.driver import Driver
+from samestep._worker.slot_writer import OVERLAP_SHARE, staging_device
+from samestep._worker.state.bulk import Unit
+from samestep._worker.state.registry import Registry
+
+_LEAST_SHARE_FOR_REPLICAS = 0.1
+_SECTIONS = 32
+_UNPROTECTED = "state with no replica is not protected, so the loss of a worker falls back to the last checkpoint"
+_COSTLY_SHARE = 0.05
+_COST_WINDOW_S = 10.0
+_COST_WINDOW_STEPS = 3
+
+
+class Split:
+    """The units, sorted by how they are protected."""
+
+    def __init__(self, units: dict[str, Unit], assignment: m.Assignment, uses_replicas: bool) -> None:
+        self._assignment = assignment
+        # Where replicas share only a few biases and norms, a backup of those too is cheap and outlives them all.
+        sizes = {name: tensors.local(unit.param).nbytes for name, unit in units.items()}
+        shared = sum(sizes[name] for name, unit in units.items() if self._protects(unit.param_replicas))
+        uses_replicas &= shared >= _LEAST_SHARE_FOR_REPLICAS * sum(sizes.values())
+        self.replica_held = [unit for unit in units.values() if uses_replicas and self._protects(unit.replicas)]
+        self.backed_up = [unit for unit in units.values() if not (uses_replicas and self._protects(unit.replicas))]
+        self.replica_sets = tuple(dict.fromkeys(unit.replicas for unit in self.replica_held))
+        self.replica_units = msgspec.msgpack.encode(
+            [
+                [(unit.name, bool(unit.optimizers)) for unit in self.replica_held if unit.replicas == ranks]
+                for ranks in self.replica_sets
+            ]
+        )
+
+    def _protects(self, replicas: tuple[int, ...]) -> bool:
+        """In a job of several nodes, replicas on one node are one copy."""
+        size = self._assignment.node_size
+        if size == self._assignment.world_size:
+            return bool(replicas)
+        return any(replica // size != self._assignment.rank // size for replica in replicas)
+
+
+def is_trained(unit: Unit) -> bool:
+    return unit.param.requires_grad and bool(unit.optimizers)
+
+
+def sections_of(units: list[Unit]) -> list[list[Entry]]:
+    """Runs of whole units. Frozen ones come first and apart, so that their chunks are the same in every step."""
+    frozen = [entry for unit in units if not is_trained(unit) for entry in unit.entries()]
+    trained = [list(unit.entries()) for unit in units if is_trained(unit)]
+    sizes = [size_of(entries) for entries in trained]
+    least_bytes = max(sum(sizes) // _SECTIONS, packing.chunk_bytes(staging_device()))
+    sections = [frozen] if frozen else []
+    filled_bytes = least_bytes
+    for entries, size in zip(trained, sizes, strict=True):
+        if filled_bytes >= least_bytes:
+            sections.append([])
+            filled_bytes = 0
+        sections[-1] += entries
+        filled_bytes += size
+    return sections
+
+
+def size_of(entries: list[Entry]) -> int:
+    return sum(tensors.local(entry.tensor).nbytes for entry in entries)
+
+
+class Protection:
+    """Tells the coordinator what is protected, what that takes, and where there is a gap."""
+
+    def __init__(self, driver: Driver, registry: Registry) -> None:
+        self._driver = driver
+        self._registry = registry
+        self._progress = driver.progress
+        self._split: tuple[Any, bool, Split] | None = None
+        self._gap = ""
+        self._reported_gap = ""
+        self._window_began_at = 0.0
+        self._window_steps = 0
+        self._waited_s = 0.0
+        self._has_reported_cost = False
+
+    @property
+    def split(self) -> Split:
+        units = self._registry.units
+        uses_replicas = Policy.REPLICAS_DIFFER not in self._progress.policy
+        if self._split is None or self._split[0] is not units or self._split[1] != uses_replicas:
+            self._split = units, uses_replicas, Split(units, self._driver.assignment, uses_replicas)
+        return self._split[2]
+
+    def on_no_room(self, error: Exception, needed_bytes: int, is_for_undo: bool = False) -> None:
+        lost = "a step that changes weights early can't be undone" if is_for_undo else _UNPROTECTED
+        self._gap = f"there is too little memory for a backup of {name_bytes(needed_bytes)} ({error}); {lost}"
+
+    def on_copy_failed(self, error: Exception) -> None:
+        self._gap = f"the copy of a backup failed ({name_error(error)}); {_UNPROTECTED}"
+
+    def begin_call(self) -> None:
+        """A gap lasts until a whole call has passed without one."""
+        self._gap = ""
+
+    def report(self) -> None:
+        registry = self._registry
+        split = self.split
+        policy = self._progress.policy
+        backup_bytes = size_of(registry.entries(split.backed_up))
+        replica_bytes = size_of(registry.entries(split.replica_held))
+        large_bytes = size_of(registry.capture().large)
+        gradient_bytes = sum(tensors.local(unit.param).nbytes for unit in split.backed_up if is_trained(unit))
+        trained_bytes = size_of(registry.entries(filter(is_trained, split.backed_up)))
+        mates = len(self._driver.control.routes.mates)
+        snapshot_bytes = max(snapshot.size() for snapshot in self._driver.snapshot_store.snapshots)
+        memory_bytes = backup_bytes + large_bytes * (2 if mates else 1) + 6 * snapshot_bytes * (1 + mates)
+        if Policy.UNDO in policy:
+            memory_bytes += trained_bytes + replica_bytes + (backup_bytes if mates else 0)
+        elif self.can_overwrite_backup():
+            memory_bytes += gradient_bytes + int(OVERLAP_SHARE * backup_bytes)
+        else:
+            memory_bytes += gradient_bytes + trained_bytes
+        self._reported_gap = self._gap
+        settled = Policy.SETTLED in policy
+        report = m.Protection(replica_bytes, backup_bytes + large_bytes, memory_bytes, settled, self._gap)
+        self._driver.control.send(report)
+
+    def report_if_changed(self) -> None:
+        if bool(self._gap) != bool(self._reported_gap):
+            self.report()
+
+    def can_overwrite_backup(self) -> bool:
+        """Whether a replacement could finish a step from a mix of units that have had its update and units that have
+        not. That takes an update which treats each unit by itself, and no change to the weights after it.
+        """
+        return False
+
+    # The cost.
+
+    def on_waited(self, seconds: float) -> None:
+        self._waited_s += seconds
+
+    def on_steady_step(self) -> None:
+        """Reports once if the waits for backups have slowed the job much."""
+        now = time.monotonic()
+        elapsed_s = now - self._window_began_at
+        if self._window_steps >= _COST_WINDOW_STEPS and elapsed_s >= _COST_WINDOW_S:
+            if self._waited_s > _COSTLY_SHARE * (elapsed_s - self._waited_s) and not self._has_reported_cost:
+                self._has_reported_cost = True
+                self._driver.control.send(
+                    m.BackupCost(self._waited_s / self._window_steps, elapsed_s / self._window_steps)
+                )
+            self._window_steps = 0
+        if not self._window_steps:
+            self._window_began_at = now
+            self._waited_s = 0.0
+        self._window_steps += 1

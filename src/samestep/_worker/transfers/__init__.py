@@ -1,0 +1,1 @@
+"""Large tensors between two workers, through the job's own backend: backups, and the copies of a recovery."""
