@@ -24,6 +24,8 @@ QUICK = (
     "tests/e2e/test_scripts.py::test_every_collective",
     "tests/e2e/test_scripts.py::test_namesake",
     "tests/gpu/test_simulator.py",
+    "tests/gpu/test_digests.py",
+    "tests/gpu/test_waits.py",
     "tests/gpu/test_traps.py::test_a_kill",
     "tests/gpu/test_traps.py::test_garbage",
 )

@@ -60,7 +60,17 @@ def current_stream() -> torch.Stream:
     return torch.accelerator.current_stream(device())
 
 
+def await_stream(stream: torch.Stream) -> None:
+    stream.record_event().synchronize()  # the stream's own synchronize() keeps the GIL, and so keeps off an abort
+
+
+def stamp(stream: torch.Stream) -> torch.Event:
+    """Notes the time at which the stream gets here."""
+    return stream.record_event(torch.Event(stream.device, enable_timing=True))
+
+
 def synchronize() -> None:
+    """Waits for every stream. A step that meets no failure never does this."""
     if _claimed:
         torch.accelerator.synchronize(_claimed)
 

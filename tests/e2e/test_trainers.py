@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from samestep._import_hooks import mentions_trainer
-from samestep._snapshots.files import available_memory
+from samestep._snapshots.memory_limit import available_memory
 from tests.harness import ROOT, Job, fault, samestep
 from tests.hosts import need
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+SCALER_TENSORS = ("scale", "_growth_tracker")  # the keys at which `scaler_state` may have a tensor for a number
+
 
 def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     return _pytree.tree_map(function, nested)
@@ -43,6 +45,21 @@ def run_post_hook_first(optimizer: Any, hook_id: int) -> None:
 
 def count_pre_hooks(optimizer: Any) -> int:
     return len(optimizer._optimizer_step_pre_hooks)
+
+
+def scaler_state(scaler: Any) -> dict[str, Any]:
+    """A GradScaler's `state_dict()`, but with its GPU tensors as they are. Reading each as a number takes a wait."""
+    is_on_device = scaler.is_enabled() and scaler._scale is not None and not scaler._scale.is_cpu
+    if not is_on_device or type(scaler).state_dict is not torch.amp.GradScaler.state_dict:
+        state: dict[str, Any] = scaler.state_dict()
+        return state
+    return {
+        "scale": scaler._scale,
+        "growth_factor": scaler.get_growth_factor(),
+        "backoff_factor": scaler.get_backoff_factor(),
+        "growth_interval": scaler.get_growth_interval(),
+        "_growth_tracker": scaler._growth_tracker,
+    }
 
 
 def scaler_step_states(scaler: Any) -> dict[int, dict[str, Any]]:

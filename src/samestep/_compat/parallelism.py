@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -117,6 +118,18 @@ class Wrappers:
         except RuntimeError:
             return False
         return True
+
+
+def is_syncing_only_counters() -> bool:
+    """Whether the caller is DDP's broadcast of buffers, and the only integers among them are batch norms' counters."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_sync_buffers":
+        frame = frame.f_back
+    ddp = frame.f_locals.get("self") if frame else None
+    return isinstance(ddp, torch.nn.parallel.DistributedDataParallel) and all(
+        buffer.is_floating_point() or buffer.is_complex() or name.rpartition(".")[2] == "num_batches_tracked"
+        for name, buffer in ddp.named_module_buffers.items()
+    )
 
 
 def _replicas_on_mesh(mesh: Any, placements: Any) -> tuple[int, ...]:

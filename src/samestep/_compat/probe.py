@@ -17,7 +17,7 @@ _LOADER = "torch.utils.data.dataloader"
 PRIVATE_NAMES = {
     "torch._C": "_AutoDispatchBelowADInplaceOrView",
     "torch:Tensor": "_version _values",
-    "torch.amp:GradScaler": "_per_optimizer_states _maybe_opt_step",
+    "torch.amp:GradScaler": "_per_optimizer_states _maybe_opt_step _scale _growth_tracker",
     "torch.cuda": "_is_in_bad_fork",
     "torch.nn:Module": "_buffers",
     "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
@@ -36,7 +36,7 @@ PRIVATE_NAMES = {
     "torch.distributed.tensor:DTensor": "_local_tensor _spec __create_chunk_list__",
     "torch.nn.parallel:DistributedDataParallel": (
         "_module_parameters _has_rebuilt_buckets _join_config require_forward_param_sync require_backward_grad_sync "
-        "_sync_buffers"
+        "_sync_buffers named_module_buffers"
     ),
     "torch.distributed.utils": "_sync_module_states _sync_params_and_buffers _verify_param_shape_across_processes",
     f"{_FSDP}:FSDPModule": "_get_fsdp_state",

@@ -4,12 +4,9 @@ import os
 import struct
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
-import psutil
 import xxhash
 
 Label = TypeVar("Label")
@@ -72,17 +69,6 @@ def read(file: File, count: int, offset: int = 0) -> bytes:
     data = bytearray(count)
     file.read_into(memoryview(data), offset)
     return bytes(data)
-
-
-def available_memory() -> int:
-    """The bytes that this process can still take, within its cgroup's limit."""
-    free: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, StopIteration):
-        membership = Path("/proc/self/cgroup").read_text().splitlines()
-        group = Path("/sys/fs/cgroup", next(line[4:] for line in membership if line.startswith("0::")))
-        use = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(use["anon"]) - int(use["shmem"]))
-    return free
 
 
 def frame(body: bytes) -> bytes:

@@ -14,6 +14,7 @@ import torch
 
 from samestep import _accelerator as accelerator
 from samestep._snapshots import format1, stored_names, tensors
+from samestep._snapshots.device_reads import DeviceReads, Later
 
 _SIZES = struct.Struct("<QQ")
 
@@ -100,13 +101,24 @@ def _unpacker(packs: tuple[memoryview, memoryview], to_device: bool) -> Callable
 
 def serialize(value: object, refer: Refer | None = None, limit_bytes: float = float("inf")) -> bytes:
     """`refer` may give a key for an object, which is then left out; `deserialize` asks for it by that key."""
+    return serialize_later(value, DeviceReads(), refer, limit_bytes)()
+
+
+def serialize_later(
+    value: object, reads: DeviceReads, refer: Refer | None = None, limit_bytes: float = float("inf")
+) -> Later[bytes]:
+    """Takes the value as it is now, but leaves the wait for its device tensors to `reads`."""
     file = io.BytesIO()
     serializer = _Serializer(file, refer, limit_bytes)
     serializer.dump(value)
     if file.tell() > limit_bytes:
         raise TooLarge
-    packs = [tensors.to_bytes(pack) for pack in serializer.packs if pack]
-    return b"".join([_SIZES.pack(file.tell(), serializer.sizes[0]), file.getbuffer(), *packs])
+    on_host, on_device = serializer.packs
+    head = b"".join([_SIZES.pack(file.tell(), serializer.sizes[0]), file.getbuffer(), tensors.to_bytes(on_host)])
+    if not on_device:
+        return lambda: head
+    tail = reads.add(on_device)
+    return lambda: head + tail()
 
 
 class _NeedsFullSerializer(Exception):
@@ -132,6 +144,15 @@ def try_serialize(value: object, limit_bytes: float, refer: Refer | None = None)
     try:
         return serialize(value, refer, limit_bytes)
     except Exception:  # a user's __reduce__ can raise anything
+        return None
+
+
+def try_serialize_later(
+    value: object, reads: DeviceReads, limit_bytes: float, refer: Refer | None = None
+) -> Later[bytes] | None:
+    try:
+        return serialize_later(value, reads, refer, limit_bytes)
+    except Exception:
         return None
 
 

@@ -9,7 +9,8 @@ import xxhash
 
 from samestep._protocol.points import Point
 from samestep._snapshots import tensors
-from samestep._snapshots.files import BODY_START, SealedFile, available_memory
+from samestep._snapshots.files import BODY_START, SealedFile
+from samestep._snapshots.memory_limit import available_memory
 from samestep._snapshots.store import SlotLabel, TensorRecord
 from samestep._snapshots.tensor_records import Entry, describe
 

@@ -31,17 +31,21 @@ def _memory(tensor: torch.Tensor) -> memoryview:
 
 def pieces(tensor: torch.Tensor, most_bytes: int = CHUNK_BYTES) -> Iterator[torch.Tensor]:
     """Views of bounded size that cover the tensor in row-major order."""
+    is_cut_flat = tensor.nbytes > most_bytes and tensor.is_contiguous()
+    return rows(tensor.view(-1) if is_cut_flat else tensor, most_bytes)
+
+
+def rows(tensor: torch.Tensor, most_bytes: int) -> Iterator[torch.Tensor]:
+    """As `pieces`, but where it cuts depends only on the tensor's shape, and not on its strides."""
     if not tensor.numel():
         return
     if tensor.nbytes <= most_bytes:
         yield tensor
-    elif tensor.is_contiguous():
-        yield from tensor.view(-1).split(most_bytes // tensor.element_size())
     elif tensor[0].nbytes <= most_bytes:
         yield from tensor.split(most_bytes // tensor[0].nbytes)
     else:
         for row in tensor.unbind():
-            yield from pieces(row, most_bytes)
+            yield from rows(row, most_bytes)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,6 +78,7 @@ def _staging(piece: torch.Tensor) -> torch.Tensor:
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> int:
+    """The same on any device, but every byte passes through the host. `digests.digest` avoids that."""
     checksum = xxhash.xxh3_64()
     for tensor in tensors:
         for chunk in read_chunks(local(tensor)):
@@ -82,9 +87,6 @@ def digest(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def to_bytes(tensors: list[torch.Tensor]) -> bytes:
-    if len(tensors) > 1 and tensors[0].is_cuda:
-        # One copy from the device instead of one for each tensor.
-        tensors = [torch.cat([t.to(tensors[0].device).contiguous().view(-1).view(torch.uint8) for t in tensors])]
     return b"".join(chunk for tensor in tensors for chunk in read_chunks(tensor))
 
 

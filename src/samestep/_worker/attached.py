@@ -9,6 +9,7 @@ from samestep import _accelerator as accelerator
 from samestep._compat import c10d
 from samestep._protocol import messages as m
 from samestep._snapshots import replay_log
+from samestep._snapshots.device_reads import DeviceReads
 from samestep._snapshots.replay_log import RankState, ReplayLog
 from samestep._snapshots.tensor_records import allocate, blank_record
 from samestep._transport.addresses import EVERYWHERE, is_loopback
@@ -50,9 +51,11 @@ class Attached:
                 "so a recovery may change the bits; use one GPU for each rank"
             )
 
-    def capture(self, **changed_counters: Any) -> tuple[RankState, SmallState]:
-        """The counters and the small state as they are now."""
-        small = self.registry.capture()
+    def capture(
+        self, reads: DeviceReads | None = None, checksums_large: bool = False, **changed_counters: Any
+    ) -> tuple[RankState, SmallState]:
+        """The counters and the small state as they are now. What was added to `reads` before shares their wait."""
+        small = self.registry.capture(reads, checksums_large)
         counters = structs.replace(self.progress.counters, groups=c10d.group_count(), **changed_counters)
         return RankState(counters, small.blob), small
 

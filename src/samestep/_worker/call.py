@@ -2,8 +2,10 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +13,9 @@ from samestep._compat.parallelism import is_zero
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import Policy
+from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.replay_log import Committing, Entered, RankState, Returned
-from samestep._snapshots.serialization import try_serialize
+from samestep._snapshots.serialization import try_serialize, try_serialize_later
 from samestep._snapshots.tensors import dtype_name
 from samestep._worker import stamps
 from samestep._worker.attached import Attached
@@ -24,12 +27,20 @@ from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import GAP_BYTES
 from samestep._worker.state import variables
 from samestep._worker.state.arguments import Arguments
+from samestep._worker.state.registry import SmallState
 from samestep._worker.updates import Updates
 from samestep._worker.warm_up import WarmUp
 
 STEP_RESULT_BYTES = 4 << 20
 PROTECTED_RESULT_BYTES = 256 << 20
 MOST_UNSETTLED_STEPS = 16
+
+
+class _Checksums(NamedTuple):
+    """Of what this rank shares with its replicas. None for one that is not taken at this commit."""
+
+    full: Later[int] | None
+    sample: Later[int] | None
 
 
 class Call:
@@ -72,7 +83,7 @@ class Call:
         self._registry.wrappers.reshard()
         self._machine.enter_call(self._kind)
         self._dispatcher.log.reach(self._progress.at)
-        moment, self._small_state = self._attached.capture()
+        moment, self._small_state = self._attached.capture(checksums_large=True)
         self._entered = Entered(self.marked.name, self._arguments.fingerprint, moment)
         self._save_entry(is_resumed)
 
@@ -242,38 +253,55 @@ class Call:
 
     def _commit_before_update(self) -> None:
         assert self.frame
-        self._await_results()
-        moment, small_state = self._attached.capture()
-        carried = variables.take(variables.frames_below(self.frame), self._arguments.holds)
-        event = Committing(*self._heading(moment), try_serialize(carried.as_stored(), STEP_RESULT_BYTES))
+        frames = variables.frames_below(self.frame)
+        with self._reading_results() as reads:
+            checksums = self._take_checksums(reads)
+            carried = variables.take(frames, self._arguments.holds)
+            stored = try_serialize_later(carried.as_stored(), reads, STEP_RESULT_BYTES)
+            moment, small_state = self._attached.capture(reads)
+        event = Committing(*self._heading(moment), stored() if stored else None)
         self._writer.save_commit(event, small_state, at_end=False, weights_changed=self._updates.changed_early)
-        self._commit(self._make_vote(moment, at_end=False))
+        self._commit(self._make_vote(moment, checksums, at_end=False))
 
-    def _await_results(self) -> None:
+    @contextmanager
+    def _reading_results(self) -> Iterator[DeviceReads]:
+        """For all that the commit reads from the GPU. Raises Dropped unless every collective has truly succeeded.
+
+        The block runs before that is known, so it may see garbage, and must save nothing.
+        """
         self._dispatcher.stopwatch.stop()
-        self._driver.await_device()
-        self._dispatcher.wait_for_all()
+        try:
+            with self._dispatcher.reading_results() as reads:
+                if self._must_drop():
+                    raise Dropped
+                yield reads
+        except Exception:
+            if not self._must_drop():  # garbage can trip anything, and the roll-back finds out if the GPU is lost
+                raise
         if self._must_drop():
             raise Dropped
 
-    def _make_vote(self, moment: RankState, at_end: bool) -> Vote:
+    def _take_checksums(self, reads: DeviceReads) -> _Checksums:
         progress = self._progress
+        if Policy.REPLICAS_DIFFER in progress.policy:
+            return _Checksums(None, None)
         check = self._attached.replica_check
         call = progress.at.call
-        checks_replicas = Policy.REPLICAS_DIFFER not in progress.policy
         is_full_due = self._machine.is_full_checksum_due or not progress.is_settled or _is_power_of_two(call)
-        checks_in_full = checks_replicas and is_full_due
+        return _Checksums(check.full_checksum(reads) if is_full_due else None, check.sample_checksum(call, reads))
+
+    def _make_vote(self, moment: RankState, checksums: _Checksums, at_end: bool) -> Vote:
         return Vote(
-            call=call_id(call, self.marked.name),
+            call=call_id(self._progress.at.call, self.marked.name),
             at_end=at_end,
             pause=m.StepRequest.PAUSE in self._machine.proposals,
             checkpoint=m.StepRequest.CHECKPOINT in self._machine.proposals,
             wants_undo=moment.counters.wants_undo,
             unsettled=self._may_build_lazy_state(moment),
-            has_full_checksum=checks_in_full,
-            full_checksum=check.full_checksum() if checks_in_full else 0,
-            sample_checksum=check.sample_checksum(call) if checks_replicas else 0,
-            can_afford_full_checksum=check.can_afford_full_checksum(),
+            has_full_checksum=checksums.full is not None,
+            full_checksum=checksums.full() if checksums.full else 0,
+            sample_checksum=checksums.sample() if checksums.sample else 0,
+            can_afford_full_checksum=self._attached.replica_check.can_afford_full_checksum(),
         )
 
     def _may_build_lazy_state(self, moment: RankState) -> bool:
@@ -319,28 +347,31 @@ class Call:
         had_committed = self._machine.has_committed
         if had_committed:
             self._dispatcher.wait_for_all()
+            event, small_state = self._capture_return(result, DeviceReads())
         else:
-            self._await_results()
-        moment, small_state = self._attached.capture(**self._counters_after_return())
-        event = self._describe_return(moment, result)
-        if not had_committed:
+            with self._reading_results() as reads:
+                checksums = self._take_checksums(reads)
+                event, small_state = self._capture_return(result, reads)
             if self._machine.plan.is_logged:
-                self._warm_up.end_recording(self._kind.key, moment.counters)
+                self._warm_up.end_recording(self._kind.key, event.moment.counters)
             has_changed_weights = bool(self._updates.begun) or self._updates.weights_changed()
             self._writer.save_commit(event, small_state, at_end=True, weights_changed=has_changed_weights)
-            self._commit(self._make_vote(moment, at_end=True))
-        self._progress.return_from_call(moment.counters)
+            self._commit(self._make_vote(event.moment, checksums, at_end=True))
+        self._progress.return_from_call(event.moment.counters)
         self._attached.replay_log.append(event)
         if had_committed:
             self._writer.save_return(event, small_state)
         self._dispatcher.log.reach(self._progress.at)
         self._writer.report_if_changed()
 
-    def _describe_return(self, moment: RankState, result: Any) -> Returned:
+    def _capture_return(self, result: Any, reads: DeviceReads) -> tuple[Returned, SmallState]:
         limit_bytes = STEP_RESULT_BYTES if self.marked.is_step else PROTECTED_RESULT_BYTES
-        whole = try_serialize(result, limit_bytes, self._attached.refer_to)
-        pickled = whole or try_serialize(result, limit_bytes, _refer_to_large_tensor)
-        return Returned(*self._heading(moment), self.marked.is_step, pickled, is_exact=bool(whole))
+        counters = self._counters_after_return()
+        whole = try_serialize_later(result, reads, limit_bytes, self._attached.refer_to)
+        stored = whole or try_serialize_later(result, reads, limit_bytes, _refer_to_large_tensor)
+        moment, small_state = self._attached.capture(reads, **counters)
+        pickled = stored() if stored else None
+        return Returned(*self._heading(moment), self.marked.is_step, pickled, is_exact=whole is not None), small_state
 
     def _counters_after_return(self) -> dict[str, Any]:
         counters = self._progress.counters

@@ -8,8 +8,9 @@ from types import CodeType, FrameType
 from typing import Any, Self
 
 from samestep._protocol.errors import SamestepError
+from samestep._snapshots.device_reads import DeviceReads
 from samestep._snapshots.replay_log import Advanced, Ended, Fetched, RankState, RecordedResult
-from samestep._snapshots.serialization import deserialize, serialize, try_serialize
+from samestep._snapshots.serialization import deserialize, serialize, try_serialize_later
 from samestep._worker.collectives.ops import Op
 from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
 from samestep._worker.replacement import Replacement
@@ -108,16 +109,17 @@ class Loop:
 
     def _describe_iteration(self, number: int) -> Advanced:
         """With all that a replacement needs to begin here."""
+        # The loop may end here, and the code after it may use its last loss.
+        moment, stored_variables = self._capture(with_variables=self._source.index > 0)
         return Advanced(
             number,
             self._site,
             self._source.index,
-            moment=self._attached.capture()[0],
+            moment=moment,
             start=self._start,
             source=self._opened,
             place=self._source.place(),
-            # The loop may end here, and the code after it may use its last loss.
-            variables=self._take_variables() if self._source.index else None,
+            variables=stored_variables,
             fetched=self._fetched,
         )
 
@@ -150,7 +152,7 @@ class Loop:
         self._driver.recorder.restart(GAP_BYTES)
         replay_log = self._attached.replay_log
         if replay_log.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
-            replay_log.append(Ended(self._site, self._attached.capture()[0], self._take_variables()))
+            replay_log.append(Ended(self._site, *self._capture(with_variables=True)))
 
     def _frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe()
@@ -162,9 +164,16 @@ class Loop:
         frame = self._frame()
         return frame.f_locals.items() if frame else ()
 
-    def _take_variables(self) -> bytes | None:
-        rebound = {name: value for name, value in self._locals() if self._variables_before.get(name, self) is not value}
-        return try_serialize(variables.take_whole(rebound).as_stored(), _VARIABLE_BYTES)
+    def _capture(self, with_variables: bool) -> tuple[RankState, bytes | None]:
+        """The rank's state, and the small variables that the loop has bound."""
+        reads = DeviceReads()
+        stored = None
+        if with_variables:
+            before = self._variables_before
+            rebound = {name: value for name, value in self._locals() if before.get(name, self) is not value}
+            stored = try_serialize_later(variables.take_whole(rebound).as_stored(), reads, _VARIABLE_BYTES)
+        moment, _ = self._attached.capture(reads)
+        return moment, stored() if stored else None
 
     def _put_variables(self, stored: bytes | None, only_unbound: bool) -> None:
         frame = self._frame()

@@ -6,9 +6,11 @@ from contextlib import suppress
 
 import xxhash
 
+from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
 from samestep._protocol.points import CHECKSUM_SLICES, Phase, ranks_in, to_spans
-from samestep._snapshots import tensors
+from samestep._snapshots import digests, tensors
+from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.slots import Corrupt
 from samestep._worker.driver import Driver
 from samestep._worker.state import transfer
@@ -50,24 +52,36 @@ class ReplicaCheck:
         weight = 1 - len(ranks) if self._driver.assignment.rank == ranks[0] else 1
         return (checksum & _HASH_MASK) * weight
 
-    def sample_checksum(self, call: int) -> int:
+    def sample_checksum(self, call: int, reads: DeviceReads) -> Later[int]:
         """Cheap enough for every step: the start of one parameter, another each time."""
-        total = 0
+        samples = {}
         for ranks, units in self._shared().items():
             data = tensors.local(units[call % len(units)].param)
-            piece = data.view(-1)[:_SAMPLED_ELEMENTS] if data.is_contiguous() else data[:1]
-            total += self._weigh(ranks, tensors.digest([piece]))
-        return total
+            samples[ranks] = reads.add([data.view(-1)[:_SAMPLED_ELEMENTS] if data.is_contiguous() else data[:1]])
+        return lambda: sum(self._weigh(ranks, xxhash.xxh3_64_intdigest(read())) for ranks, read in samples.items())
 
-    def full_checksum(self) -> int:
+    def full_checksum(self, reads: DeviceReads) -> Later[int]:
         began_at = time.monotonic()
-        total = 0
+        streams = [accelerator.current_stream()] if accelerator.is_in_use() else []
+        begun = [accelerator.stamp(stream) for stream in streams]
+        parts = []
         for ranks, units in self._shared().items():
             entries = self._registry.entries(units)
             names = xxhash.xxh3_64_intdigest(" ".join(entry.name for entry in entries).encode())
-            total += self._weigh(ranks, names ^ tensors.digest(entry.tensor for entry in entries))
-        self._affordable_at = began_at + (time.monotonic() - began_at) / FULL_CHECKSUM_SHARE
-        return total
+            parts.append((ranks, names, digests.digest_later((entry.tensor for entry in entries), reads)))
+        ended = [accelerator.stamp(stream) for stream in streams]
+        host_s = time.monotonic() - began_at
+        for stream in streams:
+            reads.include(stream)
+
+        def finish() -> int:
+            reads.wait()
+            # The wait is also for the rest of the step, so only the GPU knows what the checksum cost.
+            device_s = sum(first.elapsed_time(last) for first, last in zip(begun, ended, strict=True)) / 1000
+            self._affordable_at = began_at + max(host_s, device_s) / FULL_CHECKSUM_SHARE
+            return sum(self._weigh(ranks, names ^ contents()) for ranks, names, contents in parts)
+
+        return finish
 
     def can_afford_full_checksum(self) -> bool:
         return time.monotonic() >= self._affordable_at
@@ -85,13 +99,8 @@ class ReplicaCheck:
         return m.Checksums(sets, unchecked_steps, machine.is_new_to_job, has_tried)
 
     def _slices(self, units: list[Unit]) -> tuple[int, ...]:
-        sums = [xxhash.xxh3_64() for _ in range(CHECKSUM_SLICES)]
-        for entry in self._registry.entries(units):
-            for chunk in tensors.read_chunks(tensors.local(entry.tensor)):
-                self._progress.tick()
-                for index, checksum in enumerate(sums):
-                    checksum.update(chunk[len(chunk) * index // len(sums) : len(chunk) * (index + 1) // len(sums)])
-        return tuple(checksum.intdigest() for checksum in sums)
+        entries = self._registry.entries(units)
+        return digests.sliced_digests((entry.tensor for entry in entries), CHECKSUM_SLICES, self._progress.tick)
 
     def repair(self, order: m.Repair) -> None:
         """The checksums that follow show whether it worked."""

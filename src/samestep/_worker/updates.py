@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep._compat.internals import version
 from samestep._compat.parallelism import is_zero
-from samestep._snapshots import tensors
+from samestep._snapshots import digests
 from samestep._worker.collectives.dispatcher import Dispatcher
 from samestep._worker.state.registry import Registry
 
@@ -49,7 +49,7 @@ class Updates:
         self._versions = self._registry.versions()
 
     def _weights_digest(self) -> int:
-        return tensors.digest(unit.param for unit in self._registry.units.values())
+        return digests.digest(unit.param for unit in self._registry.units.values())
 
     def weights_changed(self) -> bool:
         if self._registry.versions() != self._versions:

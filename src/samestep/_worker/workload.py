@@ -27,7 +27,7 @@ class Workload:
 
     def begin_step(self) -> None:
         self.begun_call = self._driver.progress.at.call
-        self._stopwatch.take()  # of a step that was dropped
+        self._stopwatch.reset()  # the last step may have been dropped
         now = time.monotonic()
         if now - self._began_at >= _APART_S:
             self._began_at = now

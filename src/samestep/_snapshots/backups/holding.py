@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from samestep._snapshots.backups import wire
 from samestep._snapshots.backups.wire import CHUNK_BYTES, Copy, Share
-from samestep._snapshots.files import available_memory
+from samestep._snapshots.memory_limit import available_memory
 
 _log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ OFFLINE   It reaches no other rank. A replacement that has not joined yet gets r
 
 An aborted NCCL kernel looks like success and leaves garbage. Its result is known to be valid only once the host has
 waited for it and has then found the groups not aborted. That wait is made at once, unless the result is floating point
-and inside a step: such a result reaches only the step's own tensors, and the commit waits for the whole device.
+and inside a step: such a result reaches only the step's own tensors, and the commit waits for it.
 """
 
 import re
@@ -29,8 +29,10 @@ import torch
 from samestep import _accelerator as accelerator
 from samestep._compat.c10d import is_connection_error
 from samestep._compat.internals import count_bytes
+from samestep._compat.parallelism import is_syncing_only_counters
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import Point
+from samestep._snapshots.device_reads import DeviceReads
 from samestep._worker.collectives import nccl
 from samestep._worker.collectives.link import Aborted, Link
 from samestep._worker.collectives.log import CollectiveLog
@@ -177,8 +179,10 @@ class Dispatcher:
         if op.is_logged or self._drops_at_once or nccl.checks_every_result():
             return True
         # A wrong index or size is a device-side assert, which no process survives. FSDP gathers weights as bytes.
-        kinds = {output.dtype for output in op.outputs if not output.is_floating_point()}
-        return bool(kinds) and not (kinds == {torch.uint8} and _is_called_from("torch.distributed.fsdp"))
+        kinds = {output.dtype for output in op.outputs if not (output.is_floating_point() or output.is_complex())}
+        if not kinds or (kinds == {torch.uint8} and _is_called_from("torch.distributed.fsdp")):
+            return False
+        return not (op.name == "broadcast" and is_syncing_only_counters())
 
     def _start(self, op: Op) -> None:
         self._wait_count += 1
@@ -319,8 +323,26 @@ class Dispatcher:
         self._open.clear()
         self.log.clear()
 
+    @contextmanager
+    def reading_results(self) -> Iterator[DeviceReads]:
+        """A batch of reads that follows every collective issued so far, and whose one wait is for those too.
+
+        Only after the block does `is_aborted` say whether their results, and so what was read, can be trusted.
+        """
+        self.wait_for_all()
+        reads = DeviceReads(self.waiting)
+        if accelerator.is_in_use():
+            # Each NCCL kernel has now either run on a busy stream, or been waited for by one.
+            stream = accelerator.current_stream()
+            for busy in self._busy_streams - {stream}:
+                stream.wait_stream(busy)
+            reads.include(stream)
+        yield reads
+        reads.wait()
+        self._busy_streams.clear()
+
     def await_device(self) -> None:
-        """Only after this does `is_aborted` say whether all went well, and do tensors stand still for other streams."""
+        """After a failure: waits until no kernel on any stream writes to a tensor."""
         self._wait_count += 1
         try:
             accelerator.synchronize()
@@ -431,7 +453,7 @@ def _wait_unprotected(op: Op) -> None:
 
 def _await_stream(op: Op) -> torch.Stream:
     stream = torch.accelerator.current_stream(op.device)
-    stream.record_event().synchronize()  # the stream's own synchronize() keeps the GIL, and so keeps off the abort
+    accelerator.await_stream(stream)
     return stream
 
 

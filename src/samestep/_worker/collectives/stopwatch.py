@@ -10,8 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from samestep import _accelerator as accelerator
 from samestep._compat.internals import around_stream_waits
 from samestep._worker.collectives.ops import Op
@@ -53,7 +51,7 @@ class Stopwatch:
 
     def _stamp(self) -> Any:
         if self._stream:  # the host runs ahead of a GPU, so only the GPU knows
-            return self._stream.record_event(torch.Event(self._stream.device, enable_timing=True))
+            return accelerator.stamp(self._stream)
         # Time spent queueing for a CPU says that the machine is busy, not that this rank is slow.
         queued_ns = 0
         if self._schedstat is not None:
@@ -86,15 +84,19 @@ class Stopwatch:
             self._is_running = False
             self._stamps = [*self._stamps[:count], last]
 
+    def reset(self) -> None:
+        self._stamps = []
+        self._is_running = False
+
     def take(self) -> tuple[float, int] | None:
         """The seconds of work, and a hash of the kinds and order of the collectives. None if nothing was timed."""
         stamps = self._stamps
-        self._stamps = []
-        self._is_running = False
+        self.reset()
         spans = list(zip(stamps[::2], stamps[1::2], strict=False))
         if not spans:
             return None
         if self._stream:
-            stamps[-1].synchronize()
+            if not stamps[-1].query():  # the commit has waited for it, unless the script changed streams
+                return None
             return sum(begun.elapsed_time(ended) for begun, ended in spans) / 1000, self._pattern
         return sum(ended - begun for begun, ended in spans), self._pattern

@@ -145,13 +145,14 @@ class ScalerPart:
 
     def capture(self) -> Any:
         under_way = internals.scaler_step_states(self.scaler) if self.scaler.is_enabled() else {}
-        return self.scaler.state_dict(), [under_way.get(id(optimizer)) for optimizer in self._optimizers]
+        return internals.scaler_state(self.scaler), [under_way.get(id(optimizer)) for optimizer in self._optimizers]
 
     def restore(self, state: Any) -> None:
         saved, under_way = state
         if not self.scaler.is_enabled():
             return
-        self.scaler.load_state_dict(saved)
+        numbers = {key: saved[key].item() for key in internals.SCALER_TENSORS if torch.is_tensor(saved.get(key))}
+        self.scaler.load_state_dict(saved | numbers)
         states = internals.scaler_step_states(self.scaler)
         for optimizer, flags in zip(self._optimizers, under_way, strict=True):
             if flags is None:

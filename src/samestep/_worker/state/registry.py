@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import xxhash
 
 from samestep._compat.internals import sum_of_versions
 from samestep._protocol.errors import AttachError, SamestepError
-from samestep._snapshots import tensors
+from samestep._snapshots import digests, tensors
 from samestep._snapshots.checkpoints.names import plain_name
-from samestep._snapshots.serialization import deserialize, serialize, serialize_if_plain
+from samestep._snapshots.device_reads import DeviceReads, Later
+from samestep._snapshots.serialization import Refer, deserialize, serialize, serialize_if_plain, serialize_later
 from samestep._snapshots.slots import SlotReader
 from samestep._snapshots.tensor_records import Entry, allocate, blank_record, describe, matches
 from samestep._worker.state import bulk, loaders, rng
@@ -29,6 +31,7 @@ class SmallState:
 
     blob: bytes
     large: list[Entry]  # left out of the blob
+    large_checksum: int = 0  # of their names, shapes and contents; 0 only if there are none, or it was not asked for
 
 
 class Registry:
@@ -93,20 +96,25 @@ class Registry:
     def gradients(self, units: Iterable[Unit]) -> list[Entry]:
         return [Entry(u.name + bulk.GRADIENT, "", u.param.grad) for u in units if u.param.grad is not None]
 
-    def capture(self) -> SmallState:
+    def capture(self, reads: DeviceReads | None = None, checksums_large: bool = False) -> SmallState:
+        """If any of the state is on a GPU, this waits for `reads`. So add to that batch before, and not after."""
+        reads = reads or DeviceReads()
         large: list[Entry] = []
-        blobs = {}
+        pending: dict[str, bytes | Later[bytes]] = {}
         for key, part in self.parts.items():
             blob = None if key in self._not_plain else serialize_if_plain(part.capture())
             if blob is None:
                 self._not_plain.add(key)
-            blobs[key] = blob or self._serialize_part(key, part, large)
+            pending[key] = blob or serialize_later(part.capture(), reads, self._referrer(key, part, large))
+        large_checksum = _checksum(large, reads) if checksums_large and large else 0
+        blobs = {key: blob if isinstance(blob, bytes) else blob() for key, blob in pending.items()}
         flags = bytes([param.requires_grad + 2 * (param.grad is not None) for param in self._params])
         # Checkpoints hold this tuple.
         whole = rng.capture(), loaders.capture(), blobs, flags, self.wrappers.flags(), self._names
-        return SmallState(serialize_if_plain(whole) or serialize(whole), large)
+        return SmallState(serialize_if_plain(whole) or serialize(whole), large, large_checksum)
 
-    def _serialize_part(self, key: str, part: Any, large: list[Entry]) -> bytes:
+    def _referrer(self, key: str, part: Any, large: list[Entry]) -> Refer:
+        """Keeps the units' tensors and large ones out of a part's blob, and appends the large ones to `large`."""
         aliases: dict[tuple[int, int], str] | None = None
         first = len(large)
 
@@ -127,7 +135,7 @@ class Registry:
             record = describe(large[-1])
             return record.name, (record.dtype, record.shape, record.on_device)
 
-        return serialize(part.capture(), refer)
+        return refer
 
     @staticmethod
     def _name_large(key: str, part: Any, tensor: torch.Tensor, ordinal: int) -> str:
@@ -195,7 +203,7 @@ class Registry:
             name, layout = reference
             if current is None:
                 large: list[Entry] = []
-                self._serialize_part(key, part, large)
+                serialize(part.capture(), self._referrer(key, part, large))
                 current = {entry.name: entry.tensor for entry in [*self.entries(self.units.values()), *large]}
             if layout is None:
                 return tensors.local(current[name]) if name in current else torch.zeros(())
@@ -216,6 +224,12 @@ class Registry:
         self.scan()
         named = {entry.name: entry.tensor for entry in self.entries(self.units.values())} | self.buffers()
         return f"{tensors.digest(named[name] for name in sorted(named)):016x}"
+
+
+def _checksum(entries: list[Entry], reads: DeviceReads) -> int:
+    layout = " ".join(f"{name} {tensor.dtype} {tensor.shape} {tensor.is_cpu}" for name, _, tensor in entries)
+    contents = digests.digest_later([entry.tensor for entry in entries], reads)
+    return xxhash.xxh3_64_intdigest(layout.encode(), seed=contents()) or 1
 
 
 def _place(tensor: torch.Tensor) -> tuple[int, int]:
