@@ -6,6 +6,7 @@ strides don't matter.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 import torch
 import xxhash
@@ -31,8 +32,11 @@ def digest_later(sources: Iterable[torch.Tensor], reads: DeviceReads) -> Later[i
     buffer = _new_buffer(on_device, slices=1)
     total = _new_total(buffer, slices=1)
     for chunk in packing.split(_pieces(on_device), packing.chunk_bytes(buffer.device)):
-        sums = checksums.sums(buffer, packing.pack(chunk, buffer))
-        _fold(total, sums.view(torch.int64).unsqueeze(0))
+        packed_bytes = packing.pack(chunk, buffer)
+        end = checksums.padded(packed_bytes)
+        buffer[packed_bytes:end].zero_()  # the last word may be part padding
+        _weigh_columns(buffer[:end])
+        _fold(total, checksums.sums(buffer, end).view(torch.int64).unsqueeze(0))
     nbytes = sum(source.nbytes for source in on_device)
     read = reads.add([total])
     return lambda: host_digest ^ checksums.finish(read(), nbytes)
@@ -67,6 +71,7 @@ def _sliced_total(sources: list[torch.Tensor], slices: int, on_progress: Callabl
         padded = checksums.padded(width)
         packed = buffer[: slices * padded].view(slices, padded)
         torch.cat([*chunk, buffer.new_zeros(slices, padded - width)], dim=1, out=packed)
+        _weigh_columns(packed)
         words = packed.view(torch.int64).view(slices, -1, _ROW_WORDS)
         _fold(total, torch.cat([words.sum(1), words.sum(2)], dim=1))
     return total
@@ -101,6 +106,17 @@ def _new_total(buffer: torch.Tensor, slices: int) -> torch.Tensor:
     """For each slice: the sums of the columns, and then those of the rows."""
     rows = len(buffer) // slices // checksums.ROW_BYTES
     return buffer.new_zeros(slices, _ROW_WORDS + rows, dtype=torch.int64)
+
+
+def _weigh_columns(packed: torch.Tensor) -> None:
+    """Plain sums would miss an exchange of two rows that hold the same words in another order, as in a mask."""
+    packed.view(torch.int64).view(-1, _ROW_WORDS).mul_(_column_weights(packed.device))
+
+
+@cache
+def _column_weights(device: torch.device) -> torch.Tensor:
+    weights = [xxhash.xxh3_64_intdigest(b"", seed=column) >> 1 | 1 for column in range(_ROW_WORDS)]
+    return torch.tensor(weights, dtype=torch.int64, device=device)
 
 
 def _fold(total: torch.Tensor, sums: torch.Tensor) -> None:
