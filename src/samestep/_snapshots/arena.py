@@ -11,7 +11,8 @@ from samestep._compat.pinning import pin_memory, unpin_memory
 from samestep._linux import map_file, punch_hole
 from samestep._protocol.phrases import name_bytes
 from samestep._snapshots import tensors
-from samestep._snapshots.files import File, MemoryFile, available_memory
+from samestep._snapshots.files import File, MemoryFile
+from samestep._snapshots.memory_limit import available_memory
 from samestep._snapshots.staging import StagingBuffer
 
 _log = logging.getLogger(__name__)

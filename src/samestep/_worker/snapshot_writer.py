@@ -12,7 +12,7 @@ from msgspec import structs
 from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
 from samestep._protocol.points import Phase, Point, Policy
-from samestep._snapshots import tensors
+from samestep._snapshots import digests
 from samestep._snapshots.files import frame
 from samestep._snapshots.replay_log import Advanced, Called, ReplayLog, Returned, encode
 from samestep._snapshots.slots import SlotReader
@@ -123,7 +123,7 @@ class SnapshotWriter:
             self.slots.clear(UNDO_SLOT, keeps_memory=whole and self._driver.machine.call.is_step)
 
     def checksum_of(self, units: list[Unit]) -> int:
-        return tensors.digest(entry.tensor for entry in self._registry.entries(units))
+        return digests.digest(entry.tensor for entry in self._registry.entries(units))
 
     def _drop_stale_slots(self) -> None:
         """No recovery goes back beyond the last commit."""
