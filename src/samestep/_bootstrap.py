@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 from samestep import _logging
@@ -77,7 +78,7 @@ def _report_and_exit(worker: runtime.Runtime, error: BaseException) -> NoReturn:
         else:
             report = m.Raised("bug", f"raised {name_error(error)}"[:300], committed, text, raised_ns)
     if worker.assignment.stderr or worker.assignment.start != m.Start.FIRST:
-        with open(worker.assignment.stderr or worker.assignment.muted_log, "a") as log:
+        with suppress(OSError), open(worker.assignment.stderr or worker.assignment.muted_log, "a") as log:
             log.write(text)
     worker.control.report_and_exit(report)
 

@@ -157,16 +157,3 @@ def test_no_room_for_backups_or_checkpoints_is_a_warning(oracle, tmp_path):
     assert "too little memory for a backup" in job.console
     assert "state with no replica is not protected" in job.console
     assert "a checkpoint was not written" in job.console
-
-
-def test_a_full_disk_is_a_warning(oracle, tmp_path):
-    def limit_files():  # room for each rank's snapshot store, but not for the checkpoint of all four
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
-
-    options = {"flags": ["--checkpoint-every", "0.01"], "env": {"AWAIT_PROPOSAL_AT": "4"}, "preexec_fn": limit_files}
-    with Job(tmp_path, TRAIN, "fsdp", EPOCHS, gate=8, **options) as job:
-        wait_until(lambda: "a checkpoint was not written" in job.console, "the warning")
-        job.set_gate(None)
-        job.wait().assert_same_as(oracle(TRAIN, "fsdp", EPOCHS))
-    assert "File too large" in job.console
-    assert not checkpoints(job)

@@ -301,7 +301,7 @@ class Node:
                         self.after(10, lambda worker=worker: self.kill(worker))
             case m.Save():
                 self.world.oracle.on_save(order)
-                self.report(m.Saved(order.ticket, "checkpoint"))
+                self.after(0.2, lambda line=self.line: line is self.line and self.save(order))
             case m.Load():
                 self.after(0.5, lambda line=self.line: line is self.line and self.load(order))
             case m.NewAttempt():
@@ -372,6 +372,18 @@ class Node:
             entries = {call for call in entries if all(call == held.entry for held in copies)}
         committed = max(held.committed for held in copies)
         return SnapshotStore(committed, max(entries, default=None), tuple(sorted(commits)[-2:]))
+
+    def save(self, order):
+        """It needs every node, and the weights of its point from each donor."""
+        world = self.world
+        sites = [world.nodes[host] for host, _ in order.store_addresses]
+        weights = [world.find_donor(self, donor) for donor in order.donors]
+        is_last_place = order.place == 1
+        if None in weights or not all(world.paths_between(self, site) for site in sites):
+            self.report(m.Saved(order.ticket, None, "a node or a donor is gone", is_last_place=is_last_place))
+            return
+        assert all(order.committed in calls for calls in weights), "a donor's weights are of another step"
+        self.report(m.Saved(order.ticket, "checkpoint", is_last_place=is_last_place))
 
     def load(self, order):
         world = self.world

@@ -236,7 +236,7 @@ class Worker:
         machine = self.machine
         yield from self.run(machine.end_setup())
         yield 0.01, 0.3
-        while None in (sources := [self.world.find_donor(self, donor) for donor in machine.resume.donors]):
+        while None in (sources := [self.world.find_donor(self.node, donor) for donor in machine.resume.donors]):
             if self.world.chance.random() < 0.1:
                 yield from self.run(machine.on_copy_failed("no route"))
             yield 0.2, 0.2

@@ -89,11 +89,11 @@ class World:
             return set()
         return set(range(self.paths)) if one is other else one.paths & other.paths if one.side == other.side else set()
 
-    def find_donor(self, worker, donor):
+    def find_donor(self, reader, donor):
         """After which calls it has the weights, or None if it can't be reached."""
         node = self.nodes[donor.address[0]]
         holder = node.holders.get(donor.rank)
-        if not self.paths_between(worker.node, node):
+        if not self.paths_between(reader, node):
             return None
         if not donor.is_live:
             return node.snapshot_stores[donor.rank].whole_after if donor.rank in node.snapshot_stores else None

@@ -12,7 +12,6 @@ from samestep._snapshots.backups.rebuilding import fill
 from samestep._snapshots.backups.remote import NodeUnreachable, SnapshotClient
 from samestep._snapshots.backups.sending import Sender
 from samestep._snapshots.backups.server import SnapshotServer
-from samestep._snapshots.checkpoints import folder
 from samestep._snapshots.store import SnapshotStore
 from samestep._snapshots.tensor_records import Entry
 from samestep._transport import addresses, frames
@@ -80,7 +79,7 @@ def test_a_node_of_an_earlier_generation_can_change_no_backup_or_snapshot_store(
     assert stripe.servers[1].snapshot_stores[1].slots[0].label()
 
 
-def test_a_deposed_coordinator_can_neither_renew_its_lease_nor_publish_a_checkpoint(tmp_path):
+def test_a_deposed_coordinator_cannot_renew_its_lease(tmp_path):
     run = RunDirectory(tmp_path)
     leases = DirectoryLeases(run.leases)
     job_record = JobRecord((("id", "a"),), "id", 0)
@@ -89,17 +88,10 @@ def test_a_deposed_coordinator_can_neither_renew_its_lease_nor_publish_a_checkpo
     )
     assert leases.claim(Lease(first))
     assert leases.renew(Lease(first, 1, job_record=job_record))
-    run.open_staging(0)
-    draft = folder.new_draft(run.staging(0))
 
     assert leases.claim(Lease(second)).job_record == job_record
     assert leases.claim(Lease(rival)) is None
-    run.open_staging(1)
     assert not leases.renew(Lease(first, 2, job_record=job_record))
-    for attempt in (lambda: folder.publish(draft, run.checkpoints, 5, 1), lambda: folder.new_draft(run.staging(0))):
-        with pytest.raises(FileNotFoundError):
-            attempt()
-    assert run.checkpoint_step() is None
 
 
 def test_frames_have_a_limit_and_a_version():

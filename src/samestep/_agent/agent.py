@@ -11,7 +11,7 @@ from importlib.metadata import version
 from msgspec import structs
 
 from samestep._agent import adoption, environment
-from samestep._agent.checkpointer import Checkpointer
+from samestep._agent.checkpointer import Checkpointer, find_newest_step
 from samestep._agent.children import Children, is_stopped, signal_group
 from samestep._agent.devices import Devices, find_gpus
 from samestep._agent.exchange import AddressExchange
@@ -27,6 +27,7 @@ from samestep._protocol.errors import SamestepError
 from samestep._protocol.health import HealthVerdict
 from samestep._rundir.run_directory import RunDirectory
 from samestep._snapshots.backups.server import SnapshotServer
+from samestep._snapshots.checkpoints import places
 from samestep._snapshots.store import SnapshotStore
 from samestep._transport import addresses, streams
 
@@ -69,7 +70,9 @@ class Agent:
         self.status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         run.muted_logs.mkdir(exist_ok=True)
 
-    async def start(self, endpoint_port: int) -> None:
+    async def start(self, endpoint_port: int, checkpoint_dir: str | None) -> None:
+        self._places = places.list_places(checkpoint_dir, self._run.checkpoints)
+        self._step_at_start = await find_newest_step(self._places)
         settings = self._settings
         secret = self._secret
         store_at = (settings.master_addr, settings.master_port) if settings.is_alone else (self._listen_on, 0)
@@ -82,7 +85,7 @@ class Agent:
         )
         contact = {"address": (addresses.LOOPBACK, addresses.port_of(worker_socket)), "secret": secret}
         self.pool = Pool(settings, self._id, contact, self._children, self._devices, self.report, self._on_exit)
-        self._checkpointer = Checkpointer(self._children, self.report)
+        self._checkpointer = Checkpointer(self._children, self._listen_on, self.report)
         self.health = NodeHealth(settings, self._children, self._devices, self.pool, self._on_verdict)
         self._in_background(self.health.run())
         self._server = SnapshotServer(snapshot_socket, secret)
@@ -123,6 +126,7 @@ class Agent:
     def heartbeat(self) -> tuple[m.WorkerActivity, ...]:
         """Does the periodic work, and returns what each worker is doing."""
         self.logs.echo()
+        self._checkpointer.watch()
         self.pool.update_gpu_spares()
         update = self.health.take_update()
         if update:
@@ -182,7 +186,7 @@ class Agent:
                 spares=settings.spares,
                 uses_samestep=self._uses_samestep,
                 is_transparent=settings.is_transparent,
-                checkpoint_step=self._run.checkpoint_step(),
+                checkpoint_step=self._checkpoint_step(),
                 is_fresh=self.layout is None,
                 group=self._group if is_placed else None,
                 rank_slots=tuple(
@@ -191,6 +195,11 @@ class Agent:
                 released=self._is_released,
             )
         )
+
+    def _checkpoint_step(self) -> int | None:
+        """It must not wait for a server. A load looks for the newest checkpoint itself."""
+        steps = (self._step_at_start, self._checkpointer.saved_step, self._run.checkpoint_step())
+        return max((step for step in steps if step is not None), default=None)
 
     def _ranks(self, group: int | None) -> range:
         workers = self._settings.workers
@@ -227,10 +236,9 @@ class Agent:
                 self._devices.avoid_gpu_of(order.worker)
             case m.Tell():
                 self._tell(order)
-            case m.Save() | m.Load():
-                folder = str(self._run.checkpoints)
-                staging = str(self._run.staging(self._term))
-                self._checkpointer.start(m.CheckpointTask(order, self._settings.workers, self._secret, folder, staging))
+            case m.Save() | m.Load() | m.Help():
+                task = m.CheckpointTask(order, self._settings.workers, self._secret, self._places, self._term)
+                self._checkpointer.start(task)
             case m.NewAttempt():
                 self._in_background(self._begin_attempt(order.attempt))
             case m.Shutdown():
@@ -380,6 +388,8 @@ class Agent:
 
     async def _shut_down(self, order: m.Shutdown) -> None:
         await self._stop_workers(order.signal)
+        if order.status == 0:
+            places.clear_last_place(self._places)
         self.status.set_result(order.status)
 
     async def _stop_workers(self, number: int) -> None:

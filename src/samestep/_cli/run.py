@@ -14,6 +14,7 @@ from samestep._cli import cluster_settings, run_settings, torchrun_flags
 from samestep._cli.parsing import Parser, count, duration
 from samestep._protocol.cluster import Address
 from samestep._rundir.run_directory import RunDirectory
+from samestep._snapshots.checkpoints.directory import parse_location
 from samestep._transport.addresses import LOOPBACK
 
 
@@ -59,6 +60,12 @@ def make_parser() -> Parser:
         "--health", metavar="FILE", help="thresholds for the health checks, and your own checks, in TOML"
     )
     parser.add_argument(
+        "--checkpoint-dir",
+        "--checkpoint_dir",
+        metavar="PATH_OR_URL",
+        help="where checkpoints go: a path, or a URL that fsspec opens (default: RUN/checkpoints)",
+    )
+    parser.add_argument(
         "--clock-reference", metavar="NODE", help="whose time the job's events are on (default: the coordinator's)"
     )
     parser.add_argument(
@@ -90,6 +97,7 @@ def parse(parser: Parser, arguments: list[str]) -> tuple[Namespace, list[str]]:
 def main(arguments: list[str]) -> int:
     options, command = parse(make_parser(), arguments)
     cluster_settings.take_defaults_from_scheduler(options)
+    checkpoint_dir = parse_location(options.checkpoint_dir) if options.checkpoint_dir else None
     agent = run_settings.agent_settings(options, command)
     run = RunDirectory(Path(options.run_dir).absolute()) if options.run_dir else None
     rendezvous = None
@@ -97,5 +105,5 @@ def main(arguments: list[str]) -> int:
     if not agent.is_alone:
         rendezvous = cluster_settings.rendezvous(options)
         token = cluster_settings.token(options)
-    job = replace(run_settings.job_settings(options, agent), page=options.status_page)
+    job = replace(run_settings.job_settings(options, agent), page=options.status_page, checkpoint_dir=checkpoint_dir)
     return asyncio.run(run_node(agent, job, rendezvous, run, token))

@@ -19,6 +19,7 @@ from samestep._agent.settings import STDERR, STDOUT, AgentSettings, LogSettings
 from samestep._cli import cluster_settings
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._protocol.settings import JobSettings
+from samestep._protocol.urls import is_url
 
 _COUNT_DEVICES = "import sys; from torch.distributed.run import determine_local_world_size as n; print(n(sys.argv[1]))"
 
@@ -49,6 +50,8 @@ def job_settings(options: Namespace, agent: AgentSettings) -> JobSettings:
 
 
 def agent_settings(options: Namespace, command: list[str]) -> AgentSettings:
+    if is_url(options.run_dir or ""):
+        raise UsageError("--run-dir must be a path; to keep checkpoints at a URL, give that as --checkpoint-dir")
     is_module = options.module and not options.run_path
     no_python = options.no_python and not options.run_path
     _check_script(command, is_module, no_python)

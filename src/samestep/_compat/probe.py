@@ -32,6 +32,7 @@ PRIVATE_NAMES = {
     "torch.distributed:ProcessGroupGloo._Options": "_devices _threads _timeout",
     "torch.distributed:Work": "_source_rank",
     "torch.distributed:Reducer": "_check_reducer_finalized",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.utils": "_DistWrapper",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec __create_chunk_list__",
     "torch.nn.parallel:DistributedDataParallel": (

@@ -69,6 +69,9 @@ class CoordinatorServer:
     def on_persisted(self, version: int) -> None:
         self._decide(self.core.on_persisted, version)
 
+    def on_probed(self, trouble: str) -> None:
+        self._decide(self.core.on_probed, trouble)
+
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(self.core.job.membership.pace.heartbeat_s)

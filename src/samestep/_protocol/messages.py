@@ -21,6 +21,9 @@ from msgspec import Struct, field
 from samestep._protocol.cluster import Address, Endpoint, Leader, Ports, Routes
 from samestep._protocol.health import HealthIssue, HealthVerdict
 from samestep._protocol.points import Holdings, Point, Position, Spans
+from samestep._protocol.urls import without_credentials
+
+PATIENCE_S = 60.0  # a save or a load that makes no progress for this long has failed
 
 
 class Message(Struct, tag=True, gc=False):
@@ -617,6 +620,20 @@ class Saved(Message):
     path: str | None
     error: str = ""
     took_s: float = 0.0
+    is_last_place: bool = False  # it is about the node's temporary folder, after which no other place is left
+    is_deposed: bool = False  # a later coordinator has the directory
+
+
+class StillSaving(Message):
+    """From an agent, every few seconds while it leads a save."""
+
+    ticket: int
+
+
+class HelpWanted(Message):
+    """From an agent that leads a save or a load: its process waits on this port for those of the other nodes."""
+
+    port: int
 
 
 class Loaded(Message):
@@ -627,11 +644,12 @@ class Loaded(Message):
     refusals: tuple[str, ...]
     path: str = ""
     lost_a_node: bool = False
+    is_unreadable: bool = False  # there may be a good checkpoint, which could not be read
 
 
 FromAgent = (
     Join | Ready | Outage | Adopted | Started | SpareSeen | Exited | Heartbeat | Relayed | Signalled | Saved | Loaded
-    | Health | Imports | Reclaimed
+    | Health | Imports | Reclaimed | StillSaving | HelpWanted
 )  # fmt: skip
 
 
@@ -691,7 +709,7 @@ class Tell(Message):
 
 
 class Save(Message):
-    """From the coordinator: write a checkpoint from every node's snapshot stores."""
+    """From the coordinator: lead the writing of a checkpoint from every node's snapshot stores."""
 
     ticket: int
     point: Point
@@ -700,13 +718,26 @@ class Save(Message):
     is_background: bool
     generation: int
     store_addresses: tuple[Address, ...]  # by group
+    own_groups: tuple[int, ...] = ()  # those on the node that leads; each other group has a helper
+    donors: tuple[Donor, ...] = ()  # for a final save: the ranks that can give replicated state
+    place: int = 0  # in the node's list of places
+    patience_s: float = PATIENCE_S
 
 
 class Load(Message):
-    """From the coordinator: read the newest usable checkpoint into every node's snapshot stores."""
+    """From the coordinator: lead the reading of the newest usable checkpoint into every node's snapshot stores."""
 
     generation: int
     store_addresses: tuple[Address, ...]
+    own_groups: tuple[int, ...] = ()
+    patience_s: float = PATIENCE_S
+
+
+class Help(Message):
+    """From the coordinator: do this group's part of the save or load that another node leads."""
+
+    leader: Address
+    group: int
 
 
 class NewAttempt(Message):
@@ -736,25 +767,31 @@ ToAgent = (
     | Tell
     | Save
     | Load
+    | Help
     | NewAttempt
     | Shutdown
 )
 
 
 class CheckpointTask(Message):
-    """From an agent to the process that does a Save or a Load for it."""
+    """From an agent to the process that does a Save, a Load or a Help for it."""
 
-    request: Save | Load
+    request: Save | Load | Help
     workers: int
     secret: str
-    root: str
-    staging: str
+    places: tuple[str, ...]  # they may hold credentials, so they never leave the node
+    term: int
 
-    def failure(self, cause: str, lost_a_node: bool = False) -> Saved | Loaded:
+    @property
+    def is_for_last_place(self) -> bool:
+        return isinstance(self.request, Save) and self.request.place == len(self.places) - 1
+
+    def failure(self, cause: str, lost_a_node: bool = False, is_deposed: bool = False) -> Saved | Loaded:
         if isinstance(self.request, Save):
-            return Saved(self.request.ticket, None, cause)
-        refusal = f"the checkpoints in {self.root} could not be read: {cause}"
-        return Loaded(self.request.generation, None, (refusal,), lost_a_node=lost_a_node)
+            return Saved(self.request.ticket, None, cause, is_last_place=self.is_for_last_place, is_deposed=is_deposed)
+        assert isinstance(self.request, Load)
+        refusal = f"the checkpoints in {without_credentials(self.places[0])} could not be read: {cause}"
+        return Loaded(self.request.generation, None, (refusal,), lost_a_node=lost_a_node, is_unreadable=True)
 
 
 # How an agent's channel to the coordinator outlasts its connections.

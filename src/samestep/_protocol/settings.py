@@ -1,6 +1,6 @@
 """What the command line settles for the coordinator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from samestep._protocol.clock import Mode
@@ -24,6 +24,7 @@ class JobSettings:
     join_timeout_s: float = 600.0
     last_call_s: float = 30.0
     checkpoint_every_s: float | Literal["auto"] | None = None
+    checkpoint_dir: str | None = field(default=None, repr=False)  # a URL may hold credentials
     is_transparent: bool = False
     page: tuple[str, int] | None = None  # where the status page listens
     hold_step: int | None = None  # the ranks wait before it, for a drill

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -22,17 +23,29 @@ class EventWriter:
     """Appends each event with one write, so that a reader sees whole lines or one unfinished last line."""
 
     def __init__(self, path: Path) -> None:
-        self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+        self._path = path
+        self._fd: int | None = None
+        with suppress(OSError):  # each `append` tries again, and raises
+            self._open()
+
+    def _open(self) -> int:
+        if self._fd is None:
+            self._fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+        return self._fd
 
     def append(self, event: AnyEvent) -> None:
+        fd = self._open()
         line = msgspec.json.encode(msgspec.structs.replace(event, time=event.time or time.time())) + b"\n"
-        size = os.fstat(self._fd).st_size
-        if size and os.pread(self._fd, 1, size - 1) != b"\n":
+        size = os.fstat(fd).st_size
+        if size and os.pread(fd, 1, size - 1) != b"\n":
             line = b"\n" + line  # a crash or a full disk tore the last line: keep this one apart from it
-        os.write(self._fd, line)
+        os.write(fd, line)
 
     def close(self) -> None:
-        os.close(self._fd)
+        if self._fd is not None:
+            with suppress(OSError):  # NFS reports a full disk here too
+                os.close(self._fd)
+            self._fd = None
 
 
 class EventReader:

@@ -4,7 +4,6 @@ import fcntl
 import logging
 import os
 import secrets
-import shutil
 import struct
 import time
 from contextlib import suppress
@@ -77,24 +76,9 @@ class RunDirectory:
     def leases(self) -> Path:
         return self.path / "leases"
 
-    def staging(self, term: int) -> Path:
-        return self.checkpoints / f".term-{term}"
-
-    def open_staging(self, term: int) -> None:
-        """Creates the folder in which this term's checkpoints are drafted, and removes those of earlier terms.
-
-        An earlier coordinator that has lost its folder can neither add a checkpoint nor delete one.
-        """
-        for older in self.checkpoints.glob(".term-*"):
-            if int(older.name.removeprefix(".term-")) <= term:
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(older.rename(self.checkpoints / f".void-{secrets.token_hex(4)}"), ignore_errors=True)
-        self.staging(term).mkdir(parents=True)
-        _log.debug("checkpoints of term %d are staged in %s", term, self.staging(term))
-
     def checkpoint_step(self) -> int | None:
         steps = (path.name.removeprefix("step-").partition(".")[0] for path in self.checkpoints.glob("step-*"))
-        return max((int(step) for step in steps if step.isdigit()), default=None)
+        return max((int(step) for step in steps if step.isdigit() and len(step) >= 9), default=None)
 
     @property
     def _contact(self) -> Path:
@@ -177,7 +161,8 @@ class RunDirectory:
         write_atomically(self._contact, msgspec.json.encode(contact))
 
     def withdraw(self) -> None:
-        self._contact.unlink(missing_ok=True)
+        with suppress(OSError):  # the directory may be gone or read-only by now
+            self._contact.unlink()
 
     def contact(self) -> Contact | None:
         try:

@@ -25,7 +25,7 @@ from samestep._snapshots.store import (
 )
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.driver import Driver
-from samestep._worker.state.bulk import Unit, extras_of
+from samestep._worker.state.bulk import Unit, extras_of, own_share
 from samestep._worker.state.registry import Registry, SmallState
 
 Needs = tuple[tuple[int, Point], ...]
@@ -204,10 +204,10 @@ class SnapshotWriter:
         slot.clear()
 
     def stage_checkpoint(self, event: Called, small: SmallState) -> None:
-        """Stages this rank's part of a checkpoint. Of a set of replicas, only the first stages what they share."""
+        """Stages this rank's part of a checkpoint. Each replica stages only its share of what they all have."""
         self._split()
         point = self._progress.at
-        units = self._backed_up + [unit for unit in self._replica_held if unit.replicas[0] == self._assignment.rank]
+        units = self._backed_up + own_share(self._replica_held, self._assignment.rank)
         is_staged = self._write_slot(CHECKPOINT_SLOT, units, self._loose(small), point, is_needed=False)
         self._written.pop(CHECKPOINT_SNAPSHOT, None)
         self._write_snapshot(

@@ -86,7 +86,11 @@ class LeaderEndpoint:
         membership = Membership(self.settings, leader.term, self.id, secrets.randbits(48), time.monotonic(), is_resumed)
         self.own_term = Term(leader, Coordinator(membership, run.history(), takeover), run, leases)
         self._leader = leader
-        run.publish(self.contact(leader))
+        try:
+            run.publish(self.contact(leader))
+        except OSError:
+            if takeover is None:
+                raise  # else training goes on, although commands can't find the job
 
     def contact(self, leader: Leader) -> Contact:
         return Contact(leader.endpoint, self.secret, has_successors=self.settings.most_nodes > 1)

@@ -84,7 +84,7 @@ async def _run_agent(
             scheduler.on_joined(run)
         agent = Agent(settings, run, leader_endpoint.id, secret, leader_endpoint.listen_on)
         try:
-            await agent.start(leader_endpoint.port)
+            await agent.start(leader_endpoint.port, job.checkpoint_dir)
             return await _Follower(agent, leader_endpoint, search, run, scheduler).run(leader, settings.node)
         finally:
             await agent.close()

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import shutil
 import time
 from contextlib import suppress
 from functools import partial
 
+from samestep._agent.cluster.checkpoint_probe import CheckpointProbe
 from samestep._agent.cluster.leases import Leases
 from samestep._agent.cluster.status_port import StatusPort
 from samestep._coordinator.core.coordinator import Coordinator
@@ -17,6 +17,7 @@ from samestep._protocol.cluster import Leader, Lease
 from samestep._protocol.events import RunEnded
 from samestep._rundir.event_log import EventWriter
 from samestep._rundir.run_directory import RunDirectory
+from samestep._snapshots.checkpoints.places import list_places
 from samestep._transport.threads import in_thread
 
 _log = logging.getLogger(__name__)
@@ -41,10 +42,10 @@ class Term:
         self._is_leaving = False
         self.is_over = False
         self.was_weak = False  # at the last renewal, it heard less than half of the job
-        with suppress(OSError):  # a save would report the error
-            run.open_staging(leader.term)
         self._status_port = StatusPort(core.job.membership.settings.page, run)
         self.server = CoordinatorServer(core, self._recorder, self._is_due.set, self._status_port.url)
+        places = list_places(core.job.membership.settings.checkpoint_dir, run.checkpoints)
+        self._probing = asyncio.create_task(CheckpointProbe(places, leader.term, self.server.on_probed).run())
         self._renewing = asyncio.create_task(self._renew())
 
     def _lease(self) -> Lease:
@@ -106,4 +107,4 @@ class Term:
         self.server.close()
         self._status_port.close()
         self._recorder.close()
-        shutil.rmtree(self._run.staging(self.leader.term), ignore_errors=True)
+        self._probing.cancel()

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from samestep._coordinator.core import departures, endings, hangs, losses, nodes, requests, wording
+from samestep._coordinator.core import checkpoints, departures, endings, hangs, losses, nodes, requests, wording
 from samestep._coordinator.core.causes import CollectiveBroke, Ending
 from samestep._coordinator.core.criu_migration import CriuMigrations
 from samestep._coordinator.core.effects import Effect
@@ -76,6 +76,7 @@ class Coordinator:
             partial(nodes.on_tick, self.job),
             self.links.on_tick,
             self._watchdog.on_tick,
+            partial(endings.watch_saves, self.job),
             self._stragglers.on_tick,
             self._health_policy.on_tick,
         )
@@ -93,6 +94,13 @@ class Coordinator:
         self._advance_clock(now)
         self._membership.on_persisted(version)
         self._advance()
+        return self._membership.take_effects()
+
+    def on_probed(self, trouble: str, now: float) -> list[Effect]:
+        """The checkpoint directory can't be written or, with no trouble, it can again."""
+        self._advance_clock(now)
+        if not self.job.is_over_here:
+            self.job.checkpoints.on_probed(trouble)
         return self._membership.take_effects()
 
     def job_record(self) -> JobRecord | None:
@@ -138,9 +146,11 @@ class Coordinator:
             case m.Reclaimed():
                 departures.on_reclaim(job, node, message)
             case m.Saved():
-                request = job.checkpoints.on_saved(message)
-                if request and not request.is_background:
-                    endings.end_after_saving(job, request.steps, message)
+                endings.on_saved(job, message)
+            case m.StillSaving():
+                job.checkpoints.on_still_saving(message.ticket)
+            case m.HelpWanted():
+                checkpoints.call_helpers(membership, node, message.port)
             case m.Loaded():
                 endings.on_loaded(job, message)
 
@@ -209,7 +219,7 @@ class Coordinator:
         if report.gap:
             self.job.say_once(f"warning: {report.gap}")
         elif not self.job.has_announced_protection and self._membership.every("settled", _is_settled):
-            self.job.announce_protection(wording.describe_protection(self._membership))
+            self.job.announce_protection(wording.describe_protection(self._membership, self.job.checkpoints.trouble))
 
     def _advance(self) -> None:
         job = self.job
@@ -243,8 +253,8 @@ class Coordinator:
                 self._advance_recovery()
             case Recovered(plan):
                 self._on_recovered(job.recovery, plan)
-            case ReadyToSave(plan):
-                endings.save_and_end(job, plan)
+            case ReadyToSave(plan, donors):
+                endings.save_and_end(job, plan, donors)
 
     def _advance_moves(self) -> None:
         job = self.job

@@ -4,6 +4,7 @@ import signal
 
 from samestep._coordinator.core import wording
 from samestep._coordinator.core.causes import Ending
+from samestep._coordinator.core.checkpoints import FinalSave
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.resume import NoPlan, Plan
 from samestep._protocol import events
@@ -38,10 +39,15 @@ def on_loaded(job: JobModel, loaded: m.Loaded) -> None:
         end(job, job.ending)
     elif loaded.holdings:
         recovery.on_loaded(loaded.holdings, loaded.path)
+    elif loaded.is_unreadable:
+        end(job, Ending(1, "the job can't go on without its checkpoint; run the same command once that can be read"))
     elif recovery.incident.rank_causes or job.has_trained:
         restart(job, f"{wording.describe_obstacle(recovery.incident.why_not_live)}, and there is no checkpoint")
     else:
-        end(job, Ending(1, "no checkpoint in the run directory can be used; choose another --run-dir"))
+        has_own_place = job.membership.settings.checkpoint_dir
+        where = "checkpoint directory" if has_own_place else "run directory"
+        flag = "--checkpoint-dir" if has_own_place else "--run-dir"
+        end(job, Ending(1, f"no checkpoint in the {where} can be used; choose another {flag}"))
 
 
 def stop_for_signal(job: JobModel, number: int) -> None:
@@ -63,28 +69,65 @@ def stop_for_lack_of_spares(job: JobModel) -> None:
         job.begin_ending(ending)
 
 
-def save_and_end(job: JobModel, plan: Plan | NoPlan) -> None:
+def save_and_end(job: JobModel, plan: Plan | NoPlan, donors: tuple[m.Donor, ...]) -> None:
     assert job.ending and job.recovery
+    final = job.checkpoints.final
     is_on_disk = job.recovery.loaded_from and not job.recovery.incident.restored_at  # no step since it was loaded
-    if isinstance(plan, NoPlan):
+    if isinstance(plan, NoPlan) and final and final.path:
+        _end_after_saving(job, final)
+    elif isinstance(plan, NoPlan):
         job.membership.notice(f"the last step could not be saved: {wording.describe_obstacle(plan.obstacle)}")
         end(job, job.ending)
     elif plan.point == START or is_on_disk:
         end(job, job.ending)
     else:
-        job.checkpoints.save(plan.point, plan.committed, plan.steps, is_background=False)
+        job.checkpoints.save_finally(plan.point, plan.committed, plan.steps, donors)
 
 
-def end_after_saving(job: JobModel, steps: int, saved: m.Saved) -> None:
-    assert job.ending and job.recovery
-    job.membership.on_step(steps)
-    if saved.path:
-        job.membership.notice(f"step {steps} is saved in {saved.path}; the same command and --run-dir go on from it")
-        if job.ending.is_incident:
-            job.recovery.incident.fall_back_to("disk")
-            job.record_incident(job.recovery.incident, steps, 0, say=False)
+def watch_saves(job: JobModel) -> None:
+    missed = job.checkpoints.watch(is_training=job.has_trained and not (job.ending or job.is_released))
+    if missed:
+        on_saved(job, missed)
+    final = job.checkpoints.final
+    if final and job.recovery and final.take_retry(job.membership.now):
+        job.recovery.save_again()
+
+
+def on_saved(job: JobModel, saved: m.Saved) -> None:
+    request = job.checkpoints.on_saved(saved)
+    final = job.checkpoints.final
+    if request is None or final is None or request.is_background:
+        return
+    if final.retry_at is None:
+        _end_after_saving(job, final)
+    elif saved.path:
+        left_s = final.deadline - job.membership.now
+        job.membership.notice(
+            f"step {final.steps} is saved in {saved.path} for now; "
+            f"trying the checkpoint directory for {left_s:.0f} s more"
+        )
     else:
-        job.membership.notice(f"step {steps} could not be saved: {saved.error}")
+        job.say_once(f"warning: a try to save step {final.steps} failed ({saved.error}); trying again")
+
+
+def _end_after_saving(job: JobModel, final: FinalSave) -> None:
+    assert job.ending and job.recovery
+    membership = job.membership
+    membership.on_step(final.steps)
+    if not final.path:
+        membership.notice(f"step {final.steps} could not be saved: {final.error}")
+    elif final.is_temporary:
+        node = membership.nodes[membership.coordinator_id].name
+        membership.notice(
+            f"step {final.steps} is saved in {final.path}, a temporary folder on node {node}, because the checkpoint "
+            f"directory failed ({final.error}). Once that works, the same command and --run-dir go on from it, if the "
+            f"job includes that node. Or copy it to any folder, and give that folder as --checkpoint-dir."
+        )
+    else:
+        membership.notice(f"step {final.steps} is saved in {final.path}; the same command and --run-dir go on from it")
+    if final.path and job.ending.is_incident:
+        job.recovery.incident.fall_back_to("disk")
+        job.record_incident(job.recovery.incident, final.steps, 0, say=False)
     end(job, job.ending)
 
 

@@ -1,11 +1,11 @@
 """One recovery, from the first loss until every rank trains again.
 
     HALTING ──▶ RESTORING ──▶ JOINING ──▶ over
-       │ no live plan, or the job is ending
+       ├─ the job is ending ──▶ SAVING ──▶ HALTING, for each further try
+       │ no live plan
        ▼
     SPILLING ──▶ HALTING, with every rank slot vacant (the `memory` recovery level)
-       ├─ no plan from memory either ──▶ LOADING (the `disk` recovery level) ──▶ HALTING
-       └─ the job is ending ──▶ SAVING
+       └─ no plan from memory either ──▶ LOADING (the `disk` recovery level) ──▶ HALTING
 
 With NCCL, HALTING has two parts: every rank hears of the halt, and only then are the ranks told to abort.
 HALTING lasts until every group has a node that can be reached, with its snapshot stores filled.
@@ -19,7 +19,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
-from samestep._coordinator.core import placement
+from samestep._coordinator.core import checkpoints, placement
 from samestep._coordinator.core.causes import RankCause, RankEvent, RankStateLost
 from samestep._coordinator.core.incidents import OpenIncident
 from samestep._coordinator.core.members import Node, RankSlot, Worker
@@ -51,6 +51,7 @@ class Recovered:
 @dataclass(frozen=True)
 class ReadyToSave:
     plan: Plan | NoPlan
+    donors: tuple[m.Donor, ...]
 
 
 Milestone = AllParked | Recovered | ReadyToSave  # where the coordinator must act before the recovery can go on
@@ -92,6 +93,7 @@ class Recovery:
         self._failed_vote_call: int | None = None  # the call whose vote showed that replicas differ
         self._are_checksums_compared = False
         self._is_loading = False
+        self._loading_ended_at = float("-inf")
         self._shared_positions: dict[Position, Position] = {}
         self._donors: dict[Spans, tuple[list[int], bool]] = {}
 
@@ -99,6 +101,11 @@ class Recovery:
     def holding_up(self) -> set[int]:
         """The ranks that the recovery waits for, without those that wait for it in turn."""
         return self._unaware if self._owes_abort and self.stage == Stage.HALTING else self.awaited
+
+    @property
+    def waiting_since(self) -> float:
+        """What --spare-timeout counts from. The time that a checkpoint takes to load is not a wait for a spare."""
+        return max(self.incident.noticed_at, self._loading_ended_at)
 
     def donor(self, rank: int, is_live: bool) -> m.Donor:
         node = self._membership.node_of(rank)
@@ -110,9 +117,14 @@ class Recovery:
     # The coordinator's decisions.
 
     def halt(self, is_node_lost: bool = False) -> None:
-        membership = self._membership
         if self.stage in (Stage.LOADING, Stage.SAVING) and not is_node_lost:
-            return  # these need no worker
+            return  # a load needs no worker, and a save that misses one fails and is tried again
+        self._halt()
+
+    def _halt(self) -> None:
+        membership = self._membership
+        if self.stage == Stage.LOADING:
+            self._loading_ended_at = membership.now
         membership.begin_generation()
         self.stage = Stage.HALTING
         self._plan = None
@@ -137,6 +149,10 @@ class Recovery:
     def halt_to_save(self) -> None:
         self.is_for_saving = True
         self.halt()
+
+    def save_again(self) -> None:
+        """It starts with a halt, because a worker may have been lost since the last try."""
+        self._halt()
 
     def load_checkpoint(self) -> None:
         self.incident.fall_back_to("disk")
@@ -244,6 +260,7 @@ class Recovery:
             slot.on_holdings(holdings)
         self.stage = Stage.HALTING
         self.loaded_from = path
+        self._loading_ended_at = self._membership.now
         self._is_loading = False
 
     # The stages.
@@ -305,7 +322,9 @@ class Recovery:
             return AllParked()
         if self._stop_to_make_room():
             return None
-        plan = NoPlan(None) if self.is_for_saving else self._choose(survivors, snapshot_stores)
+        if self.is_for_saving:
+            return self._start_saving()
+        plan = self._choose(survivors, snapshot_stores)
         if isinstance(plan, NoPlan):
             self._start_spilling(plan)
         else:
@@ -425,6 +444,25 @@ class Recovery:
         self.incident.on_new_node(handover.target.name)
         placement.hand_over(self._membership, handover.group, handover.target)
 
+    def _start_saving(self) -> ReadyToSave:
+        """A halted worker gives its replicated state straight from its tensors, as if its snapshot store had it."""
+        self.stage = Stage.SAVING
+        by_rank = {}
+        live = {}  # by rank: the commit that its weights are of
+        for slot in self._membership.rank_slots:
+            position = slot.worker.position if slot.worker else None
+            holdings = position.holdings if position else slot.holdings
+            if position and position.donor_port:
+                live[slot.rank] = position.committed
+                holdings = structs.replace(holdings, whole_after=(*holdings.whole_after, position.committed))
+            by_rank[slot.rank] = holdings
+        plan = self._choose({}, by_rank)
+        if isinstance(plan, NoPlan):
+            return ReadyToSave(plan, ())
+        return ReadyToSave(
+            plan, tuple(self.donor(rank, live.get(rank) == plan.committed) for rank in plan.stored_donors)
+        )
+
     def _start_spilling(self, no_plan: NoPlan) -> None:
         self.incident.on_no_plan(no_plan.obstacle)
         self.stage = Stage.SPILLING
@@ -434,9 +472,6 @@ class Recovery:
     def _after_spill(self) -> Milestone | None:
         membership = self._membership
         plan = self._choose({}, {slot.rank: slot.holdings for slot in membership.rank_slots})
-        if self.is_for_saving:
-            self.stage = Stage.SAVING
-            return ReadyToSave(plan)
         for worker in list(membership.workers.values()):
             if isinstance(plan, NoPlan) or worker.is_resuming or membership.is_holder(worker):
                 membership.kill(worker)
@@ -453,5 +488,6 @@ class Recovery:
         self._is_loading = True
         membership.begin_generation()
         membership.tell_agents(m.Forget(membership.generation))
-        load = m.Load(membership.generation, membership.store_addresses())
-        membership.send(membership.node_with_newest_checkpoint().id, load)
+        leader = membership.node_with_newest_checkpoint().id
+        load = m.Load(membership.generation, membership.store_addresses(), checkpoints.groups_on(membership, leader))
+        membership.send(leader, load)

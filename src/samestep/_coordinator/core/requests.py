@@ -82,7 +82,10 @@ def status(job: JobModel) -> m.Status:
         worker = slot.worker or slot.successor
         pid = worker.pid if worker else None
         ranks.append(m.RankStatus(slot.rank, membership.node_of(slot.rank).name, pid, slot.protection))
-    describe = wording.describe_protection if job.uses_samestep else wording.describe_unprotected
+    if job.uses_samestep:
+        protection = wording.describe_protection(membership, job.checkpoints.trouble)
+    else:
+        protection = wording.describe_unprotected(membership)
     own_node = membership.nodes.get(membership.coordinator_id)
     return m.Status(
         state=_state(job),
@@ -91,7 +94,7 @@ def status(job: JobModel) -> m.Status:
         spares=tuple(spare for node in membership.nodes.values() for spare in _spares_on(job, node)),
         generation=membership.generation,
         incidents=job.incidents,
-        protection=describe(membership),
+        protection=protection,
         coordinator=own_node.name if own_node else "",
     )
 

@@ -40,7 +40,7 @@ class JobWatchdog:
             if not membership.missing:
                 self._replace_hung_workers(holders)
             recovery = job.recovery
-            if recovery and not job.ending and membership.now - recovery.incident.noticed_at > spare_timeout_s:
+            if recovery and not job.ending and membership.now - recovery.waiting_since > spare_timeout_s:
                 self._on_spare_timeout(recovery)
 
     def _track_progress(self, holders: list[Worker]) -> None:

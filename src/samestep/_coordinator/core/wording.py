@@ -136,7 +136,7 @@ def describe_unprotected(membership: Membership) -> str:
     return PLANNED_ONLY if membership.settings.is_transparent else UNPROTECTED
 
 
-def describe_protection(membership: Membership) -> str:
+def describe_protection(membership: Membership, checkpoint_trouble: str = "") -> str:
     """Empty until every rank has reported."""
     reports = {slot.rank: slot.protection for slot in membership.rank_slots if slot.protection}
     if len(reports) < len(membership.rank_slots) or not reports:
@@ -161,6 +161,8 @@ def describe_protection(membership: Membership) -> str:
         parts.append(f"{name_bytes(backup_bytes)} per rank has a backup {where}")
     memory = name_bytes(sum(report.memory_bytes for report in reports.values()))
     advice = "checkpoints cover" if membership.settings.checkpoint_every_s else "add --checkpoint-every to cover"
+    if checkpoint_trouble:
+        advice = f"{checkpoint_trouble}, so checkpoints may not cover"
     return (
         f"protected against the loss of {against} ({', '.join(parts) or 'no large state'}; {memory} of host memory "
         f"in all); {advice} {rest}"

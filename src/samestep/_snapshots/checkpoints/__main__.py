@@ -1,68 +1,69 @@
-"""Writes or reads one checkpoint for all nodes. It is a process of its own, because an agent never imports torch.
+"""Leads a save or a load, or helps with one. It is a process of its own, because an agent never imports torch.
 
-The argument names a file that holds the task, which is replaced by the answer.
+The argument names a file that holds the task. A leader touches that file as it makes progress, and replaces the task
+with its answer. Its standard input is the socket on which it listens for its helpers.
 """
 
+import logging
 import os
+import socket
 import sys
 import time
 import warnings
-from contextlib import suppress
-from pathlib import Path
 
 import msgspec
-from torch.distributed.checkpoint import CheckpointException
 
 from samestep import _logging
-from samestep._protocol.messages import CheckpointTask, Loaded, Save, Saved
-from samestep._snapshots.backups.remote import NodeUnreachable, SnapshotClient
+from samestep._protocol.messages import CheckpointTask, Help, Load, Loaded, Save, Saved
+from samestep._snapshots.backups.remote import NodeUnreachable
+from samestep._snapshots.checkpoints.directory import Deposed
 from samestep._snapshots.checkpoints.load import load_newest
-from samestep._snapshots.checkpoints.save import save
-from samestep._snapshots.store import CHECKPOINT_SLOT, SnapshotStore
+from samestep._snapshots.checkpoints.parts import PartContext
+from samestep._snapshots.checkpoints.places import describe_error
+from samestep._snapshots.checkpoints.team import Team, at_most_now_and_then, help_leader
+from samestep._snapshots.checkpoints.writing import free_staged
+
+_log = logging.getLogger("samestep.checkpoints")
 
 
-def _cause(error: BaseException) -> BaseException:
-    if isinstance(error, CheckpointException):
-        error = next(iter(error.failures.values()))[0]
-    # torch.save reports a full disk as a bad position, with the real cause behind it.
-    while not isinstance(error, OSError) and error.__context__:
-        error = error.__context__
-    return error
-
-
-def _free_checkpoint_slots(snapshot_stores: list[SnapshotStore]) -> None:
-    for snapshot_store in snapshot_stores:
-        with suppress(OSError):
-            snapshot_store.slots[CHECKPOINT_SLOT].clear()
+def _lead(task: CheckpointTask, request: Save | Load, context: PartContext) -> Saved | Loaded:
+    started = time.monotonic()
+    if isinstance(request, Save):
+        # Only this process needs torch's checkpoint package, which takes seconds to import.
+        from samestep._snapshots.checkpoints.save import save
+    context.tick()
+    team = Team(context, request, socket.socket(fileno=os.dup(0)))
+    try:
+        if isinstance(request, Load):
+            return load_newest(context, team, request)
+        path = save(context, team, request, task.term)
+        return Saved(request.ticket, path, took_s=time.monotonic() - started, is_last_place=task.is_for_last_place)
+    except Exception as error:  # the libraries behind fsspec have errors of their own
+        if isinstance(request, Save) and not isinstance(error, NodeUnreachable | Deposed):
+            for group in range(len(request.store_addresses)):
+                free_staged(context, group, request)
+        cause = describe_error(error, task.places)
+        return task.failure(cause, isinstance(error, NodeUnreachable), isinstance(error, Deposed))
 
 
 def main() -> None:
     _logging.configure()
-    warnings.simplefilter("ignore")  # torch warns that one process is doing the work of all
+    warnings.simplefilter("ignore")
     with open(sys.argv[1], "r+b") as exchange:
         task = msgspec.msgpack.decode(exchange.read(), type=CheckpointTask)
-        request = task.request
-        root = Path(task.root)
-        started = time.monotonic()
-        answer: Saved | Loaded
-        try:
-            clients = [SnapshotClient(address, task.secret, request.generation) for address in request.store_addresses]
-            snapshot_stores = [
-                clients[rank // task.workers].snapshot_store(rank) for rank in range(len(clients) * task.workers)
-            ]
-            if isinstance(request, Save):
-                path = save(request, snapshot_stores, root, Path(task.staging))
-                answer = Saved(request.ticket, str(path), took_s=time.monotonic() - started)
-                if request.is_background:
-                    _free_checkpoint_slots(snapshot_stores)
-            else:
-                answer = load_newest(request.generation, snapshot_stores, root)
-        except (OSError, CheckpointException) as error:
-            cause = _cause(error)
-            answer = task.failure(str(cause), lost_a_node=isinstance(cause, NodeUnreachable))
-        exchange.seek(0)
-        exchange.truncate()
-        exchange.write(msgspec.msgpack.encode(answer))
+        context = PartContext(
+            task.workers, task.secret, task.places, at_most_now_and_then(lambda: os.utime(sys.argv[1]))
+        )
+        if isinstance(task.request, Help):
+            try:
+                help_leader(context, task.request)
+            except Exception as error:  # the leader does this node's part, or reports the failure
+                _log.info("the leader is out of reach: %s", error)
+        else:
+            answer = _lead(task, task.request, context)
+            exchange.seek(0)
+            exchange.truncate()
+            exchange.write(msgspec.msgpack.encode(answer))
     os._exit(0)
 
 

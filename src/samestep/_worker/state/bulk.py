@@ -16,6 +16,7 @@ from samestep._compat.parallelism import Wrappers
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots import slots, tensors
 from samestep._snapshots.checkpoints.names import plain_name
+from samestep._snapshots.checkpoints.shares import share_out
 from samestep._snapshots.serialization import deserialize, serialize
 from samestep._snapshots.store import TensorRecord
 from samestep._snapshots.tensor_records import Entry, allocate, matches
@@ -108,6 +109,16 @@ class Unit:
 
 def extras_of(units: Iterable[Unit]) -> dict[str, bytes]:
     return {unit.name: extras for unit in units if (extras := unit.extras())}
+
+
+def own_share(replicated: list[Unit], rank: int) -> list[Unit]:
+    """Those that this rank stages for a checkpoint. Under ZeRO, a parameter's owner stages it with its own state."""
+    sizes: dict[tuple[int, ...], dict[str, int]] = defaultdict(dict)
+    for unit in replicated:
+        if not unit.is_zero:
+            sizes[unit.replicas][unit.name] = sum(tensors.local(entry.tensor).nbytes for entry in unit.entries())
+    writers = {name: writer for replicas in sizes for name, writer in share_out(sizes[replicas], replicas).items()}
+    return [unit for unit in replicated if writers.get(unit.name) == rank]
 
 
 def fill_units(reader: slots.SlotReader, units: Mapping[str, Unit]) -> dict[str, TensorRecord]:

@@ -1,7 +1,6 @@
 """Copies units from a live replica: straight from its tensors into ours, in checksummed chunks."""
 
 import socket
-import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 
@@ -11,6 +10,7 @@ import xxhash
 
 from samestep import _accelerator as accelerator
 from samestep._snapshots import tensors
+from samestep._snapshots.checkpoints.donors import CHECKSUM, DescribeUnits, ReadTensor, UnitHeader
 from samestep._snapshots.slots import Corrupt
 from samestep._snapshots.store import TensorRecord
 from samestep._snapshots.tensor_records import describe
@@ -18,19 +18,11 @@ from samestep._transport.addresses import bind, port_of
 from samestep._transport.blocking import Connection, serve_in_threads
 from samestep._worker.state.bulk import Unit
 
-_CHECKSUM = struct.Struct("<Q")
 _PIECE_BYTES = 512 << 10  # so that its checksum is taken while it is in the CPU's cache
 
 
-class UnitsWanted(msgspec.Struct):
+class UnitsWanted(msgspec.Struct, tag=True):
     units: list[tuple[str, bool]]  # with its optimizer state? Under ZeRO only the owner of a parameter has that
-
-
-class UnitHeader(msgspec.Struct):
-    """Precedes the bytes of one unit."""
-
-    records: list[TensorRecord]
-    extras: bytes
 
 
 class DonorServer:
@@ -40,11 +32,30 @@ class DonorServer:
         self._units = units
         listener = bind(host)
         self.port = port_of(listener)
-        serve_in_threads(listener, secret, UnitsWanted, self._serve)
+        serve_in_threads(listener, secret, UnitsWanted | DescribeUnits | ReadTensor, self._serve)
 
     def _serve(self, connection: Connection) -> None:
         accelerator.use_in_this_thread()
-        for name, with_state in connection.receive().units:
+        while True:
+            request = connection.receive()
+            match request:
+                case UnitsWanted():
+                    self._send_units(connection, request)
+                case DescribeUnits():
+                    for unit in map(self._units().__getitem__, request.names):
+                        connection.send(UnitHeader([describe(entry) for entry in unit.entries()], unit.extras()))
+                case ReadTensor():
+                    self._send_tensor(connection, list(self._units()[request.unit].entries())[request.index].tensor)
+
+    def _send_tensor(self, connection: Connection, tensor: torch.Tensor) -> None:
+        checksum = xxhash.xxh3_64()
+        for chunk in tensors.read_chunks(tensors.local(tensor)):
+            checksum.update(chunk)
+            connection.socket.sendall(chunk)
+        connection.socket.sendall(CHECKSUM.pack(checksum.intdigest()))
+
+    def _send_units(self, connection: Connection, request: UnitsWanted) -> None:
+        for name, with_state in request.units:
             unit = self._units()[name]
             entries = list(unit.entries())[: None if with_state else 1]
             connection.send(UnitHeader([describe(entry) for entry in entries], unit.extras()))
@@ -53,7 +64,7 @@ class DonorServer:
                 for chunk in tensors.read_chunks(tensors.local(entry.tensor)):
                     for piece in _pieces(chunk):
                         checksum.update(piece)
-                        _send(connection.socket, piece, _CHECKSUM.pack(checksum.intdigest()))
+                        _send(connection.socket, piece, CHECKSUM.pack(checksum.intdigest()))
 
 
 def _pieces(chunk: memoryview) -> Iterator[memoryview]:
@@ -86,6 +97,6 @@ def _receive(connection: Connection, tensor: torch.Tensor) -> int:
         for piece in _pieces(chunk):
             connection.read_into(piece)
             checksum.update(piece)
-            if _CHECKSUM.unpack(connection.read(_CHECKSUM.size))[0] != checksum.intdigest():
+            if CHECKSUM.unpack(connection.read(CHECKSUM.size))[0] != checksum.intdigest():
                 raise Corrupt("a chunk from a replica does not match its checksum")
     return checksum.intdigest()
