@@ -77,6 +77,7 @@ class Holdings(Struct, frozen=True, gc=False):
     points: tuple[Resumable, ...] = ()
     whole_after: tuple[int, ...] = ()  # it has every tensor as it stood after each of these calls
     held_epoch: int | None = None  # of the backup that it keeps for a rank of another node
+    with_live_units: tuple[Resumable, ...] = ()  # those that need a backup, as they are if the worker stands in for it
 
 
 class Position(Struct, frozen=True, gc=False):
@@ -91,3 +92,13 @@ class Position(Struct, frozen=True, gc=False):
     repeats_from: Point | None  # it can issue again every collective since this point
     donor_port: int | None  # None while its weights are between two commits
     holdings: Holdings
+
+    @property
+    def live_points(self) -> tuple[Resumable, ...]:
+        """The snapshots for which this worker's own tensors can take the place of the backup."""
+        return tuple(
+            snapshot
+            for snapshot in (self.holdings.with_live_units if self.donor_port else ())
+            if snapshot.point == self.at
+            or (snapshot.point.phase != Phase.ENTRY and snapshot.point.call == self.committed)
+        )

@@ -32,7 +32,8 @@ def digest_later(sources: Iterable[torch.Tensor], reads: DeviceReads) -> Later[i
     buffer = _new_buffer(on_device, slices=1)
     total = _new_total(buffer, slices=1)
     for chunk in packing.split(_pieces(on_device), packing.chunk_bytes(buffer.device)):
-        packed_bytes = packing.pack(chunk, buffer)
+        packed_bytes = packing.size_of(chunk)
+        packing.pack(chunk, buffer[:packed_bytes])
         end = checksums.padded(packed_bytes)
         buffer[packed_bytes:end].zero_()  # the last word may be part padding
         _weigh_columns(buffer[:end])

@@ -28,6 +28,7 @@ class Counters(Struct):
     updates: int = 1  # in the last step that had any
     wants_undo: bool = False
     gradients_pending: bool = False  # the last step left its gradients for a later one
+    changes_weights_late: bool = False  # the script was seen to change weights after an update
 
     @property
     def turn(self) -> int:

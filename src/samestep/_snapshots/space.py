@@ -21,15 +21,15 @@ class Space:
             self._known[nbytes, checksum] = offset
             if offset > self.end:
                 self._gaps.append((self.end, offset))
-            self.end = offset + _aligned(nbytes)
-            self.used_bytes += _aligned(nbytes)
+            self.end = offset + aligned(nbytes)
+            self.used_bytes += aligned(nbytes)
 
     def find(self, nbytes: int, checksum: int) -> int | None:
         return self._known.get((nbytes, checksum))
 
     def take(self, nbytes: int, checksum: int) -> int:
         """Returns the offset of the first gap that is large enough."""
-        size = _aligned(nbytes)
+        size = aligned(nbytes)
         for index, (offset, end) in enumerate(self._gaps):
             if offset + size <= end:
                 self._gaps[index] = offset + size, end
@@ -42,5 +42,5 @@ class Space:
         return offset
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -11,10 +11,10 @@ complete. The labels are also stored in checkpoints: add fields with defaults, a
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from samestep._linux import memfd_create
 from samestep._protocol.points import Holdings, Phase, Point, Resumable, to_spans
@@ -104,6 +104,12 @@ class Sources(NamedTuple):
         return [self.newer, *self.own] if self.newer else self.own
 
     @property
+    def updated_units(self) -> set[str]:
+        """For a commit's snapshot: the units that have already had that commit's update."""
+        names = {name for label in self.own for name in label.updated}
+        return names.union(record.unit for record in (self.newer.records if self.newer else ()))
+
+    @property
     def epoch(self) -> int | None:
         """Of the holder's arena, if that is needed."""
         return min((label.epoch or 0 for label in self.labels if not label.is_local), default=None)
@@ -125,12 +131,22 @@ def find_sources(snapshot: SnapshotLabel, slots: Sequence[SlotLabel | None]) -> 
     """None if a slot that the snapshot needs is gone, and no newer one can take its place."""
     found = {index: label for index, point in snapshot.slots if (label := slots[index]) and label.point == point}
     needed = {index for index, _ in snapshot.slots}
-    newer = _find_newer(snapshot, slots) if not needed.isdisjoint(BACKUP_SLOTS) else None
+    newer = _find_newer(snapshot, slots) if _needs_backup(snapshot) else None
     if newer and not newer.is_partial:
         needed.difference_update(BACKUP_SLOTS)
     if not all(index in found and not found[index].is_partial for index in needed):
         return None
     return Sources(newer, [label for index, label in found.items() if index in needed])
+
+
+def find_loose_sources(snapshot: SnapshotLabel, slots: Sequence[SlotLabel | None]) -> Sources | None:
+    """For a rank whose units come from its live worker."""
+    others = tuple(need for need in snapshot.slots if need[0] not in BACKUP_SLOTS)
+    return find_sources(structs.replace(snapshot, slots=others), slots)
+
+
+def _needs_backup(snapshot: SnapshotLabel) -> bool:
+    return any(index in BACKUP_SLOTS for index, _ in snapshot.slots)
 
 
 def _find_newer(snapshot: SnapshotLabel, slots: Sequence[SlotLabel | None]) -> SlotLabel | None:
@@ -203,15 +219,22 @@ class SnapshotStore:
             committed=newest.committed,
             steps=newest.steps,
             policy=max(snapshots, key=lambda label: label.points[0]).policy,
-            points=tuple(
-                Resumable(point, label.steps, label.function, tuple(map(to_spans, label.replica_sets)), sources.epoch)
-                for label in snapshots
-                if (sources := find_sources(label, slots))
-                for point in label.points
-            ),
+            points=_resumable((label, find_sources(label, slots)) for label in snapshots),
             whole_after=tuple(label.after for label in _whole(slots)),
             held_epoch=self.held_epoch.label(),
+            with_live_units=_resumable(
+                (label, find_loose_sources(label, slots)) for label in snapshots if _needs_backup(label)
+            ),
         )
+
+
+def _resumable(snapshots: Iterable[tuple[SnapshotLabel, Sources | None]]) -> tuple[Resumable, ...]:
+    return tuple(
+        Resumable(point, label.steps, label.function, tuple(map(to_spans, label.replica_sets)), sources.epoch)
+        for label, sources in snapshots
+        if sources
+        for point in label.points
+    )
 
 
 def _whole(slots: Sequence[SlotLabel | None]) -> list[SlotLabel]:

@@ -9,6 +9,8 @@ from samestep._compat.tensors import shard_of
 from samestep._snapshots import tensors
 from samestep._snapshots.store import TensorRecord
 
+GRADIENT = ":grad"  # after the name of a parameter
+
 
 class Entry(NamedTuple):
     """A tensor to be saved or copied."""

@@ -123,7 +123,7 @@ class Attached:
         self.replica_check.repair(order)
 
     def spill(self, order: m.Spill) -> None:
-        self.writer.spill(order.with_replicas, order.has_lost_backup)
+        self.writer.spill(order.with_replicas)
 
     def drop_spill(self) -> None:
         self.writer.drop_spill()

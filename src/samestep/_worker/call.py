@@ -20,6 +20,7 @@ from samestep._snapshots.tensors import dtype_name
 from samestep._worker import stamps
 from samestep._worker.attached import Attached
 from samestep._worker.collectives.dispatcher import Dropped, is_inside_model
+from samestep._worker.collectives.log import LOG_BYTES
 from samestep._worker.collectives.ops import Op
 from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.machine.votes import Vote, call_id
@@ -82,6 +83,8 @@ class Call:
         self._registry.scan_if_grown()
         self._registry.wrappers.reshard()
         self._machine.enter_call(self._kind)
+        self._writer.protection.begin_call()
+        self._dispatcher.log.limit_to(self._writer.protection.log_bytes())
         self._dispatcher.log.reach(self._progress.at)
         moment, self._small_state = self._attached.capture(checksums_large=True)
         self._entered = Entered(self.marked.name, self._arguments.fingerprint, moment)
@@ -176,6 +179,8 @@ class Call:
         self._registry.wrappers.reshard()
         units = self._registry.units if plan.copies_all_state else {}
         self._registry.restore_all(self._entered.moment.own, saved, units)
+        if saved:
+            saved.close()
         self._arguments.restore()
         self._progress.end_weight_change()
         if not self._is_clean:
@@ -224,6 +229,7 @@ class Call:
 
     def _end_update(self, optimizer: Any) -> None:
         self._updates.end(optimizer)
+        self._writer.protection.on_updated()
         self._dispatcher.log.refer_to_inputs(False)
         if self._machine.has_committed:
             self._note_weights(are_whole=True)
@@ -338,6 +344,7 @@ class Call:
     def _restart_log(self) -> None:
         """No recovery goes back beyond a commit."""
         self._dispatcher.log.clear()
+        self._dispatcher.log.limit_to(LOG_BYTES)
         self._dispatcher.log.reach(self._progress.at)
         self._dispatcher.use_logged_mode(self._on_collective_after_commit)
 

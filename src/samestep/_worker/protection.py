@@ -4,12 +4,14 @@ import time
 from typing import Any
 
 import msgspec
+import torch
 
 from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_bytes, name_error
 from samestep._protocol.points import Policy
-from samestep._snapshots import packing, tensors
+from samestep._snapshots import digests, packing, tensors
 from samestep._snapshots.tensor_records import Entry
+from samestep._worker.collectives.log import LOG_BYTES
 from samestep._worker.driver import Driver
 from samestep._worker.slot_writer import OVERLAP_SHARE, staging_device
 from samestep._worker.state.bulk import Unit
@@ -17,6 +19,8 @@ from samestep._worker.state.registry import Registry
 
 _LEAST_SHARE_FOR_REPLICAS = 0.1
 _SECTIONS = 32
+_LOG_SHARE = 0.04
+_LEAST_LOG_BYTES = 8 << 20
 _UNPROTECTED = "state with no replica is not protected, so the loss of a worker falls back to the last checkpoint"
 _COSTLY_SHARE = 0.05
 _COST_WINDOW_S = 10.0
@@ -54,6 +58,11 @@ def is_trained(unit: Unit) -> bool:
     return unit.param.requires_grad and bool(unit.optimizers)
 
 
+def _updates_each_by_itself(optimizer: Any) -> bool:
+    """Another package's optimizer may use a norm over all parameters, as LAMB and Prodigy do."""
+    return type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
+
+
 def sections_of(units: list[Unit]) -> list[list[Entry]]:
     """Runs of whole units. Frozen ones come first and apart, so that their chunks are the same in every step."""
     frozen = [entry for unit in units if not is_trained(unit) for entry in unit.entries()]
@@ -83,6 +92,9 @@ class Protection:
         self._registry = registry
         self._progress = driver.progress
         self._split: tuple[Any, bool, Split] | None = None
+        self._updated_versions: Any = None  # of the weights, as the last update left them
+        self._updated_digest: int | None = None
+        self._are_weights_as_updated = False
         self._gap = ""
         self._reported_gap = ""
         self._window_began_at = 0.0
@@ -106,8 +118,29 @@ class Protection:
         self._gap = f"the copy of a backup failed ({name_error(error)}); {_UNPROTECTED}"
 
     def begin_call(self) -> None:
-        """A gap lasts until a whole call has passed without one."""
-        self._gap = ""
+        self._gap = ""  # a gap lasts until a whole call has passed without one
+        self._are_weights_as_updated = self._updated_versions == self._registry.versions()
+        if self._updated_digest is not None and self._updated_digest != self._digest():
+            self._progress.note_late_weight_change()
+        self._updated_digest = None
+
+    def on_updated(self) -> None:
+        if not self.split.backed_up:
+            return
+        self._updated_versions = self._registry.versions()
+        # Writes through `.data` leave the version alone. Only the first steps can afford to look for those.
+        if self._driver.machine.plan.is_logged:
+            self._updated_digest = self._digest()
+
+    def _digest(self) -> int:
+        return digests.digest(unit.param for unit in self.split.backed_up)
+
+    def log_bytes(self) -> int:
+        """How large the collective log may grow in this call. One of the first steps also has a copy of all state."""
+        if not self._driver.machine.plan.is_logged:
+            return LOG_BYTES
+        state_bytes = size_of(self._registry.entries(self._registry.units.values()))
+        return min(max(int(_LOG_SHARE * state_bytes), _LEAST_LOG_BYTES), LOG_BYTES)
 
     def report(self) -> None:
         registry = self._registry
@@ -123,7 +156,7 @@ class Protection:
         memory_bytes = backup_bytes + large_bytes * (2 if mates else 1) + 6 * snapshot_bytes * (1 + mates)
         if Policy.UNDO in policy:
             memory_bytes += trained_bytes + replica_bytes + (backup_bytes if mates else 0)
-        elif self.can_overwrite_backup():
+        elif self._has_separable_update():
             memory_bytes += gradient_bytes + int(OVERLAP_SHARE * backup_bytes)
         else:
             memory_bytes += gradient_bytes + trained_bytes
@@ -140,7 +173,11 @@ class Protection:
         """Whether a replacement could finish a step from a mix of units that have had its update and units that have
         not. That takes an update which treats each unit by itself, and no change to the weights after it.
         """
-        return False
+        return self._are_weights_as_updated and self._has_separable_update()
+
+    def _has_separable_update(self) -> bool:
+        optimizers = [part.local for part in self._registry.optimizers]
+        return not self._progress.counters.changes_weights_late and all(map(_updates_each_by_itself, optimizers))
 
     # The cost.
 

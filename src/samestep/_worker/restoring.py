@@ -13,11 +13,12 @@ from samestep._protocol.points import MOST_DONORS, Phase
 from samestep._snapshots import slots, tensors
 from samestep._snapshots.arena import Arena
 from samestep._snapshots.backups.remote import SnapshotClient
-from samestep._snapshots.slots import Slot, SlotReader
+from samestep._snapshots.slots import Corrupt, Slot, SlotReader
 from samestep._snapshots.store import SlotLabel, SnapshotLabel, find_sources
+from samestep._snapshots.tensor_records import GRADIENT
 from samestep._worker.driver import Driver
 from samestep._worker.slot_writer import SlotWriter, staging_device
-from samestep._worker.state.bulk import GRADIENT, Unit, fill_units
+from samestep._worker.state.bulk import Unit, fill_units
 from samestep._worker.transfers.client import Client, copy_live_units
 
 
@@ -49,8 +50,7 @@ class Restorer:
 
     def updated_names(self) -> set[str]:
         """The units of the rank's own backup that have already had the update of the snapshot's commit."""
-        names = {name for label in self._sources.own for name in label.updated}
-        return names.union(record.unit for record in (self.newer.records if self.newer else ()))
+        return set() if self.label.points[0].phase == Phase.ENTRY else self._sources.updated_units
 
     def reader(self, resume: m.Resume) -> SlotReader:
         if self._reader is None:
@@ -134,4 +134,8 @@ class Restorer:
                 slot = Slot(label, slots.from_arena(Arena(store.local_arena), label), staging_device())
             else:
                 slot = self._own_slots.open(label)
-            return fill_units(stack.enter_context(closing(SlotReader([slot]))), {unit.name: unit for unit in units})
+            reader = stack.enter_context(closing(SlotReader([slot])))
+            for unit in units:
+                if unit.name not in reader.units:
+                    raise Corrupt(f"a replica's copy of the weights lacks {unit.name}")
+            return fill_units(reader, {unit.name: unit for unit in units})

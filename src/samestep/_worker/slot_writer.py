@@ -25,9 +25,8 @@ from samestep._snapshots.store import (
     SlotLabel,
     SnapshotStore,
 )
-from samestep._snapshots.tensor_records import Entry
+from samestep._snapshots.tensor_records import GRADIENT, Entry
 from samestep._worker.replicator import Replicator
-from samestep._worker.state.bulk import GRADIENT
 from samestep._worker.transfers.client import Client
 
 # A backup that overwrites the last one runs ahead of it by this share of its size.
@@ -80,7 +79,8 @@ class SlotWriter:
         if index < UNDO_SLOT:
             self._replicator.offer_slot(index)
         # Other copies come again and again, and pinning their memory each time would be slow.
-        if (old.is_whole or index == SPILL_SLOT) and not keeps_memory:
+        is_loaded = index in BACKUP_SLOTS and self._replicator.holder is not None  # or it would have no local chunks
+        if (old.is_whole or is_loaded or index == SPILL_SLOT) and not keeps_memory:
             self.release(old)
 
     def release(self, old: SlotLabel) -> None:

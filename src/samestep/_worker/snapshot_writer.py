@@ -33,7 +33,7 @@ from samestep._snapshots.tensor_records import Entry
 from samestep._worker.driver import Driver
 from samestep._worker.protection import Protection, sections_of, size_of
 from samestep._worker.slot_writer import SlotWriter, staging_device
-from samestep._worker.state.bulk import Unit, extras_of
+from samestep._worker.state.bulk import Unit, extras_of, own_share
 from samestep._worker.state.registry import Registry, SmallState
 from samestep._worker.transfers.channel import ChannelBroken
 
@@ -98,7 +98,6 @@ class SnapshotWriter:
     def save_entry(self, event: Called, small: SmallState, whole: bool, is_resumed: bool) -> None:
         """With `whole`, the weights are copied before the call begins, because it may change them at any time."""
         self.finish_backup()
-        self.protection.begin_call()
         point = self._progress.at
         split = self.protection.split
         self._weights_stand_still = not whole
@@ -231,7 +230,9 @@ class SnapshotWriter:
             sections = [[Entry(unit.name, unit.name, unit.param) for unit in self._registry.units.values()]]
         else:
             # One of the first steps is never undone. Its replicas' units are copied for a replacement.
-            own = [] if machine.plan.is_logged else split.backed_up
+            # Under ZeRO, the replicas also take from this rank the weights that it alone updates.
+            weights = [Unit(unit.name, unit.param) for unit in split.backed_up if unit.is_zero]
+            own = weights if machine.plan.is_logged else split.backed_up
             start = self._blank(point, own + split.replica_held, is_whole=bool(split.replica_held))
             sections = sections_of(own) + sections_of(split.replica_held)
         with self._noting_gaps(sections, is_for_undo=True):
@@ -324,13 +325,13 @@ class SnapshotWriter:
 
     # Other copies.
 
-    def spill(self, with_replicas: bool, has_lost_backup: bool) -> None:
+    def spill(self, with_replicas: bool) -> None:
         """Copies to this node's memory what would otherwise be lost with this worker."""
         self.finish_backup()
         point = self._progress.at
         split = self.protection.split
-        is_behind = point.phase == Phase.ENTRY and not self._entry_arrived and with_replicas
-        own = split.backed_up if has_lost_backup or is_behind else []
+        has_backup = self._entry_arrived and (point.phase == Phase.ENTRY or self._commit_arrived)
+        own = [] if has_backup and with_replicas else split.backed_up
         has_shared = not with_replicas or self._snapshot_store.find_whole_slot(self._progress.committed)
         earlier = self.slots.label(SPILL_SLOT)
         spilled = {record.unit for record in earlier.records} if earlier and earlier.point == point else set()
@@ -366,11 +367,11 @@ class SnapshotWriter:
         self.slots.release(label)
 
     def stage_checkpoint(self, event: Called, small: SmallState) -> None:
-        """Stages this rank's part of a checkpoint. Of a set of replicas, only the first stages what they share."""
+        """Stages this rank's part of a checkpoint. Each replica stages only its share of what they all have."""
         point = self._progress.at
         steps = self._progress.committed_steps
         split = self.protection.split
-        shared = [unit for unit in split.replica_held if unit.replicas[0] == self._driver.assignment.rank]
+        shared = own_share(split.replica_held, self._driver.assignment.rank)
         loose_slot = loose_index(Phase.ENTRY, self._turn)
         has_loose = bool(self._loose(small))
         versions = self._registry.versions()

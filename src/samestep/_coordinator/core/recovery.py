@@ -1,11 +1,11 @@
 """One recovery, from the first loss until every rank trains again.
 
     HALTING ──▶ RESTORING ──▶ JOINING ──▶ over
-       │ no live plan, or the job is ending
+       ├─ the job is ending ──▶ SAVING ──▶ HALTING, for each further try
+       │ no live plan
        ▼
     SPILLING ──▶ HALTING, with every rank slot vacant (the `memory` recovery level)
-       ├─ no plan from memory either ──▶ LOADING (the `disk` recovery level) ──▶ HALTING
-       └─ the job is ending ──▶ SAVING
+       └─ no plan from memory either ──▶ LOADING (the `disk` recovery level) ──▶ HALTING
 
 With NCCL, HALTING has two parts: every rank hears of the halt, and only then are the ranks told to abort.
 HALTING lasts until every group has a node that can be reached, with its snapshot stores filled.
@@ -19,7 +19,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
-from samestep._coordinator.core import placement
+from samestep._coordinator.core import checkpoints, placement
 from samestep._coordinator.core.causes import RankCause, RankEvent, RankStateLost
 from samestep._coordinator.core.incidents import OpenIncident
 from samestep._coordinator.core.members import Node, RankSlot, Worker
@@ -51,6 +51,7 @@ class Recovered:
 @dataclass(frozen=True)
 class ReadyToSave:
     plan: Plan | NoPlan
+    donors: tuple[m.Donor, ...]
 
 
 Milestone = AllParked | Recovered | ReadyToSave  # where the coordinator must act before the recovery can go on
@@ -88,10 +89,12 @@ class Recovery:
         self.repaired: dict[int, int | None] = {}  # by rank: the steps since its replicas last agreed, if known
         self._plan: Plan | None = None
         self._unaware: set[int] = set()  # ranks that may not have heard of the halt yet
+        self._copying_own_units: set[int] = set()
         self._owes_abort = False  # some ranks can't park until their NCCL kernels are aborted
         self._failed_vote_call: int | None = None  # the call whose vote showed that replicas differ
         self._are_checksums_compared = False
         self._is_loading = False
+        self._loading_ended_at = float("-inf")
         self._shared_positions: dict[Position, Position] = {}
         self._donors: dict[Spans, tuple[list[int], bool]] = {}
 
@@ -99,6 +102,11 @@ class Recovery:
     def holding_up(self) -> set[int]:
         """The ranks that the recovery waits for, without those that wait for it in turn."""
         return self._unaware if self._owes_abort and self.stage == Stage.HALTING else self.awaited
+
+    @property
+    def waiting_since(self) -> float:
+        """What --spare-timeout counts from. The time that a checkpoint takes to load is not a wait for a spare."""
+        return max(self.incident.noticed_at, self._loading_ended_at)
 
     def donor(self, rank: int, is_live: bool) -> m.Donor:
         node = self._membership.node_of(rank)
@@ -110,13 +118,19 @@ class Recovery:
     # The coordinator's decisions.
 
     def halt(self, is_node_lost: bool = False) -> None:
-        membership = self._membership
         if self.stage in (Stage.LOADING, Stage.SAVING) and not is_node_lost:
-            return  # these need no worker
+            return  # a load needs no worker, and a save that misses one fails and is tried again
+        self._halt()
+
+    def _halt(self) -> None:
+        membership = self._membership
+        if self.stage == Stage.LOADING:
+            self._loading_ended_at = membership.now
         membership.begin_generation()
         self.stage = Stage.HALTING
         self._plan = None
         self._is_loading = False
+        self._copying_own_units = set()
         membership.tell_holders(m.Halt(membership.generation))
         ranks = []
         for slot in membership.rank_slots:
@@ -137,6 +151,10 @@ class Recovery:
     def halt_to_save(self) -> None:
         self.is_for_saving = True
         self.halt()
+
+    def save_again(self) -> None:
+        """It starts with a halt, because a worker may have been lost since the last try."""
+        self._halt()
 
     def load_checkpoint(self) -> None:
         self.incident.fall_back_to("disk")
@@ -202,9 +220,22 @@ class Recovery:
         worker.on_parked(self._shared_positions.setdefault(shared, shared), donor_port or 0, parked.checksums)
         self._are_checksums_compared = False
         self._unaware.discard(worker.rank)
-        self.awaited.discard(worker.rank)
-        if self._has_lost_backup(worker.rank) and not parked.position.undecided:
-            self._membership.tell([worker], m.Spill(with_replicas=False, has_lost_backup=True))
+        if self._must_copy_own_units(worker, parked.position):
+            self._copying_own_units.add(worker.rank)
+            self._membership.tell([worker], m.Spill(with_replicas=False))  # it parks again
+        else:
+            self.awaited.discard(worker.rank)
+
+    def _must_copy_own_units(self, worker: Worker, position: Position) -> bool:
+        """A worker whose backup is gone copies its state to its own node. So does one that is moved without one."""
+        if worker.rank in self._copying_own_units or self.is_for_saving:
+            return False
+        if position.undecided or not position.live_points:
+            return False
+        is_moved = worker is self.stops_first or self._membership.rank_slots[worker.rank].successor
+        usable = {snapshot.point for snapshot in position.holdings.points}
+        lacks_backup = max(snapshot.point for snapshot in position.live_points) not in usable
+        return bool(is_moved and lacks_backup) or self._has_lost_backup(worker.rank)
 
     def _has_lost_backup(self, rank: int) -> bool:
         """Whether the rank's state may now be in its worker alone."""
@@ -254,6 +285,7 @@ class Recovery:
             slot.on_holdings(holdings)
         self.stage = Stage.HALTING
         self.loaded_from = path
+        self._loading_ended_at = self._membership.now
         self._is_loading = False
 
     # The stages.
@@ -315,7 +347,9 @@ class Recovery:
             return AllParked()
         if self._stop_to_make_room():
             return None
-        plan = NoPlan(None) if self.is_for_saving else self._choose(survivors, snapshot_stores)
+        if self.is_for_saving:
+            return self._start_saving()
+        plan = self._choose(survivors, snapshot_stores)
         if isinstance(plan, NoPlan):
             self._start_spilling(plan)
         else:
@@ -444,6 +478,28 @@ class Recovery:
         self.incident.on_new_node(handover.target.name)
         placement.hand_over(self._membership, handover.group, handover.target)
 
+    def _start_saving(self) -> ReadyToSave:
+        """A halted worker gives its weights and optimizer state straight from its tensors, as if its snapshot store had it."""
+        self.stage = Stage.SAVING
+        by_rank = {}
+        live = {}  # by rank: the commit that its weights are of
+        for slot in self._membership.rank_slots:
+            position = slot.worker.position if slot.worker else None
+            holdings = position.holdings if position else slot.holdings
+            if position and position.donor_port:
+                live[slot.rank] = position.committed
+                holdings = structs.replace(
+                    holdings,
+                    points=holdings.points + position.live_points,
+                    whole_after=(*holdings.whole_after, position.committed),
+                )
+            by_rank[slot.rank] = holdings
+        plan = self._choose({}, by_rank)
+        if isinstance(plan, NoPlan):
+            return ReadyToSave(plan, ())
+        able = {rank for rank, committed in live.items() if committed == plan.committed}
+        return ReadyToSave(plan, tuple(self.donor(rank, rank in able) for rank in sorted({*able, *plan.stored_donors})))
+
     def _start_spilling(self, no_plan: NoPlan) -> None:
         self.incident.on_no_plan(no_plan.obstacle)
         self.stage = Stage.SPILLING
@@ -453,9 +509,6 @@ class Recovery:
     def _after_spill(self) -> Milestone | None:
         membership = self._membership
         plan = self._choose({}, {slot.rank: slot.holdings for slot in membership.rank_slots})
-        if self.is_for_saving:
-            self.stage = Stage.SAVING
-            return ReadyToSave(plan)
         for worker in list(membership.workers.values()):
             if isinstance(plan, NoPlan) or worker.is_resuming or membership.is_holder(worker):
                 membership.kill(worker)
@@ -472,5 +525,6 @@ class Recovery:
         self._is_loading = True
         membership.begin_generation()
         membership.tell_agents(m.Forget(membership.generation))
-        load = m.Load(membership.generation, membership.store_addresses())
-        membership.send(membership.node_with_newest_checkpoint().id, load)
+        leader = membership.node_with_newest_checkpoint().id
+        load = m.Load(membership.generation, membership.store_addresses(), checkpoints.groups_on(membership, leader))
+        membership.send(leader, load)

@@ -17,6 +17,7 @@ class CollectiveLog:
         self.copies_inputs = True
         self._ops: list[Op] = []
         self._bytes = 0
+        self._most_bytes = LOG_BYTES
         self._starts: dict[Point, int] = {START: 0}
 
     @property
@@ -37,6 +38,11 @@ class CollectiveLog:
         self._bytes = 0
         self._starts = {}
 
+    def limit_to(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        if self._bytes > most_bytes:
+            self.clear()
+
     def refer_to_inputs(self, are_constant: bool) -> None:
         """Inputs that stay as they are until the next commit, such as finished weights, need no copy."""
         self.copies_inputs = not are_constant
@@ -45,7 +51,7 @@ class CollectiveLog:
         if op.reads_inputs and self._starts:
             if self.copies_inputs:
                 self._bytes += count_bytes(op.inputs)
-            if self._bytes > LOG_BYTES:
+            if self._bytes > self._most_bytes:
                 self.clear()
             else:
                 op.save_inputs(self.copies_inputs)

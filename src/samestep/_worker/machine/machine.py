@@ -345,7 +345,7 @@ class WorkerMachine:
             case m.Repair():
                 return [e.RepairWeights(order), *self._report_position()]
             case m.Spill():
-                return [e.SpillWeights(order)]
+                return [e.SpillWeights(order), *([] if order.with_replicas else self._report_position())]
             case m.Release():
                 self._fire(Trigger.RELEASE)
             case m.Go():

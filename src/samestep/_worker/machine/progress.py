@@ -110,6 +110,9 @@ class RankProgress:
     def end_weight_change(self) -> None:
         self.are_weights_in_flux = False
 
+    def note_late_weight_change(self) -> None:
+        self.counters.changes_weights_late = True
+
     def begin_loop(self) -> int:
         """Returns the loop's number."""
         self.counters.loops += 1

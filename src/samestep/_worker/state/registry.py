@@ -14,7 +14,7 @@ from samestep._snapshots.checkpoints.names import plain_name
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import Refer, deserialize, serialize, serialize_if_plain, serialize_later
 from samestep._snapshots.slots import SlotReader
-from samestep._snapshots.tensor_records import Entry, allocate, blank_record, describe, matches
+from samestep._snapshots.tensor_records import GRADIENT, Entry, allocate, blank_record, describe, matches
 from samestep._worker.state import bulk, loaders, rng
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.parts import ModulePart, OptimizerPart, ScalerPart, check_picklable, make_parts
@@ -94,7 +94,7 @@ class Registry:
         return any(param.grad is not None for param in self._params)
 
     def gradients(self, units: Iterable[Unit]) -> list[Entry]:
-        return [Entry(u.name + bulk.GRADIENT, "", u.param.grad) for u in units if u.param.grad is not None]
+        return [Entry(u.name + GRADIENT, "", u.param.grad) for u in units if u.param.grad is not None]
 
     def capture(self, reads: DeviceReads | None = None, checksums_large: bool = False) -> SmallState:
         """If any of the state is on a GPU, this waits for `reads`. So add to that batch before, and not after."""

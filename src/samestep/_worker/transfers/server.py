@@ -11,6 +11,7 @@ from samestep import _accelerator as accelerator
 from samestep._protocol.points import START
 from samestep._snapshots import packing, slots, tensors
 from samestep._snapshots.arena import Arena
+from samestep._snapshots.checkpoints.donors import DescribeUnits, ReadTensor
 from samestep._snapshots.staging import DoubleBuffer, StagingBuffer
 from samestep._snapshots.store import Chunk, SlotLabel, SnapshotStore
 from samestep._transport.addresses import bind, port_of
@@ -20,6 +21,7 @@ from samestep._worker.collectives.pool import CommunicatorPool
 from samestep._worker.state.bulk import Unit, extras_of
 from samestep._worker.transfers import wire
 from samestep._worker.transfers.channel import Channel, ChannelBroken, Context
+from samestep._worker.transfers.saving import serve_checkpoint_writer
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class TransferServer:
         listener = bind(host)
         self.port = port_of(listener)
         pool.call_on_abort(self.abort)
-        serve_in_threads(listener, context.secret, wire.Request, self._serve)
+        serve_in_threads(listener, context.secret, wire.Request | DescribeUnits | ReadTensor, self._serve)
 
     def listeners(self) -> set[gloo.Address]:
         return {address for channel in list(self._threads) for address in channel.listeners}
@@ -65,7 +67,10 @@ class TransferServer:
 
     def _serve(self, connection: Connection) -> None:
         accelerator.use_in_this_thread()
-        request: wire.Open = connection.receive()
+        request: wire.Open | DescribeUnits = connection.receive()
+        if isinstance(request, DescribeUnits):
+            serve_checkpoint_writer(connection, self._units())
+            return
         channel = Channel(self._context)
         self._threads[channel] = threading.current_thread()
         try:
