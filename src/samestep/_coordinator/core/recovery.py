@@ -479,7 +479,7 @@ class Recovery:
         placement.hand_over(self._membership, handover.group, handover.target)
 
     def _start_saving(self) -> ReadyToSave:
-        """A halted worker gives its weights and optimizer state straight from its tensors, as if its snapshot store had it."""
+        """A halted worker gives its units straight from its tensors, as if its snapshot store had them."""
         self.stage = Stage.SAVING
         by_rank = {}
         live = {}  # by rank: the commit that its weights are of

@@ -40,7 +40,7 @@ class ArenaFiller:
 
     def fill(self, blank: SlotLabel, contents: list[tuple[TensorRecord, Pieces]]) -> SlotLabel:
         records = []
-        chunks = []
+        chunks: list[Chunk] = []
         offset = 0
         for record, pieces in contents:
             records.append(structs.replace(record, offset=offset, checksum=0))
