@@ -363,6 +363,7 @@ class Agent:
             snapshot_store=self._server.snapshot_stores[rank].paths(),
             numa_binding=settings.numa_binding,
             line_pipe=self.logs.line_pipe,
+            backup_every=order.backup_every,
         )
         try:
             self.pool.launch(order.worker, assignment, self._server.snapshot_stores[rank], view)

@@ -1,5 +1,6 @@
 """`samestep run`."""
 
+import argparse
 import asyncio
 import ipaddress
 import re
@@ -16,6 +17,14 @@ from samestep._protocol.cluster import Address
 from samestep._rundir.run_directory import RunDirectory
 from samestep._snapshots.checkpoints.directory import parse_location
 from samestep._transport.addresses import LOOPBACK
+
+
+def _steps_or_off(text: str) -> int:
+    if text.strip().lower() == "off":
+        return 0
+    if not text.strip().isdecimal() or not 0 < int(text) <= 10**9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of steps from 1, or off")
+    return int(text)
 
 
 def _interval(text: str) -> float | str | None:
@@ -46,6 +55,8 @@ def add_options(parser: Parser, spares: int = 0) -> None:
         help="how long to wait for a spare, before saving and exiting with status 75 (default: 10m)")  # fmt: skip
     add("--checkpoint-every", "--checkpoint_every", type=_interval, metavar="T",
         help="background checkpoints, for the loss of the whole job: a duration or auto (default: off)")  # fmt: skip
+    add("--backup-every", "--backup_every", type=_steps_or_off, default=1, metavar="N",
+        help="back up state with no replica every N steps, or off; a failure may redo N (default: 1)")  # fmt: skip
     torchrun_flags.add_to(parser)
 
 

@@ -40,6 +40,7 @@ def job_settings(options: Namespace, agent: AgentSettings) -> JobSettings:
         spare_timeout_s=options.spare_timeout,
         shutdown_timeout_s=agent.shutdown_timeout_s,
         checkpoint_every_s=options.checkpoint_every,
+        backup_every=options.backup_every,
         is_transparent=agent.is_transparent,
         hold_step=None if gate is None else int(gate),
         health_policy=agent.health.job,

@@ -300,6 +300,7 @@ class StepRequest(IntEnum):
 
     PAUSE = 1
     CHECKPOINT = 2
+    BACKUP = 3  # a periodic one, for --backup-every
 
 
 class Propose(Message):
@@ -482,6 +483,7 @@ class Assignment(Message):
     snapshot_store: tuple[str, ...]
     numa_binding: str | None
     line_pipe: str = ""  # where the agent takes stamped copies of what the script prints
+    backup_every: int = 1
 
 
 FromWorker = Report | Activity | Hello | Imports | Warmed | Forked | Dumpable
@@ -656,6 +658,7 @@ class Loaded(Message):
     path: str = ""
     lost_a_node: bool = False
     is_unreadable: bool = False  # there may be a good checkpoint, which could not be read
+    is_from_backup: bool = False  # the ranks go back to their periodic backups, and no checkpoint was read
 
 
 FromAgent = (
@@ -698,6 +701,7 @@ class Launch(Message):
     rank: int
     start: Start
     generation: int
+    backup_every: int = 1
 
 
 class Kill(Message):
@@ -742,6 +746,7 @@ class Load(Message):
     store_addresses: tuple[Address, ...]
     own_groups: tuple[int, ...] = ()
     patience_s: float = PATIENCE_S
+    tries_backups: bool = False  # periodic ones, which come before any checkpoint
 
 
 class Help(Message):

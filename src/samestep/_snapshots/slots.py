@@ -93,7 +93,8 @@ class ChunkWriter:
 
     def flush(self) -> None:
         self._buffers.drain()
-        self._destination.flush()
+        if self._has_reserved:  # or nothing was written
+            self._destination.flush()
 
 
 def from_arena(arena: Arena, label: SlotLabel, is_held: bool = False) -> Fetch:

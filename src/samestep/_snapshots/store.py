@@ -20,14 +20,22 @@ from samestep._linux import memfd_create
 from samestep._protocol.points import Holdings, Phase, Point, Resumable, to_spans
 from samestep._snapshots.files import File, MemoryFile, SealedFile, frame, read, unframe
 
-CHECKPOINT_SNAPSHOT = 6
+CALL_SNAPSHOTS = range(6)  # of the last two calls' entries, commits and returns
+PERIODIC_SNAPSHOTS = range(6, 8)  # for --backup-every
+CHECKPOINT_SNAPSHOT = 8
+_SNAPSHOTS = 9
+
 LOOSE_SLOTS = range(4)  # for large tensors that belong to no parameter, such as buffers
 BACKUP_SLOTS = range(4, 8)  # for parameters with no replica, their optimizer state and their gradients
-UNDO_SLOT = 8
-SPILL_SLOT = 9
-CHECKPOINT_SLOT = 10
-_SNAPSHOTS = 7
-_SLOTS = 11
+PERIODIC_SLOTS = range(8, 10)
+PERIODIC_LOOSE_SLOTS = range(10, 12)
+STRIPE_SLOTS = range(12)  # those above, whose labels the other nodes of the stripe keep too
+PERIODIC_LOCAL_SLOT = 12
+UNDO_SLOT = 13
+SPILL_SLOT = 14
+CHECKPOINT_SLOT = 15
+_SLOTS = 16
+
 FILES = 4 + _SNAPSHOTS + _SLOTS
 
 
@@ -198,7 +206,7 @@ class SnapshotStore:
         return [slot.label() for slot in self.slots]
 
     def find_snapshot(self, point: Point) -> tuple[SealedFile[SnapshotLabel], SnapshotLabel] | None:
-        for snapshot in self.snapshots[:CHECKPOINT_SNAPSHOT]:
+        for snapshot in self.snapshots[: len(CALL_SNAPSHOTS)]:
             label = snapshot.label()
             if label is not None and point in label.points:
                 return snapshot, label
@@ -211,7 +219,7 @@ class SnapshotStore:
     def holdings(self) -> Holdings:
         """What a replacement could resume from. A snapshot counts only if the slots that it needs are complete."""
         slots = self.slot_labels()
-        snapshots = [label for snapshot in self.snapshots[:CHECKPOINT_SNAPSHOT] if (label := snapshot.label())]
+        snapshots = [label for snapshot in self.snapshots[: len(CALL_SNAPSHOTS)] if (label := snapshot.label())]
         if not snapshots:
             return Holdings(held_epoch=self.held_epoch.label())
         newest = max(snapshots, key=lambda label: (label.committed, -label.points[0].call))

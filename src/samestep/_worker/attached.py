@@ -110,11 +110,11 @@ class Attached:
         return self._server.listeners()
 
     def end_transfers(self) -> None:
-        self.writer.finish_backup()
+        self.writer.thread.finish()
         self._server.end_transfers()
 
     def finish_backup(self) -> None:
-        self.writer.finish_backup()
+        self.writer.thread.finish()
 
     def checksums(self) -> m.Checksums | None:
         return self.replica_check.sliced_checksums(has_tried=self.workload.begun_call == self.progress.at.call)

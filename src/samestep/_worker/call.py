@@ -107,7 +107,9 @@ class Call:
         while True:
             self._writer.send_entry()
             if self.marked.is_step:
-                if self._machine.take_checkpoint_request():
+                if self._machine.take_request(m.StepRequest.BACKUP):
+                    self._writer.periodic.begin(self._entered)
+                if self._machine.take_request(m.StepRequest.CHECKPOINT):
                     self._writer.stage_checkpoint(self._entered, self._small_state)
                 self._driver.hold_if_asked()
             if not self._driver.pool.is_aborted:
@@ -302,6 +304,7 @@ class Call:
             at_end=at_end,
             pause=m.StepRequest.PAUSE in self._machine.proposals,
             checkpoint=m.StepRequest.CHECKPOINT in self._machine.proposals,
+            backup=self._writer.periodic.is_due(),
             wants_undo=moment.counters.wants_undo,
             unsettled=self._may_build_lazy_state(moment),
             has_full_checksum=checksums.full is not None,
@@ -335,6 +338,7 @@ class Call:
             else:
                 self._driver.vote(vote)
         self._restart_log()
+        self._writer.periodic.on_commit()
         if not self._driver.pool.is_aborted:
             self._attached.workload.on_commit()
             self._driver.pool.free_old_links()

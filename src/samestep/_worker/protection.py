@@ -1,7 +1,9 @@
 """Which of a rank's units its replicas protect and which need a backup, and what is not protected."""
 
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -16,6 +18,9 @@ from samestep._worker.driver import Driver
 from samestep._worker.slot_writer import OVERLAP_SHARE, staging_device
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.registry import Registry
+from samestep._worker.transfers.channel import ChannelBroken
+
+T = TypeVar("T")
 
 _LEAST_SHARE_FOR_REPLICAS = 0.1
 _SECTIONS = 32
@@ -66,18 +71,23 @@ def _updates_each_by_itself(optimizer: Any) -> bool:
 def sections_of(units: list[Unit]) -> list[list[Entry]]:
     """Runs of whole units. Frozen ones come first and apart, so that their chunks are the same in every step."""
     frozen = [entry for unit in units if not is_trained(unit) for entry in unit.entries()]
-    trained = [list(unit.entries()) for unit in units if is_trained(unit)]
-    sizes = [size_of(entries) for entries in trained]
+    trained = cut_into_runs([list(unit.entries()) for unit in units if is_trained(unit)], size_of)
+    return ([frozen] if frozen else []) + [[entry for entries in run for entry in entries] for run in trained]
+
+
+def cut_into_runs(items: list[T], size: Callable[[T], int]) -> list[list[T]]:
+    """A few runs of about equal size, each but the last at least a chunk."""
+    sizes = list(map(size, items))
     least_bytes = max(sum(sizes) // _SECTIONS, packing.chunk_bytes(staging_device()))
-    sections = [frozen] if frozen else []
+    runs: list[list[T]] = []
     filled_bytes = least_bytes
-    for entries, size in zip(trained, sizes, strict=True):
+    for item, item_bytes in zip(items, sizes, strict=True):
         if filled_bytes >= least_bytes:
-            sections.append([])
+            runs.append([])
             filled_bytes = 0
-        sections[-1] += entries
-        filled_bytes += size
-    return sections
+        runs[-1].append(item)
+        filled_bytes += item_bytes
+    return runs
 
 
 def size_of(entries: list[Entry]) -> int:
@@ -98,6 +108,7 @@ class Protection:
         self._gap = ""
         self._reported_gap = ""
         self._window_began_at = 0.0
+        self._window_generation = -1
         self._window_steps = 0
         self._waited_s = 0.0
         self._has_reported_cost = False
@@ -110,9 +121,28 @@ class Protection:
             self._split = units, uses_replicas, Split(units, self._driver.assignment, uses_replicas)
         return self._split[2]
 
-    def on_no_room(self, error: Exception, needed_bytes: int, is_for_undo: bool = False) -> None:
-        lost = "a step that changes weights early can't be undone" if is_for_undo else _UNPROTECTED
-        self._gap = f"there is too little memory for a backup of {name_bytes(needed_bytes)} ({error}); {lost}"
+    @property
+    def backs_up_this_step(self) -> bool:
+        """Periodic backups begin once the first steps are over."""
+        every = self._driver.assignment.backup_every
+        return every == 1 or not self.split.backed_up or (every > 1 and self._driver.machine.plan.is_logged)
+
+    @property
+    def has_gap(self) -> bool:
+        return bool(self._gap)
+
+    @contextmanager
+    def noting_gaps(self, what: list[list[Entry]] | int | None, is_for_undo: bool = False) -> Iterator[None]:
+        """`what` is being copied: tensors, a number of bytes, or None if the protection does not depend on it."""
+        try:
+            yield
+        except ChannelBroken:
+            raise
+        except (MemoryError, OSError) as error:
+            if what is not None:
+                needed = name_bytes(what if isinstance(what, int) else sum(map(size_of, what)))
+                lost = "a step that changes weights early can't be undone" if is_for_undo else _UNPROTECTED
+                self._gap = f"there is too little memory for a backup of {needed} ({error}); {lost}"
 
     def on_copy_failed(self, error: Exception) -> None:
         self._gap = f"the copy of a backup failed ({name_error(error)}); {_UNPROTECTED}"
@@ -123,6 +153,8 @@ class Protection:
         if self._updated_digest is not None and self._updated_digest != self._digest():
             self._progress.note_late_weight_change()
         self._updated_digest = None
+        if self._driver.machine.call.is_step:
+            self._measure_cost()
 
     def on_updated(self) -> None:
         if not self.split.backed_up:
@@ -153,13 +185,17 @@ class Protection:
         trained_bytes = size_of(registry.entries(filter(is_trained, split.backed_up)))
         mates = len(self._driver.control.routes.mates)
         snapshot_bytes = max(snapshot.size() for snapshot in self._driver.snapshot_store.snapshots)
-        memory_bytes = backup_bytes + large_bytes * (2 if mates else 1) + 6 * snapshot_bytes * (1 + mates)
+        memory_bytes = large_bytes * (2 if mates else 1) + 6 * snapshot_bytes * (1 + mates)
+        every = self._driver.assignment.backup_every
         if Policy.UNDO in policy:
-            memory_bytes += trained_bytes + replica_bytes + (backup_bytes if mates else 0)
-        elif self._has_separable_update():
-            memory_bytes += gradient_bytes + int(OVERLAP_SHARE * backup_bytes)
-        else:
-            memory_bytes += gradient_bytes + trained_bytes
+            memory_bytes += replica_bytes + (backup_bytes if mates or every != 1 else 0)
+        if every > 1 and backup_bytes:
+            memory_bytes += (backup_bytes + replica_bytes) * (3 if mates else 2)
+        elif every == 1 and Policy.UNDO in policy:
+            memory_bytes += backup_bytes + trained_bytes
+        elif every == 1:
+            overlap_bytes = int(OVERLAP_SHARE * backup_bytes) if self._has_separable_update() else trained_bytes
+            memory_bytes += backup_bytes + gradient_bytes + overlap_bytes
         self._reported_gap = self._gap
         settled = Policy.SETTLED in policy
         report = m.Protection(replica_bytes, backup_bytes + large_bytes, memory_bytes, settled, self._gap)
@@ -182,13 +218,19 @@ class Protection:
     # The cost.
 
     def on_waited(self, seconds: float) -> None:
-        self._waited_s += seconds
+        if self.split.backed_up:
+            self._waited_s += seconds
 
-    def on_steady_step(self) -> None:
+    def _measure_cost(self) -> None:
         """Reports once if the waits for backups have slowed the job much."""
+        if self._driver.machine.plan.is_logged or self._window_generation != self._driver.pool.generation:
+            self._window_generation = self._driver.pool.generation
+            self._window_steps = 0
+            return
         now = time.monotonic()
         elapsed_s = now - self._window_began_at
-        if self._window_steps >= _COST_WINDOW_STEPS and elapsed_s >= _COST_WINDOW_S:
+        least_steps = _COST_WINDOW_STEPS * self._driver.assignment.backup_every
+        if self._window_steps >= max(least_steps, 1) and elapsed_s >= _COST_WINDOW_S:
             if self._waited_s > _COSTLY_SHARE * (elapsed_s - self._waited_s) and not self._has_reported_cost:
                 self._has_reported_cost = True
                 self._driver.control.send(

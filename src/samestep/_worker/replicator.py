@@ -9,7 +9,7 @@ from samestep._protocol.cluster import Address, holder_of
 from samestep._protocol.messages import Assignment
 from samestep._protocol.points import Phase
 from samestep._snapshots.backups.sending import Sender
-from samestep._snapshots.store import BACKUP_SLOTS, CHECKPOINT_SNAPSHOT, LOOSE_SLOTS, SnapshotStore
+from samestep._snapshots.store import CHECKPOINT_SNAPSHOT, PERIODIC_SNAPSHOTS, STRIPE_SLOTS, SnapshotStore
 from samestep._transport.frames import HandshakeRefused
 from samestep._worker.collectives.dispatcher import Dispatcher
 from samestep._worker.collectives.exchange import ExchangeStore
@@ -97,7 +97,7 @@ class Replicator:
             if self._pool.is_aborted:
                 raise ChannelBroken("the groups were aborted")
             if self._client is None or self._client_generation != generation:
-                self._client = Client(self._context, find_holder, generation)
+                self._client = Client(self._context, find_holder, generation, self._dispatcher.await_idle_network)
                 self._client_generation = generation
         self._client.await_open()
         return self._client
@@ -129,9 +129,10 @@ class Replicator:
             return
         for index, snapshot in enumerate(self._store.snapshots[:CHECKPOINT_SNAPSHOT]):
             label = snapshot.label()
-            if label and label.points[0].call == committed and label.points[0].phase != Phase.ENTRY:
+            is_of_commit = label and label.points[0].call == committed and label.points[0].phase != Phase.ENTRY
+            if is_of_commit or index in PERIODIC_SNAPSHOTS:
                 self.offer_snapshot(index)
-        for index in (*LOOSE_SLOTS, *BACKUP_SLOTS):
+        for index in STRIPE_SLOTS:
             self.offer_slot(index)
 
     def flush(self) -> None:

@@ -15,12 +15,12 @@ from samestep._snapshots import slots, tensors
 from samestep._snapshots.arena import Arena, pages_of
 from samestep._snapshots.slots import ChunkWriter, Slot
 from samestep._snapshots.space import Space
-from samestep._snapshots.staging import DoubleBuffer
+from samestep._snapshots.staging import DoubleBuffer, current_position
 from samestep._snapshots.store import (
     BACKUP_SLOTS,
     CHECKPOINT_SLOT,
     SPILL_SLOT,
-    UNDO_SLOT,
+    STRIPE_SLOTS,
     Chunk,
     SlotLabel,
     SnapshotStore,
@@ -46,6 +46,7 @@ class SlotWriter:
         self._arena = Arena(store.local_arena)
         self._buffers: dict[torch.device, DoubleBuffer] = {}
         self._cached_labels: list[SlotLabel | None] | None = None
+        self._unsealed: list[SlotLabel] = []
 
     @property
     def _labels(self) -> list[SlotLabel | None]:
@@ -76,12 +77,16 @@ class SlotWriter:
             return
         self._store.slots[index].clear()
         self._labels[index] = None
-        if index < UNDO_SLOT:
+        if index in STRIPE_SLOTS:
             self._replicator.offer_slot(index)
         # Other copies come again and again, and pinning their memory each time would be slow.
         is_loaded = index in BACKUP_SLOTS and self._replicator.holder is not None  # or it would have no local chunks
         if (old.is_whole or is_loaded or index == SPILL_SLOT) and not keeps_memory:
             self.release(old)
+
+    def keep_unsealed(self, labels: list[SlotLabel]) -> None:
+        """Their chunks are not overwritten until the next call of this."""
+        self._unsealed = labels
 
     def release(self, old: SlotLabel) -> None:
         """Gives back the memory that only this label needed."""
@@ -132,7 +137,7 @@ class SlotWriter:
     def copy_to_holder(self, label: SlotLabel) -> SlotLabel:
         """For a slot that was written here, and should outlive this node too."""
         holder = self._replicator.connect_to_holder()
-        if holder is None:
+        if holder is None or not label.chunks:
             return label
         chunks = []
         with self._writing(holder, None, label.nbytes) as writer:
@@ -176,7 +181,7 @@ class SlotWriter:
         if labels[CHECKPOINT_SLOT] and not self._store.slots[CHECKPOINT_SLOT].size():
             labels[CHECKPOINT_SLOT] = None  # the checkpoint's writer is done with it
         partial = next((label for label in labels if label and label.is_partial), None)
-        for index, label in enumerate(labels):
+        for index, label in enumerate([*labels, *self._unsealed]):
             if label:
                 is_superseded = partial and index in BACKUP_SLOTS and label.after < partial.after
                 chunks = _chunks_beyond(label, partial) if partial and is_superseded else label.chunks
@@ -185,6 +190,11 @@ class SlotWriter:
 
 def staging_device() -> torch.device:
     return accelerator.device() if accelerator.is_in_use() else torch.device("cpu")
+
+
+def stream_position() -> Any:
+    """On a GPU: an event after all that this thread has launched."""
+    return current_position(staging_device())
 
 
 def _size_of(sections: Iterable[list[Entry]]) -> int:

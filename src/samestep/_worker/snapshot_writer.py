@@ -1,22 +1,17 @@
 """Keeps this rank's snapshot store up to date, so that a replacement can take over wherever this worker dies."""
 
-import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec import structs
 
-from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
 from samestep._protocol.points import Phase, Point, Policy
 from samestep._snapshots import digests
-from samestep._snapshots.files import frame
-from samestep._snapshots.replay_log import Advanced, Called, ReplayLog, Returned, encode
+from samestep._snapshots.replay_log import Advanced, Called, ReplayLog, Returned
 from samestep._snapshots.slots import SlotReader
-from samestep._snapshots.staging import current_position
 from samestep._snapshots.store import (
     BACKUP_SLOTS,
     CHECKPOINT_SLOT,
@@ -30,14 +25,16 @@ from samestep._snapshots.store import (
     snapshot_index,
 )
 from samestep._snapshots.tensor_records import Entry
+from samestep._worker.backup_thread import BackupThread
 from samestep._worker.driver import Driver
-from samestep._worker.protection import Protection, sections_of, size_of
-from samestep._worker.slot_writer import SlotWriter, staging_device
+from samestep._worker.gradient_backups import GradientBackups
+from samestep._worker.periodic_backups import PeriodicBackups
+from samestep._worker.protection import Protection, sections_of
+from samestep._worker.slot_writer import SlotWriter, stream_position
+from samestep._worker.snapshot_files import Needs, SnapshotFiles
 from samestep._worker.state.bulk import Unit, extras_of, own_share
 from samestep._worker.state.registry import Registry, SmallState
-from samestep._worker.transfers.channel import ChannelBroken
 
-Needs = tuple[tuple[int, Point], ...]
 _NEVER_MET: Needs = ((SPILL_SLOT, Point(-1, Phase.RETURN)),)
 
 
@@ -63,11 +60,12 @@ class SnapshotWriter:
         self._progress = driver.progress
         self._replicator = driver.replicator
         self._registry = registry
-        self._replay_log = replay_log
         self.slots = SlotWriter(driver.snapshot_store, driver.replicator, driver.progress.tick)
         self.protection = Protection(driver, registry)
-        self._written: dict[int, list[bytes]] = {}  # by snapshot: its frames, of which a prefix often stays
-        self._backup_thread: threading.Thread | None = None
+        self.thread = BackupThread(driver, self.protection)
+        self._files = SnapshotFiles(driver, self.protection, replay_log)
+        self._gradients = GradientBackups(driver, registry, self.protection, self.slots, self.thread)
+        self.periodic = PeriodicBackups(driver, registry, self.protection, self.slots, self._files, self.thread)
         self._return_label: SnapshotLabel | None = None
         self._commit: _Commit | None = None
         self._weights_stand_still = True  # from this call's entry until its commit
@@ -97,14 +95,12 @@ class SnapshotWriter:
 
     def save_entry(self, event: Called, small: SmallState, whole: bool, is_resumed: bool) -> None:
         """With `whole`, the weights are copied before the call begins, because it may change them at any time."""
-        self.finish_backup()
+        self.thread.finish()
         point = self._progress.at
         split = self.protection.split
         self._weights_stand_still = not whole
         self._entry_begun = None
         self._entry_arrived = None
-        if not whole:
-            self.protection.on_steady_step()
         self._drop_stale_slots()
         needs: Needs = ()
         if self._save_loose(small, point):
@@ -112,10 +108,10 @@ class SnapshotWriter:
         if split.backed_up:
             needs += ((backup_index(Phase.ENTRY, self._turn), point),)
         if not (is_resumed and self._snapshot_store.find_snapshot(point)):
-            label = self._label((point,), event.function, needs)
+            label = self._files.label((point,), event.function, needs)
             if split.replica_held and not self._progress.is_settled:
                 label.replica_checksum = self.checksum_of(split.replica_held)
-            self._write_snapshot(snapshot_index(Phase.ENTRY, self._turn), event, label)
+            self._files.write(snapshot_index(Phase.ENTRY, self._turn), event, label)
         undo = self.slots.label(UNDO_SLOT)
         # What a replacement has just been restored from stays: a second loss could find it half rewritten.
         if not (is_resumed and undo and undo.point == point):
@@ -127,6 +123,11 @@ class SnapshotWriter:
     def _drop_stale_slots(self) -> None:
         """No recovery goes back beyond the last commit."""
         self._drop_commit_slots()
+        self._gradients.forget()
+        for index in (*BACKUP_SLOTS, SPILL_SLOT):
+            label = self.slots.label(index)
+            if label and label.point.call < self._progress.committed:
+                self.slots.clear(index)
         entry = self.slots.label(backup_index(Phase.ENTRY, self._turn))
         if entry and entry.after != self._progress.committed:
             self.slots.clear(backup_index(Phase.ENTRY, self._turn))
@@ -145,11 +146,11 @@ class SnapshotWriter:
         if not sections:
             self.slots.clear(index)
             return False
-        with self._noting_gaps(sections):
+        with self.protection.noting_gaps(sections):
             if last and is_unchanged:
                 self.slots.seal(index, structs.replace(last, point=point, after=self._progress.committed))
             else:
-                self.slots.seal(index, self.slots.write_here(self._blank(point), sections, _position()))
+                self.slots.seal(index, self.slots.write_here(self._blank(point), sections, stream_position()))
             self._large_checksum = small.large_checksum if len(sections) == 1 else 0
         return True
 
@@ -157,19 +158,23 @@ class SnapshotWriter:
         """Begins the backup, again after each recovery. The call may go on meanwhile if its weights stand still."""
         self._replicator.offer_snapshot(snapshot_index(Phase.ENTRY, self._turn))
         if self._entry_begun != self._conditions:
-            self._entry_begun = self._conditions
             self._begin_entry_backup()
         if not self._weights_stand_still:
-            self.await_backup()
+            self.thread.await_work()
             self._save_undo_copy()
+        elif self.protection.split.backed_up and self.protection.backs_up_this_step:
+            self._gradients.begin_step(self._blank(self._progress.at))
 
     def _begin_entry_backup(self) -> None:
+        self._entry_begun = self._conditions
+        if not self.protection.backs_up_this_step:
+            return
         point = self._progress.at
         turn = self._turn
         units = self.protection.split.backed_up
         conditions = self._conditions
         versions = self._registry.versions()
-        after = _position() if units else None
+        after = stream_position() if units else None
 
         def is_valid() -> bool:
             return self._registry.versions() == versions  # or the step has changed a weight under the copy
@@ -180,7 +185,7 @@ class SnapshotWriter:
                 self._entry_arrived = conditions
 
         if units or (self._replicator.holder is not None and self.slots.label(loose_index(Phase.ENTRY, turn))):
-            self._in_background(back_up)
+            self.thread.submit(back_up)
         else:
             self._entry_arrived = conditions
         if not units:
@@ -189,7 +194,7 @@ class SnapshotWriter:
     def _send_loose(self, index: int, point: Point) -> None:
         label = self.slots.label(index)
         if label and label.point == point and self._replicator.holder is not None:
-            with self._noting_gaps(label.nbytes):
+            with self.protection.noting_gaps(label.nbytes):
                 self.slots.seal(index, self.slots.copy_to_holder(label))
 
     def _back_up_units(
@@ -198,7 +203,7 @@ class SnapshotWriter:
         sections = sections_of(units)
         start = self._blank(point, units)
         earlier = self.slots.label(index)
-        with self._noting_gaps(sections):
+        with self.protection.noting_gaps(sections):
             if self.protection.can_overwrite_backup() and (earlier is None or earlier.is_partial):
                 label = self.slots.write_backup_in_place(index, start, sections, after, is_valid)
             else:
@@ -235,12 +240,12 @@ class SnapshotWriter:
             own = weights if machine.plan.is_logged else split.backed_up
             start = self._blank(point, own + split.replica_held, is_whole=bool(split.replica_held))
             sections = sections_of(own) + sections_of(split.replica_held)
-        with self._noting_gaps(sections, is_for_undo=True):
-            self.slots.seal(UNDO_SLOT, self.slots.write_here(start, sections, _position()))
+        with self.protection.noting_gaps(sections, is_for_undo=True):
+            self.slots.seal(UNDO_SLOT, self.slots.write_here(start, sections, stream_position()))
 
     def saved_entry(self) -> SlotReader | None:
         """The large tensors that were saved at this call's entry. None if there was no room for them."""
-        self.finish_backup()
+        self.thread.finish()
         loose = self.slots.label(loose_index(Phase.ENTRY, self._turn))
         labels: list[SlotLabel | None] = [loose] if loose else []
         if not self._weights_stand_still:
@@ -255,6 +260,7 @@ class SnapshotWriter:
         """Before the vote: with this, a replacement can finish the call even if this worker never does."""
         self._commit = _Commit(event, small, at_end, weights_changed)
         self._commit_arrived = None
+        self._gradients.stop()
 
     def send_commit(self) -> None:
         """Returns once all that would be lost with this worker or its node is elsewhere, or the groups are aborted."""
@@ -262,43 +268,62 @@ class SnapshotWriter:
         if self._commit_arrived == self._conditions:
             return
         if self._entry_begun != self._conditions and not self._commit.weights_changed:
-            self._entry_begun = self._conditions
             self._begin_entry_backup()
-        self.await_backup()
-        with self._waiting(), self._failing_groups():
-            self._write_commit(self._commit)
-            self._replicator.flush()
-            self._commit_arrived = self._conditions
-
-    def _write_commit(self, commit: _Commit) -> None:
-        call = self._progress.at.call
-        turn = self._turn
-        point = Point(call, Phase.COMMIT)
-        backed_up = self.protection.split.backed_up
-        units = backed_up if commit.weights_changed else []
-        is_pending = commit.at_end and commit.event.moment.counters.gradients_pending
-        loose = _nonempty(
-            commit.small.large, self._registry.gradients(self._registry.units.values()) if is_pending else []
+        commit = self._commit
+        conditions = self._conditions
+        has_chunks = bool(
+            self.protection.split.backed_up or commit.small.large or commit.event.moment.counters.gradients_pending
         )
-        sections = sections_of(units) + _nonempty([] if commit.at_end else self._registry.gradients(backed_up))
-        needs: Needs = ()
+        after = stream_position() if has_chunks else None
+
+        def write() -> None:
+            self._write_commit(commit, after)
+            self._replicator.flush()
+            self._commit_arrived = conditions
+
+        self.thread.run_and_wait(write, has_chunks)
+
+    def _write_commit(self, commit: _Commit, after: Any) -> None:
+        point = Point(self._progress.at.call, Phase.COMMIT)
         self._drop_commit_slots()  # of a try that did not commit
-        if loose:
-            needs += ((loose_index(Phase.COMMIT, turn), point),)
-            with self._noting_gaps(loose):
-                self.slots.seal(needs[-1][0], self.slots.write_here(self._blank(point), loose, _position()))
-            self._send_loose(needs[-1][0], point)
-        if sections:
-            needs += ((backup_index(Phase.COMMIT, turn), point),)
-        if sections and (units or self._entry_arrived):  # gradients alone are of no use
-            with self._noting_gaps(sections):
-                self.slots.seal(needs[-1][0], self.slots.write_backup(self._blank(point, units), sections, _position()))
-        if backed_up and not units:
-            needs += ((backup_index(Phase.ENTRY, turn), self._progress.at),)
-        points = (point, Point(call, Phase.RETURN)) if commit.at_end else (point,)
-        index = snapshot_index(Phase.COMMIT, turn)
-        self._write_snapshot(index, commit.event, self._label(points, commit.event.function, needs))
+        needs = self._save_commit_loose(commit, point, after) + self._back_up_commit(commit, point, after)
+        points = (point, Point(point.call, Phase.RETURN)) if commit.at_end else (point,)
+        index = snapshot_index(Phase.COMMIT, self._turn)
+        self._files.write(index, commit.event, self._files.label(points, commit.event.function, needs))
         self._replicator.offer_snapshot(index)
+
+    def _save_commit_loose(self, commit: _Commit, point: Point, after: Any) -> Needs:
+        is_pending = commit.at_end and commit.event.moment.counters.gradients_pending
+        gradients = self._registry.gradients(self._registry.units.values()) if is_pending else []
+        sections = _nonempty(commit.small.large, gradients)
+        if not sections:
+            return ()
+        index = loose_index(Phase.COMMIT, self._turn)
+        with self.protection.noting_gaps(sections):
+            self.slots.seal(index, self.slots.write_here(self._blank(point), sections, after))
+        if self.protection.backs_up_this_step:
+            self._send_loose(index, point)
+        return ((index, point),)
+
+    def _back_up_commit(self, commit: _Commit, point: Point, after: Any) -> Needs:
+        """The units again if they have changed since the entry, and their gradients if the update is still to come."""
+        units = self.protection.split.backed_up
+        if not units:
+            return ()
+        index = backup_index(Phase.COMMIT, self._turn)
+        gradients = _nonempty([] if commit.at_end else self._registry.gradients(units))
+        if commit.weights_changed:
+            sections = sections_of(units) + gradients
+            if self.protection.backs_up_this_step:
+                with self.protection.noting_gaps(sections):
+                    self.slots.seal(index, self.slots.write_backup(self._blank(point, units), sections, after))
+            return ((index, point),)
+        at_entry = backup_index(Phase.ENTRY, self._turn), self._progress.at
+        if gradients and self._entry_arrived:  # alone they are of no use
+            with self.protection.noting_gaps(gradients):
+                self.slots.seal(index, self._gradients.write(self._blank(point), after))
+            self._gradients.forget()
+        return ((index, point), at_entry) if gradients else (at_entry,)
 
     # The return.
 
@@ -306,7 +331,7 @@ class SnapshotWriter:
         point = Point(self._progress.committed, Phase.RETURN)
         # A backup is from before the update, so a replacement must start at the commit. It still uses this result.
         needs = () if event.is_exact and not self.protection.split.backed_up and not small.large else _NEVER_MET
-        label = self._label((point,), event.function, needs)
+        label = self._files.label((point,), event.function, needs)
         self._return_label = None if needs else label
         self._write_return(event, label)
 
@@ -320,14 +345,14 @@ class SnapshotWriter:
             self._write_return(event, label)
 
     def _write_return(self, event: Called | Advanced, label: SnapshotLabel) -> None:
-        self._write_snapshot(snapshot_index(Phase.RETURN, label.turn), event, label)
+        self._files.write(snapshot_index(Phase.RETURN, label.turn), event, label)
         self._replicator.offer_snapshot(snapshot_index(Phase.RETURN, label.turn))
 
     # Other copies.
 
     def spill(self, with_replicas: bool) -> None:
         """Copies to this node's memory what would otherwise be lost with this worker."""
-        self.finish_backup()
+        self.thread.finish()
         point = self._progress.at
         split = self.protection.split
         has_backup = self._entry_arrived and (point.phase == Phase.ENTRY or self._commit_arrived)
@@ -344,9 +369,9 @@ class SnapshotWriter:
         sections = sections_of(own) + sections_of(shared)
         if not spilled:
             self.slots.clear(SPILL_SLOT, keeps_memory=True)
-        with self._noting_gaps(None):
+        with self.protection.noting_gaps(None):
             start = self._blank(point, own + shared, is_whole=bool(shared))
-            self.slots.seal(SPILL_SLOT, self.slots.write_here(start, sections, _position()))
+            self.slots.seal(SPILL_SLOT, self.slots.write_here(start, sections, stream_position()))
 
     def drop_spill(self) -> None:
         """One that stands in for a backup is kept until the next backup is complete."""
@@ -356,11 +381,11 @@ class SnapshotWriter:
     @contextmanager
     def stashed(self) -> Iterator[None]:
         """Puts everything back as it was when the block ends."""
-        self.finish_backup()
+        self.thread.finish()
         small = self._registry.capture()
         units = self._registry.units
         start = self._blank(self._progress.at, list(units.values()))
-        label = self.slots.write_here(start, sections_of(list(units.values())) + self._loose(small), _position())
+        label = self.slots.write_here(start, sections_of(list(units.values())) + self._loose(small), stream_position())
         yield
         with closing(SlotReader([self.slots.open(label)])) as reader:
             self._registry.restore_all(small.blob, reader, units)
@@ -375,10 +400,9 @@ class SnapshotWriter:
         loose_slot = loose_index(Phase.ENTRY, self._turn)
         has_loose = bool(self._loose(small))
         versions = self._registry.versions()
-        after = _position()
-        self._written.pop(CHECKPOINT_SNAPSHOT, None)
-        label = self._label((point,), event.function, ((CHECKPOINT_SLOT, point),))
-        self._write_snapshot(CHECKPOINT_SNAPSHOT, event, label)
+        after = stream_position()
+        label = self._files.label((point,), event.function, ((CHECKPOINT_SLOT, point),))
+        self._files.rewrite(CHECKPOINT_SNAPSHOT, event, label)
 
         def stage() -> None:
             self.slots.clear(CHECKPOINT_SLOT)
@@ -386,118 +410,21 @@ class SnapshotWriter:
             loose = self.slots.label(loose_slot)
             if loose:
                 start = structs.replace(start, records=loose.records, chunks=loose.chunks)
-            with self._noting_gaps(None):
+            with self.protection.noting_gaps(None):
                 staged = self.slots.write_here(start, sections_of(split.backed_up) + sections_of(shared), after)
                 if self._registry.versions() == versions and (not has_loose or (loose and loose.point == point)):
                     self.slots.seal(CHECKPOINT_SLOT, staged)
             self._driver.control.send(m.CheckpointStaged(point if self.slots.label(CHECKPOINT_SLOT) else None, steps))
 
-        self._in_background(stage)
+        self.thread.submit(stage)
         if not self._weights_stand_still:
-            self.await_backup()
-
-    # The background thread.
-
-    def _in_background(self, work: Callable[[], None]) -> None:
-        """It runs after all earlier work. Weights and optimizer state stand still through forward and backward."""
-        earlier = self._backup_thread
-        initialize = accelerator.thread_initializer()
-
-        def run() -> None:
-            if earlier:
-                earlier.join()
-            try:
-                initialize()
-                with self._failing_groups():
-                    work()
-            except Exception as error:  # no one joins this thread for its result, so the job must be told
-                self.protection.on_copy_failed(error)
-
-        self._backup_thread = threading.Thread(target=run, name="samestep-backup", daemon=True)
-        self._backup_thread.start()
-
-    def finish_backup(self) -> None:
-        if self._backup_thread:
-            self._backup_thread.join()
-            self._backup_thread = None
-
-    def await_backup(self) -> None:
-        if self._backup_thread:
-            with self._waiting():
-                self.finish_backup()
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        began_at = time.monotonic()
-        with self._driver.dispatcher.waiting() if self._replicator.holder is not None else nullcontext():
-            yield
-        if self._weights_stand_still and self.protection.split.backed_up:
-            self.protection.on_waited(time.monotonic() - began_at)
-
-    @contextmanager
-    def _failing_groups(self) -> Iterator[None]:
-        """A broken connection to another node is a failure like that of a collective."""
-        try:
-            yield
-        except ChannelBroken as error:
-            if not self._driver.pool.is_aborted:
-                self._driver.dispatcher.fail(f"the connection for a backup failed: {error}"[:200])
-
-    @contextmanager
-    def _noting_gaps(self, what: list[list[Entry]] | int | None, is_for_undo: bool = False) -> Iterator[None]:
-        """`what` is being copied: tensors, a number of bytes, or None if the protection does not depend on it."""
-        try:
-            yield
-        except ChannelBroken:
-            raise
-        except (MemoryError, OSError) as error:
-            if what is not None:
-                needed_bytes = what if isinstance(what, int) else sum(map(size_of, what))
-                self.protection.on_no_room(error, needed_bytes, is_for_undo)
+            self.thread.await_work()
 
     def report(self) -> None:
         self.protection.report()
 
     def report_if_changed(self) -> None:
         self.protection.report_if_changed()
-
-    # Snapshots.
-
-    def _label(self, points: tuple[Point, ...], function: str, needs: Needs) -> SnapshotLabel:
-        progress = self._progress
-        split = self.protection.split
-        turn = self._turn if points[0].call > progress.committed else 1 - self._turn
-        return SnapshotLabel(
-            points,
-            function,
-            progress.committed,
-            progress.committed_steps,
-            progress.policy,
-            turn,
-            needs,
-            split.replica_sets,
-            split.replica_units,
-        )
-
-    def _write_snapshot(self, index: int, event: Called | Advanced, label: SnapshotLabel) -> None:
-        snapshot = self._snapshot_store.snapshots[index]
-        frames = self._replay_log.frames()
-        if not (self._replay_log.events and self._replay_log.events[-1] is event):
-            frames.append(frame(encode(event)))
-        written = self._written.pop(index, [])
-        kept = 0
-        while kept < min(len(written), len(frames)) and written[kept] is frames[kept]:
-            kept += 1
-        offset = sum(map(len, frames[:kept]))
-        fresh = b"".join(frames[kept:])
-        with self._noting_gaps(len(fresh)):
-            snapshot.unseal()
-            snapshot.seal(label, offset + len(fresh), fresh)
-            self._written[index] = frames
-
-
-def _position() -> Any:
-    return current_position(staging_device())
 
 
 def _nonempty(*sections: list[Entry]) -> list[list[Entry]]:

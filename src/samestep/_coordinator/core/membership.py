@@ -277,7 +277,7 @@ class Membership:
         name = spare.name if spare else f"worker-{self.term * GENERATIONS_IN_A_TERM + self._launches}"
         worker = Worker(name, node.id, slot.rank, self.now, self.now, start)
         self.workers[name] = worker
-        self.send(node.id, m.Launch(name, slot.rank, start, self.generation))
+        self.send(node.id, m.Launch(name, slot.rank, start, self.generation, self.settings.backup_every))
         return worker
 
     def inherit_rank(self, slot: RankSlot, node_id: str, report: m.RankReport, incidents: int) -> None:

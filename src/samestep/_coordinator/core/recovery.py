@@ -241,7 +241,7 @@ class Recovery:
         """Whether the rank's state may now be in its worker alone."""
         membership = self._membership
         holder = membership.backup_holder_of(rank)
-        if holder is None:
+        if holder is None or membership.settings.backup_every != 1:
             return False
         return membership.group_of(holder) in membership.missing or membership.group_of(holder) in membership.unfilled
 
@@ -503,8 +503,10 @@ class Recovery:
     def _start_spilling(self, no_plan: NoPlan) -> None:
         self.incident.on_no_plan(no_plan.obstacle)
         self.stage = Stage.SPILLING
-        self.awaited = {worker.rank for worker in self._membership.holders()}
-        self._membership.tell_holders(m.Spill())
+        # Without a backup of every step, a lost rank's state is gone, and a copy of the others' would be of no use.
+        if self._membership.settings.backup_every == 1 or not isinstance(no_plan.obstacle, RankStateLost):
+            self.awaited = {worker.rank for worker in self._membership.holders()}
+            self._membership.tell_holders(m.Spill())
 
     def _after_spill(self) -> Milestone | None:
         membership = self._membership
@@ -527,4 +529,4 @@ class Recovery:
         membership.tell_agents(m.Forget(membership.generation))
         leader = membership.node_with_newest_checkpoint().id
         load = m.Load(membership.generation, membership.store_addresses(), checkpoints.groups_on(membership, leader))
-        membership.send(leader, load)
+        membership.send(leader, structs.replace(load, tries_backups=membership.settings.backup_every > 1))

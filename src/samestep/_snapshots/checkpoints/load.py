@@ -9,12 +9,16 @@ from samestep._snapshots.checkpoints.chunks import ChunkReader
 from samestep._snapshots.checkpoints.directory import open_directory
 from samestep._snapshots.checkpoints.folder import UnusableCheckpoint
 from samestep._snapshots.checkpoints.parts import PartContext, ReadPart
+from samestep._snapshots.checkpoints.rewind import rewind
 from samestep._snapshots.checkpoints.team import Team
 
 _log = logging.getLogger(__name__)
 
 
 def load_newest(context: PartContext, team: Team, request: Load) -> Loaded:
+    rewound = rewind(context, request) if request.tries_backups else None
+    if rewound:
+        return Loaded(request.generation, rewound, (), is_from_backup=True)
     refusals: list[str] = []
     for place, name in places.find_checkpoints(context.places):
         path = open_directory(context.places[place]).describe(name)

@@ -81,6 +81,7 @@ class Dispatcher:
         self._drops_at_once = False
         self._first_error_ns = 0
         self._wait_count = 0
+        self._blocking_op: Op | None = None
         self._open: dict[Op, None] = {}  # in the order of issue
         self._scratch: deque[Op] = deque()
         self._busy_streams: set[torch.Stream] = set()  # they may be waiting for a collective that the host is not
@@ -204,6 +205,7 @@ class Dispatcher:
         """Waits for a collective. On NCCL only `on_host` waits long enough to know."""
         self._wait_count += 1
         self.stopwatch.pause(op)
+        self._blocking_op = op
         try:
             op.wait_native()
             if op.is_nccl and op.is_valid:
@@ -218,10 +220,19 @@ class Dispatcher:
             if not self._is_link_failure(error):
                 raise
         finally:
+            self._blocking_op = None
             self.stopwatch.resume()
             self._wait_count -= 1
             self.ticks += 1
         return op.is_valid
+
+    def await_idle_network(self) -> None:
+        """For the backup thread: a collective that holds up the script has the links to itself.
+
+        A pipeline stage waits on an idle link. With NCCL, the host does not know what the GPU waits for.
+        """
+        while (op := self._blocking_op) and not (op.is_p2p or op.is_nccl or self.pool.is_aborted):
+            time.sleep(_POLL_S)
 
     def wait(self, op: Op) -> None:
         if op.is_done:

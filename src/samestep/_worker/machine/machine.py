@@ -153,9 +153,9 @@ class WorkerMachine:
     def plan_call(self) -> None:
         self.plan = self.progress.plan_call(self.call)
 
-    def take_checkpoint_request(self) -> bool:
-        is_requested = m.StepRequest.CHECKPOINT in self.step_requests
-        self.step_requests.discard(m.StepRequest.CHECKPOINT)
+    def take_request(self, request: m.StepRequest) -> bool:
+        is_requested = request in self.step_requests
+        self.step_requests.discard(request)
         return is_requested
 
     @property
@@ -212,6 +212,7 @@ class WorkerMachine:
         for request, is_proposed_here, is_proposed in (
             (m.StepRequest.PAUSE, own.pause, total.pause),
             (m.StepRequest.CHECKPOINT, own.checkpoint, total.checkpoint),
+            (m.StepRequest.BACKUP, own.backup, total.backup),
         ):
             if is_proposed_here:
                 self.proposals.discard(request)

@@ -12,6 +12,7 @@ class Vote(NamedTuple):
     at_end: int = 0  # it votes at the end of the call, and not before the update
     pause: int = 0
     checkpoint: int = 0
+    backup: int = 0
     wants_undo: int = 0
     unsettled: int = 0  # torch may still be building lazy state
     has_full_checksum: int = 0

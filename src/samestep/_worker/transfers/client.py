@@ -17,7 +17,13 @@ from samestep._worker.transfers.channel import Channel, Context
 class Client:
     """It begins to connect at once. Every method waits for that, and raises ChannelBroken if the peer fails."""
 
-    def __init__(self, context: Context, find_server: Callable[[], Address], backs_up_in: int | None = None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        find_server: Callable[[], Address],
+        backs_up_in: int | None = None,
+        before_write: Callable[[], None] = lambda: None,
+    ) -> None:
         def connect() -> Connection:
             connection = Connection.open(find_server(), context.secret, wire.Answer)
             keep_alive(connection.socket, idle_s=30)
@@ -28,6 +34,7 @@ class Client:
         self.channel.listen(connect)
         self._opened: wire.Opened | None = None
         self._reserved_bytes = 0
+        self._before_write = before_write
 
     def await_open(self) -> wire.Opened:
         if self._opened is None:
@@ -44,6 +51,7 @@ class Client:
             self._reserved_bytes = total_bytes
 
     def write(self, buffer: StagingBuffer, nbytes: int, offset: int) -> None:
+        self._before_write()
         self.channel.send(wire.Write(offset, nbytes))
         self.channel.send_chunk(buffer, nbytes)
 
