@@ -20,7 +20,6 @@ from samestep._snapshots.tensors import dtype_name
 from samestep._worker import stamps
 from samestep._worker.attached import Attached
 from samestep._worker.collectives.dispatcher import Dropped, is_inside_model
-from samestep._worker.collectives.log import LOG_BYTES
 from samestep._worker.collectives.ops import Op
 from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.machine.votes import Vote, call_id
@@ -348,7 +347,7 @@ class Call:
     def _restart_log(self) -> None:
         """No recovery goes back beyond a commit."""
         self._dispatcher.log.clear()
-        self._dispatcher.log.limit_to(LOG_BYTES)
+        self._dispatcher.log.limit_to(None)
         self._dispatcher.log.reach(self._progress.at)
         self._dispatcher.use_logged_mode(self._on_collective_after_commit)
 

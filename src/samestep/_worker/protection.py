@@ -13,7 +13,6 @@ from samestep._protocol.phrases import name_bytes, name_error
 from samestep._protocol.points import Policy
 from samestep._snapshots import digests, packing, tensors
 from samestep._snapshots.tensor_records import Entry
-from samestep._worker.collectives.log import LOG_BYTES
 from samestep._worker.driver import Driver
 from samestep._worker.slot_writer import OVERLAP_SHARE, staging_device
 from samestep._worker.state.bulk import Unit
@@ -167,12 +166,12 @@ class Protection:
     def _digest(self) -> int:
         return digests.digest(unit.param for unit in self.split.backed_up)
 
-    def log_bytes(self) -> int:
+    def log_bytes(self) -> int | None:
         """How large the collective log may grow in this call. One of the first steps also has a copy of all state."""
         if not self._driver.machine.plan.is_logged:
-            return LOG_BYTES
+            return None
         state_bytes = size_of(self._registry.entries(self._registry.units.values()))
-        return min(max(int(_LOG_SHARE * state_bytes), _LEAST_LOG_BYTES), LOG_BYTES)
+        return max(int(_LOG_SHARE * state_bytes), _LEAST_LOG_BYTES)
 
     def report(self) -> None:
         registry = self._registry

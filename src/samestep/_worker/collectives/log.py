@@ -17,7 +17,7 @@ class CollectiveLog:
         self.copies_inputs = True
         self._ops: list[Op] = []
         self._bytes = 0
-        self._most_bytes = LOG_BYTES
+        self._most_bytes: int | None = None
         self._starts: dict[Point, int] = {START: 0}
 
     @property
@@ -38,10 +38,14 @@ class CollectiveLog:
         self._bytes = 0
         self._starts = {}
 
-    def limit_to(self, most_bytes: int) -> None:
+    def limit_to(self, most_bytes: int | None) -> None:
+        """A limit below LOG_BYTES, or None for that."""
         self._most_bytes = most_bytes
-        if self._bytes > most_bytes:
+        if self._is_too_large():
             self.clear()
+
+    def _is_too_large(self) -> bool:
+        return self._bytes > min(self._most_bytes or LOG_BYTES, LOG_BYTES)
 
     def refer_to_inputs(self, are_constant: bool) -> None:
         """Inputs that stay as they are until the next commit, such as finished weights, need no copy."""
@@ -51,7 +55,7 @@ class CollectiveLog:
         if op.reads_inputs and self._starts:
             if self.copies_inputs:
                 self._bytes += count_bytes(op.inputs)
-            if self._bytes > self._most_bytes:
+            if self._is_too_large():
                 self.clear()
             else:
                 op.save_inputs(self.copies_inputs)
