@@ -10,6 +10,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from samestep._cli.status import read_status
 from samestep._coordinator.client import ask
 from samestep._protocol.messages import HoldAtStep
@@ -41,6 +43,14 @@ def processes_of(out):
             if f"OUT={out}".encode() in environ.read_bytes().split(b"\0"):
                 found.append(int(environ.parent.name))
     return found
+
+
+def checkpoint_process_of(agent):
+    for child in psutil.Process(agent.pid).children():
+        with suppress(psutil.Error):
+            if "samestep._snapshots.checkpoints" in child.cmdline():
+                return child
+    return None
 
 
 def wait_until(condition, what, every_s=0.05):

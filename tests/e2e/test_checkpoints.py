@@ -1,17 +1,16 @@
-"""Saves that go wrong: a writer that is lost, a directory that can't be written, and an S3 server that stops."""
+"""Saves that go wrong: a writer or a node that is lost, a directory that can't be written, and an S3 server that stops."""
 
 import hashlib
 import resource
 import shutil
 import signal
-from contextlib import suppress
 
 import psutil
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from samestep._protocol.events import Checkpointed
-from tests.harness import Job, wait_until
+from tests.harness import Job, checkpoint_process_of, fault, wait_until
 from tests.hosts import Cluster, Loopback
 from tests.s3 import BUCKET, SECRET, S3Server
 
@@ -24,20 +23,12 @@ def saves(job):
     return [event for event in job.run.events() if isinstance(event, Checkpointed)]
 
 
-def writer_of(agent):
-    for child in psutil.Process(agent.pid).children():
-        with suppress(psutil.Error):
-            if "samestep._snapshots.checkpoints" in child.cmdline():
-                return child
-    return None
-
-
 def step_until(job, condition, what):
     """A checkpoint is staged only in a step, so the gate moves on whenever no save is under way."""
     agents = list(job.agents.values()) if isinstance(job, Cluster) else [job.process]
 
     def check():
-        if not (condition() or any(map(writer_of, agents))):
+        if not (condition() or any(map(checkpoint_process_of, agents))):
             step = job.status().step + 1
             job.set_gate(step)
             job.await_step(step)
@@ -46,18 +37,57 @@ def step_until(job, condition, what):
     return wait_until(check, what)
 
 
-def assert_has_the_frozen_weights(folder, job):
+def weights_in(folder, job):
+    """As torch's own reader finds them."""
     dcp_to_torch_save(folder, job.out / "plain.pt")
-    frozen = torch.load(job.out / "plain.pt")["model"]["frozen"]
-    checksum = hashlib.sha256(frozen.numpy().tobytes()).hexdigest()[:16]
-    assert job.final()[0]["model"]["module.frozen"] == f"torch.float32{list(frozen.shape)}:{checksum}"
+    return torch.load(job.out / "plain.pt")["model"]
+
+
+def describe(tensor):
+    return f"{tensor.dtype}{list(tensor.shape)}:{hashlib.sha256(tensor.numpy().tobytes()).hexdigest()[:16]}"
+
+
+def assert_has_the_frozen_weights(folder, job):
+    assert describe(weights_in(folder, job)["frozen"]) == job.final()[0]["model"]["module.frozen"]
+
+
+def test_a_sharded_job_is_saved_when_it_is_stopped_and_when_a_node_is_lost_with_no_spare(oracle, tmp_path):
+    plan = [fault("backward", 1, 9, "kill node"), fault("update", 1, 14, "kill node")]
+    options = {"plan": plan, "gate": 4, "flags": ["--rdzv-backend", "static"], "env": {"SAMESTEP_LOG_LEVEL": "info"}}
+    with Cluster(tmp_path, Loopback("ab"), "train_layout.py", "fsdp", 5, nodes=2, **options) as job:
+
+        def start():
+            job.agents = {host: job.launch(host, "--node-rank", rank) for rank, host in enumerate("ab")}
+
+        start()
+        job.await_step(4)
+        for agent in job.agents.values():
+            agent.terminate()
+        job.wait(status=1)
+        weights = weights_in(job.run.checkpoints / "step-000000004", job)
+        for rank, state in enumerate(oracle("train_layout.py", "fsdp", 1, ranks=2).final()):
+            assert {name: describe(whole.chunk(2)[rank]) for name, whole in weights.items()} == state["model"]
+
+        # Rank 1's state is then only in its backup on node a, and rank 0's only in its worker.
+        del job.variables["SAMESTEP_GATE"]
+        for losses in (1, 2):
+            start()
+            job.await_notice("waiting for it or for a spare node", losses)
+            job.agents.pop("b").wait()
+            job.agents["a"].terminate()  # a --spare-timeout would also have to cover the start of the workers
+            job.wait(status=1)
+        start()
+        job.wait()
+    assert [event.step for event in saves(job)] == [4, 9, 15]
+    assert "is done from here" not in job.console, "each node does its own part"
+    job.assert_same_as(oracle("train_layout.py", "fsdp", 5, ranks=2)).assert_lossless(["disk"])
 
 
 def test_checkpoints_go_on_after_a_save_is_lost_and_a_removed_directory_loses_nothing(oracle, tmp_path):
     with Job(tmp_path, *LARGE, ranks=2, flags=OFTEN, gate=3) as job:
         job.await_step(3)
         step_until(job, lambda: saves(job), "a checkpoint")
-        step_until(job, lambda: writer_of(job.process), "a save").suspend()
+        step_until(job, lambda: checkpoint_process_of(job.process), "a save").suspend()
         workers = [psutil.Process(rank.pid) for rank in job.status().ranks]
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for worker in workers:
@@ -126,7 +156,7 @@ def test_nodes_save_to_s3_and_outlast_a_server_that_stops_in_mid_save(oracle, tm
             job.hold(6)
             stop_agents()
             # The other node's writer is held back, so that the save can't end before the server has stopped.
-            helper = wait_until(lambda: writer_of(job.agents["b"]), "a helper", every_s=0.005)
+            helper = wait_until(lambda: checkpoint_process_of(job.agents["b"]), "a helper", every_s=0.005)
             helper.suspend()
             wait_until(lambda: folders(".draft-*"), "a draft")
             server.process.send_signal(signal.SIGSTOP)

@@ -92,11 +92,12 @@ def test_sigterm_to_every_process_saves_the_step(oracle, tmp_path):
     resume(job, "train_data.py", ranks=3).wait().assert_same_as(oracle("train_data.py", ranks=3))
 
 
-def test_when_no_spare_comes_the_job_saves_and_exits_75(oracle, tmp_path):
-    plan = [fault("update", 2, 6), fault("spare set-up", 2, action="stick")]
-    job = Job(tmp_path, TRAIN, "fsdp", EPOCHS, flags=["--spare-timeout", 2], plan=plan).wait(status=75)
+@pytest.mark.parametrize(("layout", "moment"), [("fsdp", "update"), ("ddp", "before mean")])
+def test_when_no_spare_comes_the_job_saves_and_exits_75(layout, moment, oracle, tmp_path):
+    plan = [fault(moment, 2, 6), fault("spare set-up", 2, action="stick")]
+    job = Job(tmp_path, TRAIN, layout, EPOCHS, flags=["--spare-timeout", 2], plan=plan).wait(status=75)
     assert job.report()["incidents"][0]["recovery"] == "disk"
-    resume(job, TRAIN, "fsdp", EPOCHS).wait().assert_same_as(oracle(TRAIN, "fsdp", EPOCHS))
+    resume(job, TRAIN, layout, EPOCHS).wait().assert_same_as(oracle(TRAIN, layout, EPOCHS))
 
 
 def test_background_checkpoints_cover_the_loss_of_all_replicas_and_bad_ones_are_refused(oracle, tmp_path):

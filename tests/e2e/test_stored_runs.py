@@ -1,17 +1,34 @@
 """Checkpoints of each format, as its first release wrote them. Format 1 has one for each layout and integration."""
 
+import json
 import shutil
 
 import pytest
+from torch.distributed.checkpoint import FileSystemReader
 
+from samestep._snapshots.checkpoints.folder import FORMAT_VERSION
 from tests import stored_runs
 
 
 @pytest.mark.parametrize("kind", stored_runs.KINDS)
 def test_a_stored_run_resumes_to_the_same_bits(kind, tmp_path):
     plain = stored_runs.start(kind, tmp_path / "plain", plain=True).wait()
-    shutil.copytree(stored_runs.SAMPLES / f"run-1-{kind}", tmp_path / "run")
-    assert_resumed(stored_runs.start(kind, tmp_path).wait(), plain)
+    samples = sorted(stored_runs.SAMPLES.glob(f"run-*-{kind}"))
+    assert samples
+    for sample in samples:
+        shutil.copytree(sample, tmp_path / sample.name / "run")
+        assert_resumed(stored_runs.start(kind, tmp_path / sample.name).wait(), plain)
+
+
+def test_the_newest_sample_has_the_layout_that_is_written_today(tmp_path):
+    def layout_of(run):
+        (folder,) = run.glob("checkpoints/step-*")
+        manifest = json.loads((folder / "samestep.json").read_text())
+        tensors = FileSystemReader(folder).read_metadata().state_dict_metadata
+        return manifest["format"], manifest.keys(), manifest["files"].keys(), tensors.keys()
+
+    job = stored_runs.start("ddp", tmp_path, plan=stored_runs.STOP).wait(status=1)
+    assert layout_of(job.run.path) == layout_of(stored_runs.SAMPLES / f"run-{FORMAT_VERSION}-ddp")
 
 
 def test_a_comment_in_the_script_changes_no_data_order(tmp_path):

@@ -10,7 +10,7 @@ spares: 1
 borrow: true
 
 # A volume source for the run directory that all pods share, such as {persistentVolumeClaim: {claimName: runs}}.
-# Without one, the event log and checkpoints end with the pods.
+# Without one, the event log ends with the pods. So do the checkpoints, unless args has --checkpoint-dir.
 runVolume: {}
 # How long a pod that is told to stop has to move its ranks, or to save the step.
 graceSeconds: 120

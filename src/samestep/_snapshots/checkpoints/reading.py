@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import msgspec
 import xxhash
 
-from samestep._protocol.points import Holdings, Spans, to_spans
+from samestep._protocol.points import Holdings, Phase, Spans, to_spans
 from samestep._snapshots.backups.remote import SnapshotClient
 from samestep._snapshots.checkpoints import folder
 from samestep._snapshots.checkpoints.chunks import ChunkReader
@@ -80,12 +80,13 @@ class _PartReader:
         store.clear()
         filler = ArenaFiller(store.local_arena)
         blank = SlotLabel(point, label.committed, [], {}, [])
+        slot_phase = min(point.phase, Phase.COMMIT)  # a return has no slots of its own
         needed = []
         if loose := [pair for pair in contents if not pair[0].unit]:
-            needed.append((loose_index(point.phase, label.turn), point))
+            needed.append((loose_index(slot_phase, label.turn), point))
             store.slots[needed[0][0]].relabel(filler.fill(blank, loose))
         # The slot is whole, so each rank is a donor to its replicas, and to itself.
-        whole = backup_index(point.phase, label.turn)
+        whole = backup_index(slot_phase, label.turn)
         blank = msgspec.structs.replace(blank, extras=extras, is_whole=True, updated=image.updated)
         store.slots[whole].relabel(filler.fill(blank, [pair for pair in contents if pair[0].unit]))
         store.extend_setup_log(image.setup_log)
