@@ -33,7 +33,8 @@ gpu-wheels:  # all that gpu-check needs besides torch and NumPy, for a machine w
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir .wheels .
 	$(PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 \
-		msgspec xxhash rich nvidia-ml-py jinja2 prometheus-client python-dateutil psutil webencodings pytest pytest-timeout
+		msgspec xxhash rich nvidia-ml-py jinja2 prometheus-client python-dateutil psutil webencodings fsspec \
+		pytest pytest-timeout
 
 gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.wheels/site-packages
 gpu-check:  # with the torch that PYTHON has

@@ -191,6 +191,17 @@ class Cluster(Job):
             self.network.signal(host, signal.SIGKILL)
             self.agents.pop(host).wait()
 
+    def outlive_a_node(self):
+        """Waits for a planned fault to kill an agent, and forgets that agent."""
+
+        def find_killed():
+            assert self.is_alive(), "the job ended before a node was lost"
+            return [host for host, agent in self.agents.items() if agent.poll() == -signal.SIGKILL]
+
+        (host,) = wait_until(find_killed, "the loss of a node")
+        del self.agents[host]
+        return self
+
     def is_alive(self):
         return any(agent.poll() is None for agent in self.agents.values())
 

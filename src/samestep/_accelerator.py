@@ -6,12 +6,15 @@ device on every tensor never sets it. ROCm's GPUs are `cuda` devices too, and ne
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
 
 import torch
 
 from samestep._protocol.errors import SamestepError
 
 _PROTECTED_TYPES = ("cpu", "cuda", "meta")
+_PINNED_FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 
 _claimed: torch.device | None = None
 
@@ -73,6 +76,24 @@ def synchronize() -> None:
     """Waits for every stream. A step that meets no failure never does this."""
     if _claimed:
         torch.accelerator.synchronize(_claimed)
+
+
+def pin(memory: torch.Tensor) -> bool:
+    """For host memory that torch did not allocate. Returns False where the driver can't pin shared memory."""
+    if int(_runtime().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PINNED_FOR_ALL_GPUS)) == 0:
+        return True
+    with suppress(RuntimeError):  # CUDA reports the failure once more, at this thread's next kernel launch
+        torch.ones(1, device=device())
+    return False
+
+
+def unpin(memory: torch.Tensor) -> None:
+    """It may wait for every stream."""
+    torch.cuda.check_error(_runtime().cudaHostUnregister(memory.data_ptr()))
+
+
+def _runtime() -> Any:
+    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
 def use_in_this_thread(stream: torch.Stream | None = None) -> None:

@@ -1,4 +1,4 @@
-"""DDP with every kind of small state on the simulated GPU. It notes the simulator's counters at each step."""
+"""DDP or FSDP2 with every kind of small state on the simulated GPU. It notes the simulator's counters at each step."""
 
 import json
 import sys
@@ -9,15 +9,29 @@ import outcome
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import samestep
+from samestep._snapshots import packing
+from samestep._worker.restoring import Restorer
 
 STEPS = 36
+WIDTH = 512
+layout = sys.argv[1]
+table_bytes = int(sys.argv[2])
+packing._DEVICE_CHUNK_BYTES = int(sys.argv[3])  # so that a small model has many chunks
 device = layouts.start_ranks()
 torch.manual_seed(0)
-layers = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 8), nn.BatchNorm1d(8))
-layers.register_buffer("table", torch.rand(int(sys.argv[1])), persistent=False)
-model = nn.parallel.DistributedDataParallel(layers.to(device))
+hidden = [nn.Linear(WIDTH, WIDTH) for _ in range(8)]
+layers = nn.Sequential(nn.Linear(8, WIDTH), *hidden, nn.Dropout(0.1), nn.Linear(WIDTH, 8), nn.BatchNorm1d(8))
+layers.register_buffer("table", torch.rand(table_bytes // 4), persistent=False)  # constant, like a rotary cache
+layers.to(device)
+if layout == "ddp":
+    model = nn.parallel.DistributedDataParallel(layers)
+else:
+    for layer in hidden:
+        fully_shard(layer)
+    model = fully_shard(layers)
 optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 scaler = torch.amp.GradScaler("cuda", growth_interval=3)
 totals = {"loss": torch.zeros((), device=device)}
@@ -27,6 +41,19 @@ side_group = dist.new_group()
 open_group = dist.new_group()
 torch.manual_seed(1 + dist.get_rank())
 finished_at_update = {}
+counters = {}
+peak_bytes = {}
+read_counters = sys.modules["_simgpu"].counters
+install = Restorer.install
+
+
+def install_and_count(*args):
+    counters["before the copy"] = read_counters()
+    install(*args)
+    counters["after the copy"] = read_counters()
+
+
+Restorer.install = install_and_count
 
 
 def start_collectives(loss):
@@ -46,6 +73,7 @@ def train_step(batch):
     penalty = output.abs().mean()
     loss = error + penalty
     scaler.scale(loss).backward()
+    faults.strike("backward", job.steps_done)
     on_side, left_open, work = start_collectives(loss)
     scaler.step(optimizer)
     finished_at_update[job.steps_done] = [side_stream.query(), work.is_completed()]
@@ -57,13 +85,20 @@ def train_step(batch):
     return loss.detach(), on_side + left_open
 
 
-counters = {}
 for step in job.iterate(range(STEPS)):
-    counters[step] = sys.modules["_simgpu"].counters()
+    counters[step] = read_counters()
+    peak_bytes[step - 1] = torch.accelerator.max_memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
     faults.strike("loop head", step)
     loss, total = train_step(torch.randn(4, 8, device=device))
     outcome.log(step, loss, total)
 outcome.save(model=model, optimizer=optimizer, scaler=scaler, totals=totals)
-notes = {"counters": counters, "finished at the update": finished_at_update}
+weight_bytes = sum(layouts.local(param).nbytes for param in model.parameters())
+notes = {
+    "counters": counters,
+    "peak bytes": peak_bytes,
+    "weight bytes": weight_bytes,
+    "finished at the update": finished_at_update,
+}
 (faults.OUT / f"waits-{faults.RANK}.json").write_text(json.dumps(notes))
 dist.destroy_process_group()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from samestep._compat.pinning import pin_memory, unpin_memory
+from samestep import _accelerator as accelerator
 from samestep._linux import map_file, punch_hole
 from samestep._protocol.phrases import name_bytes
 from samestep._snapshots import tensors
@@ -76,7 +76,7 @@ class Arena:
         for page in pages:
             mapped = self._pages.pop(page, None)
             if mapped is not None:
-                unpin_memory(mapped)
+                accelerator.unpin(mapped)
             punch_hole(self._file.fd, page * PAGE_BYTES, PAGE_BYTES)
 
     def _spans(self, data: torch.Tensor, offset: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -98,7 +98,7 @@ class Arena:
         os.posix_fallocate(self._file.fd, page * PAGE_BYTES, PAGE_BYTES)
         with torch.inference_mode(False):
             mapped = torch.frombuffer(map_file(self._file.fd, page * PAGE_BYTES, PAGE_BYTES), dtype=torch.uint8)
-        if pin_memory(mapped):
+        if accelerator.pin(mapped):
             self._pages[page] = mapped
         else:
             _log.info("CUDA can't pin the agent's memory, so chunks pass through one more buffer")

@@ -41,7 +41,10 @@ class StagingBuffer:
             weakref.finalize(self, _idle_streams[device].append, self._stream)
 
     def on_stream(self) -> AbstractContextManager[Any]:
-        return self._stream or nullcontext()
+        """Older releases of torch refuse to enter a stream that has been entered already."""
+        if self._stream is None or torch.accelerator.current_stream(self.device) == self._stream:
+            return nullcontext()
+        return self._stream
 
     def follow(self, event: Any) -> None:
         """Orders this buffer's work after an event of another stream."""

@@ -11,7 +11,7 @@ from samestep._protocol.phrases import name_error
 from samestep._protocol.points import START
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
 from samestep._snapshots.store import SnapshotStore
-from samestep._worker.collectives import group
+from samestep._worker.collectives import group, nccl
 from samestep._worker.collectives.dispatcher import Dispatcher
 from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.pool import CommunicatorPool
@@ -75,7 +75,7 @@ class Driver:
         control.subscribe(self)
 
     def _uses_nccl(self) -> bool:
-        return accelerator.is_in_use() and self.pool.has_nccl()
+        return accelerator.is_in_use() and self.pool.has_nccl() and nccl.runs_communicators_side_by_side()
 
     def start(self) -> None:
         if self.assignment.start == m.Start.FROM_SNAPSHOT:

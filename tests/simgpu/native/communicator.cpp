@@ -141,6 +141,9 @@ bool Communicator::exchange(const std::vector<Transfer>& sends, const std::vecto
   }
   incoming.erase(rank_);
   outgoing.erase(rank_);
+  for (auto& transfer : receives) {
+    count("bytes from peers", transfer.peer == rank_ ? 0 : transfer.size);
+  }
 
   while (!is_aborted_) {
     std::vector<pollfd> blocked;

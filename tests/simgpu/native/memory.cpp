@@ -21,6 +21,7 @@ using Blocks = std::vector<std::weak_ptr<Block>>;
 struct State {
   std::mutex mutex;
   std::map<const char*, size_t> pinned;
+  c10::CachingAllocator::Stat allocated[kMostDevices];  // in bytes
   std::unordered_map<c10::Stream, Blocks> freed;   // while a task that has yet to run still refers to them
   std::unordered_map<c10::Stream, Blocks> reused;  // by a later allocation, so the stream's next kernel spoils them
 };
@@ -62,9 +63,13 @@ struct Allocation {
 
 void release(void* context) {
   std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  if (!allocation->stream || is_bad_fork()) {
+    return;
+  }
+  std::lock_guard lock(state.mutex);
+  state.allocated[allocation->stream->device_index()].decrease(allocation->block->size);
   bool is_in_use = allocation->block.use_count() > 1;
-  if (allocation->stream && is_in_use && !allocation->has_other_streams && !is_bad_fork()) {
-    std::lock_guard lock(state.mutex);
+  if (is_in_use && !allocation->has_other_streams) {
     state.freed[*allocation->stream].push_back(allocation->block);
   }
 }
@@ -79,6 +84,7 @@ struct DeviceAllocator : c10::DeviceAllocator {
     auto stream = current_stream(current_device());
     {
       std::lock_guard lock(state.mutex);
+      state.allocated[current_device()].increase(size);
       for (auto& block : std::exchange(state.freed[stream], {})) {
         state.reused[stream].push_back(block);
       }
@@ -100,13 +106,20 @@ struct DeviceAllocator : c10::DeviceAllocator {
     record_stream(data, stream);
   }
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
-    return {};
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    std::lock_guard lock(state.mutex);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0] = state.allocated[device];
+    return stats;
+  }
+
+  void resetPeakStats(c10::DeviceIndex device) override {
+    std::lock_guard lock(state.mutex);
+    state.allocated[device].reset_peak();
   }
 
   void emptyCache(c10::MempoolId_t) override {}
   void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex) override {}
 };
 
 struct PinnedAllocator : c10::Allocator {
@@ -167,6 +180,7 @@ at::TensorBase cpu_tensor_over(c10::Storage storage, const at::TensorBase& like,
 
 at::TensorBase host_view(const at::TensorBase& tensor) {
   if (!allocation_of(tensor.storage().data_ptr())) {  // registered host memory, which its owner must keep alive
+    count("bytes to and from registered memory", tensor.nbytes());
     c10::DataPtr data(tensor.storage().mutable_data(), c10::kCPU);
     return cpu_tensor_over({{}, tensor.storage().nbytes(), std::move(data), nullptr, false}, tensor, tensor.storage_offset());
   }

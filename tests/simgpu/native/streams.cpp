@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -88,6 +89,26 @@ void await(Lock& lock, Position position) {
   while (queue.done < position.count) {
     queue.wake_at = std::min(queue.wake_at, position.count);
     state.progress.wait(lock);
+  }
+}
+
+// A wait holds up training only in the main thread, or in the one that runs the backward pass.
+void count_wait() {
+  char name[16] = {};
+  pthread_getname_np(pthread_self(), name, sizeof name);
+  bool is_training = gettid() == getpid() || std::string_view(name).starts_with("pt_autograd");
+  state.counters[is_training ? "host waits" : "background waits"]++;
+}
+
+// A thread that asks twice in a row about unfinished work is polling, which is one wait.
+void note_query(Position position) {
+  thread_local Position last;
+  thread_local int queries = 0;
+  queries = position.queue == last.queue && position.count == last.count ? queries + 1 : 1;
+  last = position;
+  if (queries == 2) {
+    count_wait();
+    hurry(position);
   }
 }
 
@@ -222,7 +243,11 @@ Position end_of(c10::Stream stream) {
 bool is_reached(Position position) {
   Lock lock(state.mutex);
   check_for_failure();
-  return position.queue < 0 || state.queues[position.queue].done >= position.count;
+  if (position.queue < 0 || state.queues[position.queue].done >= position.count) {
+    return true;
+  }
+  note_query(position);
+  return false;
 }
 
 void wait_on_stream(c10::Stream stream, Position position) {
@@ -233,7 +258,7 @@ void wait_on_stream(c10::Stream stream, Position position) {
 
 void wait_on_host(Position position) {
   Lock lock(state.mutex);
-  state.counters["host waits"]++;
+  count_wait();
   await(lock, position);
   check_for_failure();
 }

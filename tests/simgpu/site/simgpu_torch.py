@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import sys
 from collections import defaultdict
 from datetime import timedelta
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 MEMORY_BYTES = 80 << 30
+NOT_SUPPORTED = 801  # cudaErrorNotSupported
 native = None  # the extension, which can be loaded only once torch.distributed's classes exist
 
 
@@ -59,8 +61,9 @@ def _add_cuda():
         _graph_pool_handle=None,
         _cudart=SimpleNamespace(
             cudaMemGetInfo=lambda _: (MEMORY_BYTES, MEMORY_BYTES),
-            cudaHostRegister=lambda address, size, _: native.register_host(address, size) or 0,
-            cudaHostUnregister=lambda address: native.unregister_host(address) or 0,
+            cudaHostRegister=_register_host,
+            cudaHostUnregister=_unregister_host,
+            cudaError=SimpleNamespace(success=0),
         ),
         _nccl_version=lambda: 2 << 32 | 28 << 16,
         _nccl_version_suffix=lambda: b"",
@@ -84,6 +87,19 @@ def _add_cuda():
         _cuda_emptyCache=lambda: None,
         _cuda_clearCublasWorkspaces=lambda: None,
     )
+
+
+def _register_host(address, size, _flags):
+    if os.environ.get("SIMGPU_CAN_PIN") == "0":
+        return NOT_SUPPORTED
+    native.register_host(address, size)
+    return 0
+
+
+def _unregister_host(address):
+    native.synchronize(native.current_device())
+    native.unregister_host(address)
+    return 0
 
 
 def _no_statistics():

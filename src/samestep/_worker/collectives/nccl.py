@@ -19,11 +19,27 @@ from samestep import _accelerator as accelerator
 from samestep._compat import c10d
 from samestep._protocol.nccl_variables import DEFAULTS, FORCED
 
+_BACKGROUND_THREAD_BLOCKS = 4
+
 
 @cache
 def checks_every_result() -> bool:
     """torch's own blocking wait would abort without our knowledge, so we do its waiting."""
     return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0").lower() in ("1", "y", "yes", "t", "true")
+
+
+def runs_communicators_side_by_side() -> bool:
+    """These settings put all kernels in one order. A transfer's place in it differs by rank, and so could deadlock."""
+    has_one_queue = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+    return not has_one_queue and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT", "0") == "0"
+
+
+def background_options() -> Any:
+    """For a communicator whose kernels must fit on the GPU beside the script's."""
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.config.min_ctas = 1
+    options.config.max_ctas = _BACKGROUND_THREAD_BLOCKS
+    return options
 
 
 def prepare_environment() -> None:

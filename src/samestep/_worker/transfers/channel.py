@@ -17,7 +17,7 @@ from samestep._protocol.cluster import Routes
 from samestep._snapshots.staging import StagingBuffer
 from samestep._transport.blocking import Connection
 from samestep._transport.frames import HandshakeRefused
-from samestep._worker.collectives import gloo, waiting
+from samestep._worker.collectives import gloo, nccl, waiting
 from samestep._worker.collectives.link import Aborted, Link, LinkSettings
 from samestep._worker.collectives.specs import SHORTEST_TIMEOUT, GroupSpec
 from samestep._worker.transfers import wire
@@ -76,8 +76,12 @@ class Channel:
         routes = msgspec.structs.replace(context.routes(), exchange=opened.exchange, store=opened.store)
         self._rank = int(is_server)
         self.device = accelerator.device() if opened.uses_nccl else torch.device("cpu")
-        backends = {"cuda": "nccl"} if opened.uses_nccl else {"cpu": "gloo"}
-        spec = GroupSpec(opened.name, (0, 1), self._rank, backends, gpu=self.device if opened.uses_nccl else None)
+        if opened.uses_nccl:
+            is_for_backups = opened.epoch is not None
+            options = nccl.background_options() if is_for_backups else None
+            spec = GroupSpec(opened.name, (0, 1), self._rank, {"cuda": "nccl"}, options, gpu=self.device)
+        else:
+            spec = GroupSpec(opened.name, (0, 1), self._rank, {"cpu": "gloo"})
         settings = LinkSettings(context.secret, lambda: routes, context.is_one_node, False, self._lock)
         with self._lock:
             self.check()
