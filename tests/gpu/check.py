@@ -1,7 +1,8 @@
 """`make gpu-check`: what to run first on a real GPU. One GPU is enough, and no network is needed.
 
-It tests what we assume about NCCL, drills each layout, and measures the overhead and the pause. It goes on after a
-failure, ends within eight minutes, and writes one report. With a CPU build of torch it runs on the simulated GPU.
+It tests what we assume about pinned memory and NCCL, drills each layout, and measures the overhead and the pause. It
+goes on after a failure, ends within eight minutes, and writes one report. With a CPU build of torch it runs on the
+simulated GPU.
 """
 
 import argparse
@@ -52,7 +53,7 @@ class Result:
 
 def list_faults():
     selection = ["-m", "not simulator"] if machine.is_real() else []
-    command = [*PYTEST, "--collect-only", *selection, "tests/gpu/test_traps.py"]
+    command = [*PYTEST, "--collect-only", *selection, "tests/gpu/test_backups.py", "tests/gpu/test_traps.py"]
     listing = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     if listing.returncode:
         sys.exit(f"gpu-check: the tests can't be loaded:\n{listing.stdout}")

@@ -266,7 +266,7 @@ class Call:
             checksums = self._take_checksums(reads)
             carried = variables.take(frames, self._arguments.holds)
             stored = try_serialize_later(carried.as_stored(), reads, STEP_RESULT_BYTES)
-            moment, small_state = self._attached.capture(reads)
+            moment, small_state = self._attached.capture(reads, checksums_large=True)
         event = Committing(*self._heading(moment), stored() if stored else None)
         self._writer.save_commit(event, small_state, at_end=False, weights_changed=self._updates.changed_early)
         self._commit(self._make_vote(moment, checksums, at_end=False))
@@ -380,7 +380,7 @@ class Call:
         counters = self._counters_after_return()
         whole = try_serialize_later(result, reads, limit_bytes, self._attached.refer_to)
         stored = whole or try_serialize_later(result, reads, limit_bytes, _refer_to_large_tensor)
-        moment, small_state = self._attached.capture(reads, **counters)
+        moment, small_state = self._attached.capture(reads, not self._machine.has_committed, **counters)
         pickled = stored() if stored else None
         return Returned(*self._heading(moment), self.marked.is_step, pickled, is_exact=whole is not None), small_state
 

@@ -141,7 +141,7 @@ class SnapshotWriter:
         index = loose_index(Phase.ENTRY, self._turn)
         sections = self._loose(small)
         last = self.slots.label(loose_index(Phase.ENTRY, 1 - self._turn))
-        is_unchanged = len(sections) == 1 and small.large_checksum and small.large_checksum == self._large_checksum
+        is_unchanged = len(sections) == 1 and self._is_as_at_last_entry(small)
         self._large_checksum = 0
         if not sections:
             self.slots.clear(index)
@@ -153,6 +153,10 @@ class SnapshotWriter:
                 self.slots.seal(index, self.slots.write_here(self._blank(point), sections, stream_position()))
             self._large_checksum = small.large_checksum if len(sections) == 1 else 0
         return True
+
+    def _is_as_at_last_entry(self, small: SmallState) -> bool:
+        """Whether its large tensors are. A constant buffer, such as a rotary cache, then needs no copy and no wait."""
+        return bool(small.large_checksum) and small.large_checksum == self._large_checksum
 
     def send_entry(self) -> None:
         """Begins the backup, again after each recovery. The call may go on meanwhile if its weights stand still."""
@@ -271,8 +275,9 @@ class SnapshotWriter:
             self._begin_entry_backup()
         commit = self._commit
         conditions = self._conditions
+        has_new_large = commit.small.large and not self._is_as_at_last_entry(commit.small)
         has_chunks = bool(
-            self.protection.split.backed_up or commit.small.large or commit.event.moment.counters.gradients_pending
+            self.protection.split.backed_up or has_new_large or commit.event.moment.counters.gradients_pending
         )
         after = stream_position() if has_chunks else None
 
@@ -299,8 +304,12 @@ class SnapshotWriter:
         if not sections:
             return ()
         index = loose_index(Phase.COMMIT, self._turn)
+        at_entry = self.slots.label(loose_index(Phase.ENTRY, self._turn))
         with self.protection.noting_gaps(sections):
-            self.slots.seal(index, self.slots.write_here(self._blank(point), sections, after))
+            if at_entry and not gradients and self._is_as_at_last_entry(commit.small):
+                self.slots.seal(index, structs.replace(at_entry, point=point))
+            else:
+                self.slots.seal(index, self.slots.write_here(self._blank(point), sections, after))
         if self.protection.backs_up_this_step:
             self._send_loose(index, point)
         return ((index, point),)
