@@ -45,7 +45,7 @@ class Oracle:
         unaware = [peer for peer in peers if peer.is_alive and peer.frozen_at is None and peer.is_computing]
         assert not [peer for peer in unaware if peer.generation == worker.generation], "a rank may trust garbage"
 
-    def on_restored(self, worker, resume, sources):
+    def on_restored(self, worker, resume, sources, held):
         snapshot_store = worker.snapshot_store
         point = resume.point
         assert (
@@ -53,6 +53,9 @@ class Oracle:
         )
         assert bool(sources) == bool(self.world.replicas_of(worker.rank)), "it has no donor"
         assert all(resume.committed in calls for calls in sources), "a donor's weights are of another step"
+        if not worker.replicas:
+            assert snapshot_store.backups_for(point) is not None, "it has no backup"
+            assert set(snapshot_store.held_backups_for(point)) <= set(held), "its holder lacks the backup"
 
     def on_vote(self, generation, call, voters):
         last_generation, last_call = self.last_vote

@@ -1,7 +1,6 @@
 """A model of an agent. Its coordinator, its part in elections and what it remembers of workers are the real ones."""
 
 from collections import deque
-from copy import copy
 from itertools import chain
 
 from msgspec import structs
@@ -13,8 +12,10 @@ from samestep._coordinator.core.job import Takeover
 from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Endpoint, Leader, Lease, Ports
+from samestep._protocol.points import Phase, Point
 from samestep._protocol.settings import History
-from tests.simulation.workers import SnapshotStore, Worker
+from tests.simulation.stores import SnapshotStore
+from tests.simulation.workers import Worker
 
 HEARTBEAT_S = 0.2
 
@@ -245,15 +246,19 @@ class Node:
     def holdings(self, rank, snapshot_store=None):
         return (snapshot_store or self.snapshot_stores[rank]).holdings(self.world.replicas_of(rank))
 
-    def backup_holders(self):
+    def mates(self):
         return [self.world.nodes[host] for host, _ in self.layout.routes.mates]
 
-    def hold(self, worker):
-        path = int(worker.node.layout.routes.is_failover)
-        if path not in self.world.paths_between(self, worker.node) or worker.generation < self.fence:
+    def reaches(self, other):
+        """On the path that its workers use."""
+        return int(self.layout.routes.is_failover) in self.world.paths_between(self, other)
+
+    def keep_copy(self, worker):
+        if not worker.node.reaches(self) or worker.generation < self.fence:
             return False
         self.fence = worker.generation
-        self.backups[worker.rank] = copy(worker.snapshot_store)
+        version = worker.generation, next(self.world.numbers)
+        self.backups[worker.rank] = version, worker.snapshot_store.copy_for_mates()
         return True
 
     def kill(self, worker):
@@ -353,28 +358,22 @@ class Node:
                 site.fence = max(site.fence, order.generation)
             for rank in world.ranks_of(order.group):
                 found = (
-                    store_addresses[order.group].snapshot_stores.get(rank, SnapshotStore())
+                    store_addresses[order.group].snapshot_stores.get(rank, SnapshotStore()).copy_for_a_move()
                     if order.group in store_addresses
                     else self.rebuild(rank, store_addresses)
                 )
-                vars(self.snapshot_stores.setdefault(rank, SnapshotStore())).update(vars(found))
+                self.snapshot_stores.setdefault(rank, SnapshotStore()).replace_with(found)
             holdings = tuple(map(self.holdings, world.ranks_of(order.group)))
             self.group = order.group if self.layout and self.layout.group == order.group else self.group
         self.report(m.Adopted(order.generation, order.group, holdings))
 
     def rebuild(self, rank, store_addresses):
-        """A mark needs one holder. A slot needs all of them, and their own snapshot stores to take off the parity."""
-        copies = [site.backups.get(rank, SnapshotStore()) for site in store_addresses.values()]
-        commits = {call for held in copies for call in held.commits}
-        entries = {held.entry for held in copies} - {None}
-        if not self.world.replicas_of(rank):
-            commits = {call for call in commits if all(call in held.commits for held in copies)}
-            entries = {call for call in entries if all(call == held.entry for held in copies)}
-        committed = max(held.committed for held in copies)
-        return SnapshotStore(committed, max(entries, default=None), tuple(sorted(commits)[-2:]))
+        """From the newest copy in the stripe. The chunks stay with the holder."""
+        copies = [site.backups[rank] for site in store_addresses.values() if rank in site.backups]
+        return max(copies, key=lambda copy: copy[0])[1].copy_for_mates() if copies else SnapshotStore()
 
     def save(self, order):
-        """It needs every node, and the weights of its point from each donor."""
+        """It needs every node, and the weights of its point from each donor and each backup."""
         world = self.world
         sites = [world.nodes[host] for host, _ in order.store_addresses]
         weights = [world.find_donor(self, donor) for donor in order.donors]
@@ -383,6 +382,15 @@ class Node:
             self.report(m.Saved(order.ticket, None, "a node or a donor is gone", is_last_place=is_last_place))
             return
         assert all(order.committed in calls for calls in weights), "a donor's weights are of another step"
+        stores = {
+            rank: site.snapshot_stores.get(rank) for group, site in enumerate(sites) for rank in world.ranks_of(group)
+        }
+        live = {donor.rank for donor in order.donors if donor.is_live}
+        for rank in stores.keys() - live:
+            if not world.replicas_of(rank):
+                assert stores[rank].backups_for(order.point) is not None, "a rank has no backup to save"
+                needed = stores[rank].held_backups_for(order.point)
+                assert not needed or stores[world.holder_of(rank)].held.issuperset(needed), "a holder lacks the backup"
         self.report(m.Saved(order.ticket, "checkpoint", is_last_place=is_last_place))
 
     def load(self, order):
@@ -397,7 +405,8 @@ class Node:
             for s, rank in ranks
         ):
             for site, rank in ranks:
-                vars(site.snapshot_stores[rank]).update(vars(SnapshotStore(step - 1, step, (), (step - 1,))))
+                loaded = SnapshotStore(step - 1, step, (), (step - 1,), {Point(step, Phase.ENTRY): None})
+                site.snapshot_stores[rank].replace_with(loaded)
             self.report(
                 m.Loaded(order.generation, tuple(site.holdings(rank) for site, rank in ranks), (), "checkpoint")
             )

@@ -5,38 +5,24 @@ range of seconds to spend or a condition to block on.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from functools import partial
 
 from samestep._agent.worker_record import WorkerRecord
 from samestep._protocol import messages as m
-from samestep._protocol.points import START, Holdings, Phase, Point, Policy, Resumable, to_spans
+from samestep._protocol.points import START, Phase, Point, Policy, to_spans
 from samestep._snapshots.replay_log import Counters
 from samestep._worker.machine import effects as e
 from samestep._worker.machine.machine import WorkerMachine
 from samestep._worker.machine.progress import FIRST_CALLS, CallKind
 from samestep._worker.machine.states import State
 from samestep._worker.machine.votes import Vote
+from tests.simulation.stores import SnapshotStore
 
 STEP = CallKind("step", "step", is_step=True, counts_as_step=True)
 
 
 def counters_after(steps):
     return Counters(calls=steps, committed=steps - 1, steps_done=steps, by_function={"step": FIRST_CALLS})
-
-
-@dataclass
-class SnapshotStore:
-    committed: int = -1
-    entry: int | None = None
-    commits: tuple = ()
-    whole_after: tuple = ()
-
-    def holdings(self, replicas):
-        points = [Point(call, Phase.COMMIT) for call in self.commits]
-        points += [] if self.entry is None else [Point(self.entry, Phase.ENTRY)]
-        sets = (to_spans(replicas),) if replicas else ()
-        snapshots = tuple(Resumable(point, point.call, "step", sets) for point in points)
-        return Holdings(self.committed, self.committed + 1, Policy.SETTLED, snapshots, self.whole_after)
 
 
 class Worker:
@@ -48,6 +34,8 @@ class Worker:
         self.start = start
         self.generation = generation
         self.snapshot_store = node.snapshot_stores[rank]
+        self.replicas = self.world.replicas_of(rank)
+        self.backed_up_in = {}  # by point: the generation in which its backup arrived
         is_first = start == m.Start.FIRST
         self.worker_record = WorkerRecord(is_first, generation if is_first else None)
         self.machine = WorkerMachine(start, self.world.ranks)
@@ -158,19 +146,20 @@ class Worker:
         machine = self.machine
         yield 0.05, 0.6
         self.send(m.UsesSamestep())
-        self.send(m.Protection(1, 1, 1, settled=True))
+        replica_sets = (to_spans(self.replicas),) if self.replicas else ()
+        self.send(m.Protection(len(replica_sets), int(not self.replicas), 1, settled=True, replica_sets=replica_sets))
         if self.start == m.Start.FROM_SNAPSHOT:
             yield from self.catch_up()
         else:
             if self.start == m.Start.FROM_TOP:
-                vars(self.snapshot_store).update(vars(SnapshotStore()))
+                self.snapshot_store.replace_with(SnapshotStore())
                 yield from self.run(machine.join(m.Restored()))
             while self.is_aborted:
                 yield from self.recover()
             yield from self.run(machine.end_setup())
         while self.committed + 1 < self.world.steps:
             yield from self.step()
-        self.after(0, 0.05, self.back_up)
+        self.after(0, 0.05, self.send_to_mates)
         yield from self.run(machine.finish())
         while machine.state is not State.RELEASED:
             yield from self.recover() if self.is_aborted else self.follow_next_order()
@@ -180,8 +169,9 @@ class Worker:
         machine.enter_call(STEP)
         self.snapshot_store.entry = self.at.call
         while not machine.has_committed:
-            self.after(0, 0.05, self.back_up)
+            self.after(0, 0.3, partial(self.back_up, self.at))
             while machine.must_hold and not self.is_aborted:
+                yield from self.await_backup(self.at)
                 yield from self.run(machine.hold())
             if self.is_aborted:
                 yield from self.recover()
@@ -206,12 +196,14 @@ class Worker:
     def commit(self):
         store = self.snapshot_store
         store.commits = (*{self.committed, self.at.call} & set(store.commits), self.at.call)
-        self.is_waiting = True
-        while not (self.is_aborted or self.back_up()):
-            yield from self.spend_unless_aborted(0.2, 0.2)
+        commit = Point(self.at.call, Phase.COMMIT)
+        store.backups.pop(commit, None)  # of a try that did not commit
+        self.backed_up_in.pop(commit, None)
+        yield from self.await_backup(self.at)
+        yield from self.await_backup(commit)
         if self.is_aborted:
-            self.is_waiting = False
             return
+        self.is_waiting = True
         self.machine.begin_vote()
         vote = Vote(self.at.call, pause=m.StepRequest.PAUSE in self.machine.proposals)
         self.vote = vote
@@ -228,21 +220,77 @@ class Worker:
         self.progress.return_from_call(counters_after(self.committed + 1))
         self.machine.leave_call()
 
-    def back_up(self):
-        answers = [holder.hold(self) for holder in self.node.backup_holders()]
+    # Backups.
+
+    def await_backup(self, point):
+        self.is_waiting = True
+        while not (self.is_aborted or self.back_up(point)):
+            yield from self.spend_unless_aborted(0.2, 0.2)
+        self.is_waiting = False
+
+    def back_up(self, point):
+        """An entry's backup has the units, and a commit's the gradients. Returns whether it has arrived."""
+        store = self.snapshot_store
+        if self.backed_up_in.get(point) == self.generation:
+            return True
+        if self.is_aborted or point.call != self.at.call or self.committed >= point.call:
+            return False
+        if not ((self.replicas or self.send_chunks(point)) and self.send_to_mates()):
+            return False
+        self.backed_up_in[point] = self.generation
+        if point.phase == Phase.ENTRY:
+            store.backups = {other: epoch for other, epoch in store.backups.items() if other >= point}
+            store.spill = None
+        return True
+
+    def send_chunks(self, point):
+        backups = self.snapshot_store.backups
+        if self.world.holder_of(self.rank) is None:
+            backups[point] = None
+            return True
+        holder = self.find_holder()
+        if holder is None:
+            return False
+        store = holder.snapshot_store
+        if store.held_epoch is None:
+            store.held_epoch = self.generation
+        store.held = store.held.intersection(backups) | {point}  # what no slot needs is overwritten
+        backups[point] = store.held_epoch
+        return True
+
+    def find_holder(self):
+        """The worker that takes this one's chunks, if it has joined the same generation and can be reached."""
+        for mate in self.node.mates():
+            holder = mate.holders.get(self.world.holder_of(self.rank))
+            is_running = holder and holder.is_alive and holder.frozen_at is None and not holder.is_aborted
+            if is_running and holder.generation == self.generation and self.node.reaches(mate):
+                return holder
+        return None
+
+    def send_to_mates(self):
+        answers = [not self.is_aborted and mate.keep_copy(self) for mate in self.node.mates()]
         return all(answers)
+
+    def spill(self, with_replicas):
+        yield 0, 0.3
+        if not self.replicas and not (with_replicas and self.at in self.backed_up_in):
+            self.snapshot_store.spill = self.at
+        if self.replicas and with_replicas:
+            self.snapshot_store.whole_after = (self.committed,)
+
+    # A replacement.
 
     def catch_up(self):
         machine = self.machine
         yield from self.run(machine.end_setup())
         yield 0.01, 0.3
-        while None in (sources := [self.world.find_donor(self.node, donor) for donor in machine.resume.donors]):
+        while None in (sources := self.find_sources(machine.resume)):
             if self.world.chance.random() < 0.1:
                 yield from self.run(machine.on_copy_failed("no route"))
             yield 0.2, 0.2
         machine.on_copy_done()
         plan = machine.resume
-        self.world.oracle.on_restored(self, plan, sources)
+        self.world.oracle.on_restored(self, plan, *sources)
         self.snapshot_store.committed = plan.committed
         self.progress.adopt(counters_after(plan.point.call))
         self.progress.take_over(plan.point, Policy.SETTLED)
@@ -252,6 +300,15 @@ class Worker:
         yield from self.run(machine.join(m.Restored()))
         if machine.has_committed:
             self.return_from_step()
+
+    def find_sources(self, resume):
+        """What its donors have, and what its holder has. Each is None while that can't be reached."""
+        weights = [self.world.find_donor(self.node, donor) for donor in resume.donors]
+        store = self.snapshot_store
+        needs_holder = not self.replicas and store.backups_for(resume.point) and store.held_backups_for(resume.point)
+        return None if None in weights else weights, self.world.find_held(
+            self.node, resume.holder
+        ) if needs_holder else ()
 
     # The driver.
 
@@ -288,13 +345,15 @@ class Worker:
                 case e.ReportPosition():
                     position = self.machine.position(self.repeats_from, 1, self.holdings())
                     self.send(m.Parked(effect.generation, position))
-                case e.SpillWeights() if effect.order.with_replicas:
-                    self.snapshot_store.whole_after = (self.committed,)
-                    self.send(m.Spilled(self.holdings()))
+                case e.SpillWeights():
+                    yield from self.spill(effect.order.with_replicas)
+                    if effect.order.with_replicas:
+                        self.send(m.Spilled(self.holdings()))
                 case e.Rejoin():
                     yield from self.rejoin(effect.order)
                 case e.RepeatCollectives():
                     self.snapshot_store.whole_after = ()
+                    self.after(0, 0.05, self.send_to_mates)
 
     def holdings(self):
         return self.node.holdings(self.rank, self.snapshot_store)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from functools import partial
 
 from samestep._protocol import messages as m
-from samestep._protocol.cluster import Pace
+from samestep._protocol.cluster import Pace, holder_of
 from samestep._protocol.health import Action, HealthIssue, HealthPolicySettings, HealthVerdict
 from samestep._protocol.settings import JobSettings
 from samestep._worker.machine.votes import Vote
@@ -84,6 +84,9 @@ class World:
         replicas = tuple(range(rank % stride, self.ranks, stride))
         return replicas if len({replica // self.settings.workers for replica in replicas}) > 1 else ()
 
+    def holder_of(self, rank):
+        return holder_of(rank, self.settings.workers, self.settings.nodes)
+
     def paths_between(self, one, other):
         if not (one.is_alive and other.is_alive) or one.is_frozen or other.is_frozen:
             return set()
@@ -98,6 +101,13 @@ class World:
         if not donor.is_live:
             return node.snapshot_stores[donor.rank].whole_after if donor.rank in node.snapshot_stores else None
         return (holder.committed,) if holder and holder.is_alive and holder.frozen_at is None else None
+
+    def find_held(self, reader, holder):
+        """The points whose chunks it keeps, or None if it can't be reached."""
+        node = self.nodes[holder.address[0]]
+        if self.find_donor(reader, holder) is None or holder.rank not in node.snapshot_stores:
+            return None
+        return node.snapshot_stores[holder.rank].held
 
     def cast(self, worker):
         key = worker.generation, worker.at.call

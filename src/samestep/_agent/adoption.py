@@ -12,20 +12,32 @@ from samestep._snapshots.store import SnapshotStore
 
 _log = logging.getLogger(__name__)
 
+_REPORT_EVERY_S = 0.2
 _PAUSE_AFTER_FAILURE_S = 0.5  # the coordinator asks again at once, unless it knows of the peer's loss by then
 
 
 def adopt(
-    order: m.Adopt, snapshot_stores: dict[int, SnapshotStore], secret: str, on_done: Callable[[m.Adopted], None]
+    order: m.Adopt,
+    snapshot_stores: dict[int, SnapshotStore],
+    secret: str,
+    on_moved: Callable[[], None],
+    on_done: Callable[[m.Adopted], None],
 ) -> None:
-    """Returns at once. Threads copy from the other nodes, and `on_done` is called in the event loop."""
+    """Returns at once. Threads copy from the other nodes, and both callbacks are called in the event loop."""
     loop = asyncio.get_running_loop()
     copied_bytes = {}
+    reported_at = time.monotonic()
+
+    def tick() -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at >= _REPORT_EVERY_S and not loop.is_closed():
+            reported_at = time.monotonic()
+            loop.call_soon_threadsafe(on_moved)
 
     def fill_one(rank: int) -> None:
         try:
             copied_bytes[rank] = fill(
-                snapshot_stores[rank], rank, len(snapshot_stores), order.store_addresses, secret, order.generation
+                snapshot_stores[rank], rank, len(snapshot_stores), order.store_addresses, secret, order.generation, tick
             )
         except (OSError, MemoryError) as error:
             _log.debug("can't fill the snapshot store of rank %d: %r", rank, error)

@@ -315,6 +315,10 @@ class Agent:
         snapshot_stores = {rank: known.get(rank) or SnapshotStore.create(rank) for rank in self._ranks(order.group)}
         self._adoptions[order.group] = order
 
+        def on_moved() -> None:
+            if self._adoptions.get(order.group) is order:
+                self.report(m.StillAdopting())
+
         def on_done(adopted: m.Adopted) -> None:
             if self._adoptions.get(order.group) is order:
                 if adopted.holdings is not None:
@@ -323,7 +327,7 @@ class Agent:
                         self._group = order.group
                 self.report(adopted)
 
-        adoption.adopt(order, snapshot_stores, self._secret, on_done)
+        adoption.adopt(order, snapshot_stores, self._secret, on_moved, on_done)
 
     def _launch(self, order: m.Launch) -> None:
         settings = self._settings

@@ -13,7 +13,7 @@ from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_ranks
 
 _log = logging.getLogger(__name__)
-_PERIODIC = (m.Heartbeat, m.StepTimed, m.AskStatus, m.Status, events.Progress)
+_PERIODIC = (m.Heartbeat, m.StepTimed, m.StillAdopting, m.AskStatus, m.Status, events.Progress)
 
 
 class DecisionTrace:

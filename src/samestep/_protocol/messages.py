@@ -68,6 +68,7 @@ class Protection(Message):
     memory_bytes: int  # what the snapshot store takes
     settled: bool = False
     gap: str = ""  # what is not protected, and why
+    replica_sets: tuple[Spans, ...] = ()  # it relies on another rank in each
 
 
 class UsesSamestep(Message):
@@ -564,6 +565,10 @@ class Adopted(Message):
     copy_s: float = 0.0
 
 
+class StillAdopting(Message):
+    """From an agent, while it carries out an `Adopt`: more bytes have arrived."""
+
+
 class Started(Message):
     """From an agent: the worker of a `Launch` has this process."""
 
@@ -660,7 +665,7 @@ class Loaded(Message):
 
 FromAgent = (
     Join | Ready | Outage | Adopted | Started | SpareSeen | Exited | Heartbeat | Relayed | Signalled | Saved | Loaded
-    | Health | Imports | Reclaimed | StillSaving | HelpWanted
+    | Health | Imports | Reclaimed | StillSaving | HelpWanted | StillAdopting
 )  # fmt: skip
 
 
@@ -864,6 +869,7 @@ class RankStatus(Struct, frozen=True):
     node: str
     pid: int | None
     protection: Protection | None = None
+    unprotected: str = ""  # why it is not protected just now
 
 
 class SpareStatus(Struct, frozen=True):

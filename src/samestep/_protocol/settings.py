@@ -25,6 +25,7 @@ class JobSettings:
     last_call_s: float = 30.0
     checkpoint_every_s: float | Literal["auto"] | None = None
     checkpoint_dir: str | None = field(default=None, repr=False)  # a URL may hold credentials
+    backup_every: int = 1
     is_transparent: bool = False
     page: tuple[str, int] | None = None  # where the status page listens
     hold_step: int | None = None  # the ranks wait before it, for a drill

@@ -96,12 +96,13 @@ class ChunkWriter:
         self._destination.flush()
 
 
-def from_arena(arena: Arena, label: SlotLabel, is_held: bool = False) -> Fetch:
+def from_arena(arena: Arena, label: SlotLabel, is_held: bool = False, tick: Callable[[], None] = lambda: None) -> Fetch:
     def fetch(number: int, buffer: StagingBuffer) -> Callable[[], int]:
         chunk = label.chunks[number]
         offset = chunk.held if is_held else chunk.local
         assert offset is not None
         arena.read(buffer, chunk.nbytes, offset)
+        tick()
         return lambda: chunk.checksum
 
     return fetch

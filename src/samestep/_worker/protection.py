@@ -8,7 +8,7 @@ import torch
 
 from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_bytes, name_error
-from samestep._protocol.points import Policy
+from samestep._protocol.points import Policy, to_spans
 from samestep._snapshots import digests, packing, tensors
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.collectives.log import LOG_BYTES
@@ -162,7 +162,8 @@ class Protection:
             memory_bytes += gradient_bytes + trained_bytes
         self._reported_gap = self._gap
         settled = Policy.SETTLED in policy
-        report = m.Protection(replica_bytes, backup_bytes + large_bytes, memory_bytes, settled, self._gap)
+        replica_sets = tuple(map(to_spans, split.replica_sets))
+        report = m.Protection(replica_bytes, backup_bytes + large_bytes, memory_bytes, settled, self._gap, replica_sets)
         self._driver.control.send(report)
 
     def report_if_changed(self) -> None:

@@ -68,10 +68,11 @@ class Restorer:
             client = Client(self._driver.transfer_context, lambda: holder.address)
             self._opened.callback(client.channel.close)
             return client
-        site = self._opened.enter_context(
-            closing(SnapshotClient(holder.address, self._driver.secret, resume.generation))
-        )
+        site = self._opened.enter_context(closing(self._connect_to_agent(holder, resume)))
         return Arena(site.snapshot_store(holder.rank).held_arena)
+
+    def _connect_to_agent(self, donor: m.Donor, resume: m.Resume) -> SnapshotClient:
+        return SnapshotClient(donor.address, self._driver.secret, resume.generation, self._driver.progress.tick)
 
     def _open(self, label: SlotLabel, holder: Client | Arena | None) -> Slot:
         if holder is None or label.is_local:
@@ -123,9 +124,7 @@ class Restorer:
         with ExitStack() as stack:
             store = self._driver.snapshot_store
             if donor:
-                site = stack.enter_context(
-                    closing(SnapshotClient(donor.address, self._driver.secret, resume.generation))
-                )
+                site = stack.enter_context(closing(self._connect_to_agent(donor, resume)))
                 store = site.snapshot_store(donor.rank)
             label = store.find_whole_slot(resume.committed)
             if label is None:

@@ -59,7 +59,7 @@ class SlotWriter:
 
     def open(self, label: SlotLabel) -> Slot:
         """For a slot whose chunks are in this rank's own arena."""
-        return Slot(label, slots.from_arena(self._arena, label), staging_device())
+        return Slot(label, slots.from_arena(self._arena, label, tick=self._tick), staging_device())
 
     def seal(self, index: int, label: SlotLabel) -> None:
         old = self._labels[index]

@@ -134,6 +134,33 @@ class CannotRepeatCollectives:
 Obstacle = RankStateLost | SharedWeightsLost | CannotRepeatCollectives
 
 
+# Why a rank is not protected just now.
+
+
+class ExposureEvent(Enum):
+    """The reasons that have no details."""
+
+    WORKER_LOST = auto()
+    REPLICAS_LOST = auto()
+    BACKUPS_OFF = auto()
+
+
+@dataclass(frozen=True)
+class ReportedGap:
+    text: str  # the worker's
+
+
+@dataclass(frozen=True)
+class CopyLost:
+    """The node that should keep the rank's backup has none."""
+
+    node: str
+    is_node_lost: bool  # if not, the backup has yet to be sent there
+
+
+Exposure = ExposureEvent | ReportedGap | CopyLost
+
+
 # How ranks disagree on what to call.
 
 

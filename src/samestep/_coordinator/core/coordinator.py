@@ -2,7 +2,17 @@
 
 from functools import partial
 
-from samestep._coordinator.core import checkpoints, departures, endings, hangs, losses, nodes, requests, wording
+from samestep._coordinator.core import (
+    checkpoints,
+    departures,
+    endings,
+    exposure,
+    hangs,
+    losses,
+    nodes,
+    requests,
+    wording,
+)
 from samestep._coordinator.core.causes import CollectiveBroke, Ending
 from samestep._coordinator.core.criu_migration import CriuMigrations
 from samestep._coordinator.core.effects import Effect
@@ -134,9 +144,9 @@ class Coordinator:
             case m.Ready() if message.attempt == membership.attempt:
                 job.stop_awaiting(node.id)
             case m.Adopted():
-                was_for_a_move = job.moves.on_adopted(node, message)
-                if job.recovery and not was_for_a_move:
-                    job.recovery.on_adopted(message)
+                self._on_adopted(node, message)
+            case m.StillAdopting():
+                membership.transfers.on_moved(membership.now)
             case m.Outage():
                 self.links.on_outage(node, message)
             case m.Health():
@@ -153,6 +163,16 @@ class Coordinator:
                 checkpoints.call_helpers(membership, node, message.port)
             case m.Loaded():
                 endings.on_loaded(job, message)
+
+    def _on_adopted(self, node: Node, adopted: m.Adopted) -> None:
+        job = self.job
+        if adopted.holdings is None:
+            self._membership.transfers.on_broken(self._membership.now)
+        else:
+            self._membership.transfers.on_complete()
+        was_for_a_move = job.moves.on_adopted(node, adopted)
+        if job.recovery and not was_for_a_move:
+            job.recovery.on_adopted(adopted)
 
     def _on_started(self, node: Node, worker: Worker, pid: int) -> None:
         worker.on_started(pid)
@@ -221,7 +241,11 @@ class Coordinator:
         if report.gap:
             self.job.say_once(f"warning: {report.gap}", topic="gap")
         elif not self.job.has_announced_protection and self._membership.every("settled", _is_settled):
-            self.job.announce_protection(wording.describe_protection(self._membership, self.job.checkpoints.trouble))
+            # This is said once, so it leaves out what will be over after a recovery.
+            exposures = exposure.find_unprotected(self.job)
+            lasting = {rank: reason for rank, reason in exposures.items() if exposure.is_lasting(reason)}
+            trouble = self.job.checkpoints.trouble
+            self.job.announce_protection(wording.describe_protection(self._membership, lasting, trouble))
 
     def _advance(self) -> None:
         job = self.job

@@ -73,6 +73,7 @@ class JobModel:
         self.hang_timer_at = membership.now  # a lack of progress before this is not a hang
         self.has_announced_protection = False
         self._unready_nodes: set[str] = set()
+        self._recovered_at_step = 0
         self._regroup_step = 0
         self._regroups = 0
         self._said: set[str] = set()
@@ -171,6 +172,7 @@ class JobModel:
             self.record_incident(self.recovery.incident, step=steps, steps_lost=steps)
         self.moves.fail_all("the script starts again")
         self.recovery = None
+        self._recovered_at_step = 0
         self.membership.begin_attempt()
         self.begin_launch({node.id for node in self.membership.groups})
 
@@ -186,6 +188,12 @@ class JobModel:
 
     def on_setup_over(self) -> None:
         self.has_trained = True
+
+    def on_progress(self, step: int) -> None:
+        """Every rank has reached this step. None commits a step before the backup that is due in it has arrived."""
+        self.membership.on_step(step)
+        if step >= self._recovered_at_step + max(1, self.membership.settings.backup_every):
+            self.membership.on_backups_renewed()
 
     def restart_hang_timer(self, now: float) -> None:
         self.hang_timer_at = now
@@ -236,6 +244,7 @@ class JobModel:
         self.recovery = None
         self.restart_hang_timer(self.membership.now)
         self.membership.on_step(steps)
+        self._recovered_at_step = steps
 
     def count_regroup(self, step: int) -> int:
         """Returns how often in a row the groups were rebuilt in this step with no one to blame."""

@@ -88,6 +88,7 @@ def lose(job: JobModel, worker: Worker, cause: RankCause, since: float, committe
 
 
 def on_failed_copy(job: JobModel, recovery: Recovery, successor: Worker, error: str) -> None:
+    job.membership.transfers.on_broken(job.membership.now)
     move = job.moves.of(successor)
     if move and recovery.handover:
         job.fail_move(move, f"{error}; the job trains on")

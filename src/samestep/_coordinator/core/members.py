@@ -20,6 +20,7 @@ class Worker:
     start: m.Start = m.Start.FIRST
     pid: int | None = None
     activity: m.Activity = field(default_factory=m.Activity)
+    ticked_at: float = float("-inf")  # as `progress_at`, but a report does not count
     has_sent_heartbeat: bool = False
     is_stopped: bool = False
     is_attached: bool = False  # it has got as far as making groups of ours
@@ -42,6 +43,7 @@ class Worker:
         heard_at = now - seen.silent_s
         if seen.activity.ticks != self.activity.ticks:
             self.progress_at = heard_at
+            self.ticked_at = heard_at
         if heard_at > self.alive_at:
             self.alive_at = heard_at
         self.activity = seen.activity

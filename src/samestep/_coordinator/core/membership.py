@@ -6,6 +6,7 @@ from itertools import chain
 
 from samestep._coordinator.core.effects import Broadcast, Drop, Effect, Persist, Record, Say, Send
 from samestep._coordinator.core.members import Node, RankSlot, Worker
+from samestep._coordinator.core.transfer_progress import TransferProgress
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Address, JobRecord, Pace, holder_of
 from samestep._protocol.events import AnyEvent, Notice, RankAssigned
@@ -47,6 +48,8 @@ class Membership:
         self.missing: set[int] = set()  # groups whose node can't be reached
         # Groups whose snapshot stores are still to be filled, and the generation in which that was last ordered.
         self.unfilled: dict[int, int | None] = {}
+        self.groups_without_backups: set[int] = set()  # their node may not have the other nodes' backups yet
+        self.transfers = TransferProgress()
         self.node_failures: Counter[str] = Counter()  # by node name: how often it had to be replaced
         self.placement: tuple[tuple[str, str], ...] = ()
         self.version = 0  # of the placement
@@ -195,6 +198,7 @@ class Membership:
         self._make_rank_slots()
         self.leaving = {}
         self.unfilled = {}
+        self.groups_without_backups = set()
         self.emit(Broadcast([node.id for node in self.groups], m.NewAttempt(self.attempt)))
 
     def _make_rank_slots(self) -> None:
@@ -239,6 +243,7 @@ class Membership:
         old.give_up_group()
         self.groups[group] = node
         self.missing.discard(group)
+        self.groups_without_backups.add(group)
         if not only_to_save:
             node.take_group(group)
 
@@ -248,6 +253,14 @@ class Membership:
         self.groups[group].make_last_resort()
         self.groups[group] = node
         node.take_group(group)
+        self.groups_without_backups.add(group)
+
+    def forget_backups(self) -> None:
+        self.groups_without_backups = set(range(len(self.groups)))
+        self.tell_agents(m.Forget(self.generation))
+
+    def on_backups_renewed(self) -> None:
+        self.groups_without_backups = set()
 
     def require_fill(self, group: int) -> None:
         self.unfilled[group] = None

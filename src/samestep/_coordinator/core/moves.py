@@ -79,9 +79,10 @@ class Moves:
         membership = self._membership
         move = self.queue[0]
         rank_0 = membership.rank_slots[0].worker
+        waiting_since = max(move.asked_at, membership.transfers.moved_at)
         if move.source and move.source.group is None:
             self._close(move, Outcome(True, f"{move.source.name} was lost, and its ranks have been replaced"))
-        elif membership.now - move.asked_at > membership.settings.spare_timeout_s:
+        elif membership.now - waiting_since > membership.settings.spare_timeout_s:
             self.fail(move, "no spare was ready at a step boundary within --spare-timeout")
         elif not (move.successors or move.stops_first):
             self._start(move)

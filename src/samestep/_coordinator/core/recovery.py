@@ -105,8 +105,15 @@ class Recovery:
 
     @property
     def waiting_since(self) -> float:
-        """What --spare-timeout counts from. The time that a checkpoint takes to load is not a wait for a spare."""
-        return max(self.incident.noticed_at, self._loading_ended_at)
+        """What --spare-timeout counts from. Loading a checkpoint or copying state is not a wait for a spare."""
+        return max(self.incident.noticed_at, self._loading_ended_at, self._membership.transfers.moved_at)
+
+    def copying_workers(self) -> list[Worker]:
+        """The replacements that are fetching their state, and the survivors that are copying theirs to their node."""
+        slots = self._membership.rank_slots
+        spilling = self.awaited if self.stage == Stage.SPILLING else self.awaited & self._copying_own_units
+        survivors = [worker for rank in spilling if (worker := slots[rank].worker)]
+        return survivors + [slot.successor for slot in slots if slot.successor and slot.successor.is_resuming]
 
     def donor(self, rank: int, is_live: bool) -> m.Donor:
         node = self._membership.node_of(rank)
@@ -256,6 +263,7 @@ class Recovery:
             self._send_resume(worker)
 
     def on_restored(self, worker: Worker, report: m.Restored) -> None:
+        self._membership.transfers.on_complete()
         self.incident.on_rank_copied(report.copied_bytes, report.copy_s)
         if not self.handover:
             self._membership.promote(worker)
@@ -524,7 +532,7 @@ class Recovery:
         membership = self._membership
         self._is_loading = True
         membership.begin_generation()
-        membership.tell_agents(m.Forget(membership.generation))
+        membership.forget_backups()
         leader = membership.node_with_newest_checkpoint().id
         load = m.Load(membership.generation, membership.store_addresses(), checkpoints.groups_on(membership, leader))
         membership.send(leader, load)

@@ -1,6 +1,6 @@
 """What commands ask of the coordinator."""
 
-from samestep._coordinator.core import wording
+from samestep._coordinator.core import exposure, wording
 from samestep._coordinator.core.causes import RankEvent
 from samestep._coordinator.core.effects import Reply
 from samestep._coordinator.core.job import JobModel
@@ -77,13 +77,15 @@ def _what_to_move(job: JobModel, request: m.AskMove) -> int | Node | m.Outcome:
 
 def status(job: JobModel) -> m.Status:
     membership = job.membership
+    exposures = exposure.find_unprotected(job)
     ranks = []
     for slot in membership.rank_slots:
         worker = slot.worker or slot.successor
         pid = worker.pid if worker else None
-        ranks.append(m.RankStatus(slot.rank, membership.node_of(slot.rank).name, pid, slot.protection))
+        reason = wording.describe_exposure(exposures[slot.rank]) if slot.rank in exposures else ""
+        ranks.append(m.RankStatus(slot.rank, membership.node_of(slot.rank).name, pid, slot.protection, reason))
     if job.uses_samestep:
-        protection = wording.describe_protection(membership, job.checkpoints.trouble)
+        protection = wording.describe_protection(membership, exposures, job.checkpoints.trouble)
     else:
         protection = wording.describe_unprotected(membership)
     own_node = membership.nodes.get(membership.coordinator_id)

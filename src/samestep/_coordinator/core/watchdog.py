@@ -40,6 +40,9 @@ class JobWatchdog:
             if not membership.missing:
                 self._replace_hung_workers(holders)
             recovery = job.recovery
+            if recovery:
+                for worker in recovery.copying_workers():
+                    membership.transfers.on_moved(worker.ticked_at)
             if recovery and not job.ending and membership.now - recovery.waiting_since > spare_timeout_s:
                 self._on_spare_timeout(recovery)
 
@@ -51,7 +54,7 @@ class JobWatchdog:
         is_setup_over = all(worker.activity.region != m.Region.SETUP for worker in holders)
         # A replacement's last heartbeat may still be of its warm-up.
         if is_setup_over or not membership.has_committed:
-            membership.on_step(min(worker.activity.steps for worker in holders))
+            job.on_progress(min(worker.activity.steps for worker in holders))
         if is_setup_over or not job.uses_samestep:
             job.on_setup_over()
         is_due = membership.step != self._logged_step and membership.now - self._logged_at >= PROGRESS_EVERY_S

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import assert_never
 
 from samestep._coordinator.core import causes
-from samestep._coordinator.core.causes import JobEvent, RankEvent
+from samestep._coordinator.core.causes import ExposureEvent, JobEvent, RankEvent
 from samestep._coordinator.core.membership import Membership
 from samestep._protocol.messages import BackupCost, Region
 from samestep._protocol.phrases import name_bytes, name_exit, name_ranks
@@ -16,6 +16,7 @@ UNPROTECTED = "this script does not call samestep.attach(), so it is not protect
 PLANNED_ONLY = "--transparent covers planned moves only: a failure ends or restarts the job, as under torchrun"
 
 _MOST_NODES_NAMED = 3
+_MOST_REASONS = 3
 _RANK_EVENTS = {
     RankEvent.FROZEN: "frozen",
     RankEvent.SUCCESSOR_LATE: "not ready within --spare-timeout",
@@ -30,6 +31,11 @@ _JOB_EVENTS = {
     JobEvent.FIRST_PATH_BACK: "network path 1 is sound again",
     JobEvent.COORDINATOR_LOST: "the coordinator was lost",
     JobEvent.WHOLE_JOB_LOST: "the whole job was lost",
+}
+_EXPOSURE_EVENTS = {
+    ExposureEvent.WORKER_LOST: "the worker is lost, and no replacement has the state yet",
+    ExposureEvent.REPLICAS_LOST: "the replicas that protected the state are lost",
+    ExposureEvent.BACKUPS_OFF: "some state has no replica, and --backup-every is off",
 }
 
 
@@ -136,16 +142,34 @@ def describe_unprotected(membership: Membership) -> str:
     return PLANNED_ONLY if membership.settings.is_transparent else UNPROTECTED
 
 
-def describe_protection(membership: Membership, checkpoint_trouble: str = "") -> str:
-    """Empty until every rank has reported."""
-    reports = {slot.rank: slot.protection for slot in membership.rank_slots if slot.protection}
+def describe_exposure(exposure: causes.Exposure) -> str:
+    """The words that follow "rank 3 not protected:"."""
+    match exposure:
+        case ExposureEvent():
+            return _EXPOSURE_EVENTS[exposure]
+        case causes.ReportedGap(text):
+            return text
+        case causes.CopyLost(node, is_node_lost):
+            if is_node_lost:
+                return f"the backup was on node {node}, which is lost"
+            return f"the backup has yet to reach node {node}"
+    assert_never(exposure)
+
+
+def describe_protection(
+    membership: Membership, exposures: Mapping[int, causes.Exposure], checkpoint_trouble: str
+) -> str:
+    """Empty until every rank has reported, unless some are known not to be protected."""
+    advice = "checkpoints cover" if membership.settings.checkpoint_every_s else "add --checkpoint-every to cover"
+    if checkpoint_trouble:
+        advice = f"{checkpoint_trouble}, so checkpoints may not cover"
+    if exposures:
+        return f"{_describe_exposures(exposures)}; {advice} {'their' if len(exposures) > 1 else 'its'} state"
+    reports = [slot.protection for slot in membership.rank_slots if slot.protection]
     if len(reports) < len(membership.rank_slots) or not reports:
         return ""
-    gaps = {rank: report.gap for rank, report in reports.items() if report.gap}
-    if gaps:
-        return f"{name_ranks(gaps)} not protected: {next(iter(gaps.values()))}"
-    replica_bytes = max(report.replica_bytes for report in reports.values())
-    backup_bytes = max(report.backup_bytes for report in reports.values())
+    replica_bytes = max(report.replica_bytes for report in reports)
+    backup_bytes = max(report.backup_bytes for report in reports)
     if len(membership.groups) == 1:
         where = "in the agent's memory"
         rest = "the loss of the node"
@@ -159,14 +183,25 @@ def describe_protection(membership: Membership, checkpoint_trouble: str = "") ->
         parts.append(f"{name_bytes(replica_bytes)} per rank is replicated")
     if backup_bytes:
         parts.append(f"{name_bytes(backup_bytes)} per rank has a backup {where}")
-    memory = name_bytes(sum(report.memory_bytes for report in reports.values()))
-    advice = "checkpoints cover" if membership.settings.checkpoint_every_s else "add --checkpoint-every to cover"
-    if checkpoint_trouble:
-        advice = f"{checkpoint_trouble}, so checkpoints may not cover"
+    memory = name_bytes(sum(report.memory_bytes for report in reports))
+    every = membership.settings.backup_every
+    redo = f"; a failure may redo up to {every} steps (--backup-every)" if backup_bytes and every > 1 else ""
     return (
         f"protected against the loss of {against} ({', '.join(parts) or 'no large state'}; {memory} of host memory "
-        f"in all); {advice} {rest}"
+        f"in all){redo}; {advice} {rest}"
     )
+
+
+def _describe_exposures(by_rank: Mapping[int, causes.Exposure]) -> str:
+    ranks_by_exposure = defaultdict(list)
+    for rank, exposure in by_rank.items():
+        ranks_by_exposure[exposure].append(rank)
+    found = list(ranks_by_exposure.items())
+    parts = [f"{name_ranks(ranks)} not protected: {describe_exposure(why)}" for why, ranks in found[:_MOST_REASONS]]
+    others = [rank for _, ranks in found[_MOST_REASONS:] for rank in ranks]
+    if others:
+        parts.append(f"{name_ranks(others)} not protected either")
+    return "; ".join(parts)
 
 
 def describe_backup_cost(rank: int, cost: BackupCost) -> str:

@@ -4,7 +4,7 @@ The chunks of a backup stay with the rank's holder, from which the new worker fe
 """
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 
 import msgspec
@@ -28,11 +28,12 @@ def fill(
     addresses: Mapping[int, Address],
     secret: str,
     generation: int,
+    tick: Callable[[], None],
 ) -> int:
     """Returns the bytes copied. A file of which no copy is left stays empty. `addresses` is by node group."""
     with ExitStack() as stack:
         clients = {
-            group: stack.enter_context(closing(SnapshotClient(address, secret, generation)))
+            group: stack.enter_context(closing(SnapshotClient(address, secret, generation, tick)))
             for group, address in addresses.items()
         }
         if rank // workers in clients:

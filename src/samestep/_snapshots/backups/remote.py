@@ -1,6 +1,6 @@
 """Another process's view of a node's snapshot stores."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from samestep._protocol.cluster import Address
@@ -22,8 +22,10 @@ class NodeUnreachable(ConnectionError):
 class SnapshotClient:
     """A connection to one agent's snapshot store server."""
 
-    def __init__(self, address: Address, secret: str, generation: int) -> None:
+    def __init__(self, address: Address, secret: str, generation: int, tick: Callable[[], None] = lambda: None) -> None:
+        """`tick` is called whenever bytes of a file have arrived."""
         self._address = address
+        self._tick = tick
         with self._reporting_unreachable():
             self._connection = Connection.open(address, secret, Answer, _TIMEOUT_S)
             self._connection.send(wire.Open(generation))
@@ -45,6 +47,8 @@ class SnapshotClient:
                 self._connection.read_into(into[: answer.count])
         if answer.error:
             raise OSError(answer.error)
+        if answer.count:
+            self._tick()
         return answer
 
     def snapshot_store(self, rank: int) -> SnapshotStore:

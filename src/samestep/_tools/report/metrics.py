@@ -55,8 +55,8 @@ def _of_status(status: m.Status) -> Iterator[Metric]:
     yield _family("state", "1 for the job's state.", states, "state")
     yield _family("step", "The step that every rank has reached.", status.step)
     yield _family("ranks", "The world size.", len(status.ranks))
-    gaps = sum(bool(rank.protection and rank.protection.gap) for rank in status.ranks)
-    yield _family("unprotected_ranks", "Ranks with state that has no copy.", gaps)
+    unprotected = sum(bool(rank.unprotected) for rank in status.ranks)
+    yield _family("unprotected_ranks", "Ranks with state that has no copy.", unprotected)
     ready = sum(spare.ready for spare in status.spares)
     yield _family("spares", "Spare workers.", {("true",): ready, ("false",): len(status.spares) - ready}, "ready")
 

@@ -33,7 +33,7 @@ def _show_rank_slots(status: m.Status) -> Table:
         return _show_nodes(status)
     shown = table("rank", "node", "pid", "")
     for rank in status.ranks:
-        shown.add_row(*map(plain, (rank.rank, rank.node, rank.pid or "-", "")))
+        shown.add_row(*map(plain, (rank.rank, rank.node, rank.pid or "-", rank.unprotected and "not protected")))
     for spare in status.spares:
         shown.add_row(*map(plain, ("spare", spare.node, spare.pid, "ready" if spare.ready else "getting ready")))
     return shown
@@ -62,9 +62,10 @@ def show_status(status: m.Status, report: dict[str, Any] | None = None) -> Rende
     if report:
         heading.append(f", goodput {words.share(report['goodput'])}" if report["training_s"] else "")
         heading.append(f", {words.counted(len(report['incidents']), 'incident')}")
-    notes = [status.protection, status.page and f"status page on {status.coordinator}: {status.page}"]
+    protection = plain(status.protection, "yellow" if any(rank.unprotected for rank in status.ranks) else "")
+    notes = [protection, plain(status.page and f"status page on {status.coordinator}: {status.page}")]
     latest = [show_incidents(report["incidents"][-_LATEST:]), Text()] if report and report["incidents"] else []
-    return Group(heading, *map(plain, filter(None, notes)), *latest, _show_rank_slots(status))
+    return Group(heading, *filter(None, notes), *latest, _show_rank_slots(status))
 
 
 def show_incidents(incidents: list[dict[str, Any]]) -> RenderableType:
