@@ -20,7 +20,6 @@ from samestep._snapshots.tensors import dtype_name
 from samestep._worker import stamps
 from samestep._worker.attached import Attached
 from samestep._worker.collectives.dispatcher import Dropped, is_inside_model
-from samestep._worker.collectives.log import LOG_BYTES
 from samestep._worker.collectives.ops import Op
 from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.machine.votes import Vote, call_id
@@ -107,7 +106,9 @@ class Call:
         while True:
             self._writer.send_entry()
             if self.marked.is_step:
-                if self._machine.take_checkpoint_request():
+                if self._machine.take_request(m.StepRequest.BACKUP):
+                    self._writer.periodic.begin(self._entered)
+                if self._machine.take_request(m.StepRequest.CHECKPOINT):
                     self._writer.stage_checkpoint(self._entered, self._small_state)
                 self._driver.hold_if_asked()
             if not self._driver.pool.is_aborted:
@@ -302,6 +303,7 @@ class Call:
             at_end=at_end,
             pause=m.StepRequest.PAUSE in self._machine.proposals,
             checkpoint=m.StepRequest.CHECKPOINT in self._machine.proposals,
+            backup=self._writer.periodic.is_due(),
             wants_undo=moment.counters.wants_undo,
             unsettled=self._may_build_lazy_state(moment),
             has_full_checksum=checksums.full is not None,
@@ -335,6 +337,7 @@ class Call:
             else:
                 self._driver.vote(vote)
         self._restart_log()
+        self._writer.periodic.on_commit()
         if not self._driver.pool.is_aborted:
             self._attached.workload.on_commit()
             self._driver.pool.free_old_links()
@@ -344,7 +347,7 @@ class Call:
     def _restart_log(self) -> None:
         """No recovery goes back beyond a commit."""
         self._dispatcher.log.clear()
-        self._dispatcher.log.limit_to(LOG_BYTES)
+        self._dispatcher.log.limit_to(None)
         self._dispatcher.log.reach(self._progress.at)
         self._dispatcher.use_logged_mode(self._on_collective_after_commit)
 
