@@ -38,6 +38,17 @@ class Oracle:
         assert not worker.machine.is_undecided
         assert worker.repeats_from <= go.point <= worker.at, "a worker can't repeat its collectives from there"
 
+    def on_rejoin(self, worker):
+        """A worker whose holder is new must have copied its state, or its own death would now lose steps."""
+        store = worker.snapshot_store
+        rank = self.world.holder_of(worker.rank)
+        holders = [mate.snapshot_stores[rank] for mate in worker.node.mates() if rank in mate.snapshot_stores]
+        if worker.replicas or worker.committed < 0 or not holders:
+            return
+        points = [one.point for one in worker.holdings().points if one.point.call >= worker.committed]
+        is_safe = any(holders[0].held.issuperset(store.held_backups_for(point)) for point in points)
+        assert is_safe, "a rank goes on with its state in its worker alone"
+
     def on_abort(self, worker):
         """Ranks of a node that has been given up are left out: they can't be told, and train no further."""
         placed = {node.id for node in self.world.terms[max(self.world.terms)].core.job.membership.groups}

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections import Counter
 
+from samestep._coordinator.core.exposure import find_unprotected
 from tests.simulation.world import World
 
 FAULTS = ["kill", "freeze_worker", "cut_power", "kill_agent", "terminate", "freeze", "isolate", "lose_first_path"]
@@ -31,6 +32,12 @@ def is_at_rest(world, since_call):
     """Training has gone on under a coordinator that has nothing in hand."""
     job = world.terms[world.lease.leader.term].core.job
     return world.oracle.last_vote[1] > since_call and not (job.recovery or job.moves.queue or job.is_taking_over)
+
+
+def assert_protection_is_whole_again(world):
+    job = world.terms[world.lease.leader.term].core.job
+    world.run(5, until=lambda: not find_unprotected(job))
+    assert job.recovery or not find_unprotected(job), "a job at rest is said to be unprotected"
 
 
 def simulate(seed, listener=None):
@@ -61,6 +68,7 @@ def simulate(seed, listener=None):
             world.run(12.1)
             call = oracle.last_vote[1]
             world.run(60, until=lambda call=call: oracle.endings or is_at_rest(world, call + 1))
+            assert_protection_is_whole_again(world)
         world.run(chance.choice([0, 0.3, 2, 7]) * chance.random())
     world.run(12.1)
     world.add("late")

@@ -30,6 +30,7 @@ def abort_at_once(self, worker, generation):
         (Membership, "begin_generation", bump_generation),
         (recovery, "last_commit", lambda survivors, snapshot_stores: (10**6, 0)),
         (recovery.Recovery, "on_halted", abort_at_once),
+        (recovery.Recovery, "_must_copy_own_units", lambda self, worker, position: False),
         (nodes, "_may_replace", lambda job: False),
     ],
 )

@@ -147,7 +147,7 @@ class Worker:
         yield 0.05, 0.6
         self.send(m.UsesSamestep())
         replica_sets = (to_spans(self.replicas),) if self.replicas else ()
-        self.send(m.Protection(len(replica_sets), int(not self.replicas), 1, settled=True, replica_sets=replica_sets))
+        self.send(m.Protection(len(replica_sets), int(not self.replicas), 1, True, "", replica_sets, not self.replicas))
         if self.start == m.Start.FROM_SNAPSHOT:
             yield from self.catch_up()
         else:
@@ -283,14 +283,8 @@ class Worker:
     def catch_up(self):
         machine = self.machine
         yield from self.run(machine.end_setup())
-        yield 0.01, 0.3
-        while None in (sources := self.find_sources(machine.resume)):
-            if self.world.chance.random() < 0.1:
-                yield from self.run(machine.on_copy_failed("no route"))
-            yield 0.2, 0.2
-        machine.on_copy_done()
+        yield from self.copy_state()
         plan = machine.resume
-        self.world.oracle.on_restored(self, plan, *sources)
         self.snapshot_store.committed = plan.committed
         self.progress.adopt(counters_after(plan.point.call))
         self.progress.take_over(plan.point, Policy.SETTLED)
@@ -300,6 +294,16 @@ class Worker:
         yield from self.run(machine.join(m.Restored()))
         if machine.has_committed:
             self.return_from_step()
+
+    def copy_state(self):
+        machine = self.machine
+        yield 0.01, 0.3
+        while None in (sources := self.find_sources(machine.resume)):
+            if self.world.chance.random() < 0.1:
+                yield from self.run(machine.on_copy_failed("no route"))
+            yield 0.2, 0.2
+        machine.on_copy_done()
+        self.world.oracle.on_restored(self, machine.resume, *sources)
 
     def find_sources(self, resume):
         """What its donors have, and what its holder has. Each is None while that can't be reached."""
@@ -363,6 +367,7 @@ class Worker:
         if self.announced_generation > go.generation:
             self.machine.on_superseded()
             return
+        self.world.oracle.on_rejoin(self)
         self.generation = go.generation
         self.is_aborted = False
         yield from self.spend_unless_aborted(0.01, 0.2)

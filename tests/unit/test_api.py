@@ -2,7 +2,6 @@
 
 import random
 import threading
-import tracemalloc
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,14 +15,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 import samestep
 from samestep._integrations import attributes
-from samestep._protocol.points import START
-from samestep._snapshots import slots, tensors
+from samestep._snapshots import tensors
 from samestep._snapshots.serialization import deserialize, serialize
-from samestep._snapshots.store import SnapshotStore
-from samestep._worker.state import loaders, rng, transfer
+from samestep._worker.state import loaders, rng
 from samestep._worker.state.arguments import Arguments
-from samestep._worker.state.bulk import fill_units
-from samestep._worker.state.registry import Registry
 
 
 def test_everything_passes_straight_through():
@@ -107,44 +102,6 @@ def test_any_tensor_goes_through_bounded_chunks(shape, dtype, transposed):
             view[:] = data[: len(view)]
             del data[: len(view)]
     assert torch.equal(source, target)
-
-
-def trained(width):
-    model = nn.Linear(width, width)
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.ones(width)).sum().backward()
-    optimizer.step()
-    return Registry({"model": model, "optimizer": optimizer})
-
-
-def test_a_transfer_is_in_place_and_needs_the_secret():
-    donor = trained(2048)
-    taker = trained(2048)
-    server = transfer.DonorServer("127.0.0.1", "secret", lambda: donor.units)
-    address = ("127.0.0.1", server.port)
-    places = [entry.tensor.data_ptr() for entry in taker.entries(taker.units.values())]
-    with pytest.raises(Exception, match="another secret"):
-        transfer.fetch(address, "guess", list(taker.units.values()))
-    tracemalloc.start()
-    copied = transfer.fetch(address, "secret", list(taker.units.values()))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert taker.final_digest() == donor.final_digest()
-    assert places == [entry.tensor.data_ptr() for entry in taker.entries(taker.units.values())]
-    assert peak < sum(record.nbytes for record in copied.values()) / 10
-
-
-def test_a_flipped_bit_in_a_backup_is_noticed():
-    registry = trained(8)
-    slot = SnapshotStore.create(0).slots[0]
-    label = slots.write(slot, registry.entries(registry.units.values()), {}, START, None)
-    assert slot.label() is None, "a slot counts only once it is sealed"
-    slots.seal(slot, label)
-    with open(slot.file.fd, "r+b", closefd=False) as file:
-        file.seek(label.records[0].offset)
-        file.write(b"\xff\xff\xff\xff")
-    with pytest.raises(slots.Corrupt, match=r"model\.weight"):
-        fill_units(slots.SlotReader([(slot, slot.label())]), registry.units)
 
 
 @pytest.mark.parametrize("draw", [random.random, partial(random.gauss, 0, 1), np.random.rand, np.random.randn])

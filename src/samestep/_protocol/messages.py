@@ -69,6 +69,7 @@ class Protection(Message):
     settled: bool = False
     gap: str = ""  # what is not protected, and why
     replica_sets: tuple[Spans, ...] = ()  # it relies on another rank in each
+    has_own_units: bool = False  # parameters with no replica, which --backup-every is about
 
 
 class UsesSamestep(Message):

@@ -198,7 +198,15 @@ class Protection:
         self._reported_gap = self._gap
         settled = Policy.SETTLED in policy
         replica_sets = tuple(map(to_spans, split.replica_sets))
-        report = m.Protection(replica_bytes, backup_bytes + large_bytes, memory_bytes, settled, self._gap, replica_sets)
+        report = m.Protection(
+            replica_bytes,
+            backup_bytes + large_bytes,
+            memory_bytes,
+            settled,
+            self._gap,
+            replica_sets,
+            bool(split.backed_up),
+        )
         self._driver.control.send(report)
 
     def report_if_changed(self) -> None:

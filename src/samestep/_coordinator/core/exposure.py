@@ -37,7 +37,7 @@ def find_unprotected(job: JobModel) -> dict[int, Exposure]:
             return None
         if report.gap:
             return ReportedGap(report.gap)
-        if report.backup_bytes and not membership.settings.backup_every:
+        if report.has_own_units and not membership.settings.backup_every:
             return ExposureEvent.BACKUPS_OFF
         if any(places_of(replicas) <= {unit_of_failure(slot.rank)} for replicas in report.replica_sets):
             return ExposureEvent.REPLICAS_LOST

@@ -191,9 +191,13 @@ class JobModel:
 
     def on_progress(self, step: int) -> None:
         """Every rank has reached this step. None commits a step before the backup that is due in it has arrived."""
-        self.membership.on_step(step)
-        if step >= self._recovered_at_step + max(1, self.membership.settings.backup_every):
-            self.membership.on_backups_renewed()
+        membership = self.membership
+        membership.on_step(step)
+        if membership.groups_without_backups:
+            # A periodic backup is asked for by the first vote after a recovery, and taken in the next step.
+            steps_to_renew = 1 if membership.steps_between_backups() == 1 else 2
+            if step >= self._recovered_at_step + steps_to_renew:
+                membership.on_backups_renewed()
 
     def restart_hang_timer(self, now: float) -> None:
         self.hang_timer_at = now

@@ -82,6 +82,11 @@ class Membership:
     def backup_holder_of(self, rank: int) -> int | None:
         return holder_of(rank, self.settings.workers, len(self.groups))
 
+    def steps_between_backups(self) -> int:
+        """1 unless --backup-every applies to some rank's state."""
+        has_own_units = any(slot.protection and slot.protection.has_own_units for slot in self.rank_slots)
+        return max(1, self.settings.backup_every) if has_own_units else 1
+
     def rank_slots_of(self, group: int) -> list[RankSlot]:
         return self.rank_slots[group * self.settings.workers : (group + 1) * self.settings.workers]
 

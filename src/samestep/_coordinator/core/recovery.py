@@ -250,7 +250,9 @@ class Recovery:
         holder = membership.backup_holder_of(rank)
         if holder is None or membership.settings.backup_every != 1:
             return False
-        return membership.group_of(holder) in membership.missing or membership.group_of(holder) in membership.unfilled
+        # The last case is for a worker with an open vote, which parks again only after the stores are filled.
+        group = membership.group_of(holder)
+        return group in membership.missing or group in membership.unfilled or group in membership.groups_without_backups
 
     def on_spilled(self, worker: Worker, holdings: Holdings) -> None:
         if self.stage == Stage.SPILLING:

@@ -184,8 +184,8 @@ def describe_protection(
     if backup_bytes:
         parts.append(f"{name_bytes(backup_bytes)} per rank has a backup {where}")
     memory = name_bytes(sum(report.memory_bytes for report in reports))
-    every = membership.settings.backup_every
-    redo = f"; a failure may redo up to {every} steps (--backup-every)" if backup_bytes and every > 1 else ""
+    every = membership.steps_between_backups()
+    redo = f"; a failure may redo up to {every} steps (--backup-every)" if every > 1 else ""
     return (
         f"protected against the loss of {against} ({', '.join(parts) or 'no large state'}; {memory} of host memory "
         f"in all){redo}; {advice} {rest}"
