@@ -105,8 +105,15 @@ class Recovery:
 
     @property
     def waiting_since(self) -> float:
-        """What --spare-timeout counts from. The time that a checkpoint takes to load is not a wait for a spare."""
-        return max(self.incident.noticed_at, self._loading_ended_at)
+        """What --spare-timeout counts from. Loading a checkpoint or copying state is not a wait for a spare."""
+        return max(self.incident.noticed_at, self._loading_ended_at, self._membership.transfers.moved_at)
+
+    def copying_workers(self) -> list[Worker]:
+        """The replacements that are fetching their state, and the survivors that are copying theirs to their node."""
+        slots = self._membership.rank_slots
+        spilling = self.awaited if self.stage == Stage.SPILLING else self.awaited & self._copying_own_units
+        survivors = [worker for rank in spilling if (worker := slots[rank].worker)]
+        return survivors + [slot.successor for slot in slots if slot.successor and slot.successor.is_resuming]
 
     def donor(self, rank: int, is_live: bool) -> m.Donor:
         node = self._membership.node_of(rank)
@@ -243,7 +250,9 @@ class Recovery:
         holder = membership.backup_holder_of(rank)
         if holder is None or membership.settings.backup_every != 1:
             return False
-        return membership.group_of(holder) in membership.missing or membership.group_of(holder) in membership.unfilled
+        # The last case is for a worker with an open vote, which parks again only after the stores are filled.
+        group = membership.group_of(holder)
+        return group in membership.missing or group in membership.unfilled or group in membership.groups_without_backups
 
     def on_spilled(self, worker: Worker, holdings: Holdings) -> None:
         if self.stage == Stage.SPILLING:
@@ -256,6 +265,7 @@ class Recovery:
             self._send_resume(worker)
 
     def on_restored(self, worker: Worker, report: m.Restored) -> None:
+        self._membership.transfers.on_complete()
         self.incident.on_rank_copied(report.copied_bytes, report.copy_s)
         if not self.handover:
             self._membership.promote(worker)
@@ -526,7 +536,7 @@ class Recovery:
         membership = self._membership
         self._is_loading = True
         membership.begin_generation()
-        membership.tell_agents(m.Forget(membership.generation))
+        membership.forget_backups()
         leader = membership.node_with_newest_checkpoint().id
         load = m.Load(membership.generation, membership.store_addresses(), checkpoints.groups_on(membership, leader))
         membership.send(leader, structs.replace(load, tries_backups=membership.settings.backup_every > 1))
