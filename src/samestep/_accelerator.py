@@ -93,7 +93,7 @@ def unpin(memory: torch.Tensor) -> None:
 
 
 def _runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    return torch.cuda.cudart()
 
 
 def use_in_this_thread(stream: torch.Stream | None = None) -> None:

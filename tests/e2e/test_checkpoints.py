@@ -1,4 +1,4 @@
-"""Saves that go wrong: a writer or a node that is lost, a directory that can't be written, and an S3 server that stops."""
+"""Saves that go wrong: a lost writer or node, a directory that can't be written, and an S3 server that stops."""
 
 import hashlib
 import resource

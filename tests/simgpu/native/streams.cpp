@@ -23,6 +23,7 @@ using Lock = std::unique_lock<std::mutex>;
 constexpr int kPriorities = 3;
 constexpr int kStreamsPerPool = 32;
 constexpr int kStreamsPerDevice = 1 + kPriorities * kStreamsPerPool;
+constexpr int kDefaultLagMs = 20;
 constexpr uint64_t kNever = UINT64_MAX;
 
 struct Task {
@@ -152,7 +153,10 @@ void serve(Queue& queue) {
 }
 
 void push(c10::Stream stream, std::function<void()> run, Position after) {
-  static const std::chrono::milliseconds lag(setting("SIMGPU_LAG_MS", 20));
+  static const int lag_ms = setting("SIMGPU_LAG_MS", kDefaultLagMs);
+  // samestep's transfers use the last pool. Only another process may be waiting for one, and it can't hurry them.
+  bool is_transfer = stream.id() > (kPriorities - 1) * kStreamsPerPool;
+  std::chrono::milliseconds lag(is_transfer ? std::min(lag_ms, kDefaultLagMs) : lag_ms);
   make_context(stream.device_index());
   Lock lock(state.mutex);
   auto& queue = state.queues[queue_of(stream)];
