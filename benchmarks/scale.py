@@ -161,7 +161,7 @@ async def measure(nodes, rounds, pipe):
     await cluster.all_heard.wait()
     while any(len(agent.workers) < WORKERS for agent in cluster.agents):
         await asyncio.sleep(0.1)
-    await cluster.report_all(m.Protection(1, 0, 1, settled=True))
+    await cluster.report_all(m.ProtectionReport(1, 0, 1, settled=True))
     results = []
     for victim in cluster.agents[:rounds]:
         usage()

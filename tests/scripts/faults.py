@@ -154,16 +154,22 @@ def watch_inner_moments(job):
         from samestep._worker.collectives import log
 
         log.LOG_BYTES = int(os.environ["LOG_BYTES"])
+    if "CHUNK_BYTES" in os.environ:  # so that a small model has many chunks
+        from samestep._snapshots import packing
+
+        packing._HOST_CHUNK_BYTES = int(os.environ["CHUNK_BYTES"])
     from samestep._worker.collectives import nccl
     from samestep._worker.driver import Driver
     from samestep._worker.restoring import Restorer
+    from samestep._worker.slot_writer import SlotWriter
     from samestep._worker.transfers import server
 
-    def around(owner, name, before, after=None):
+    def around(owner, name, before, after=None, only_if=lambda *_: True):
         native = getattr(owner, name)
 
         def wrapped(*args, **kwargs):
-            strike(before, job.steps_done)
+            if only_if(*args):
+                strike(before, job.steps_done)
             result = native(*args, **kwargs)
             if after and result is not None:
                 strike(after, job.steps_done)
@@ -177,3 +183,10 @@ def watch_inner_moments(job):
     around(Restorer, "install", "spare copying")
     around(Driver, "_rejoin", "rejoining")
     around(Driver, "_report_position", "halting")
+    around(SlotWriter, "keep_unsealed", "sending gradients", only_if=lambda _, labels: len(labels) == 3)
+    around(SlotWriter, "seal", "overwriting", only_if=is_half_overwritten)
+
+
+def is_half_overwritten(writer, index, _):
+    label = writer.label(index)
+    return label and label.is_partial and len(label.chunks) > 8

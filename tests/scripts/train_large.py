@@ -1,4 +1,4 @@
-"""A step that costs little, on weights of a given size: `train_large.py ddp|own MEBIBYTES STEPS`."""
+"""A step that costs little, on weights of a given size: `train_large.py ddp|own|trained MEBIBYTES STEPS`."""
 
 import sys
 
@@ -16,7 +16,7 @@ dist.init_process_group("gloo")
 torch.manual_seed(0 if layout == "ddp" else dist.get_rank())
 model = torch.nn.Sequential(torch.nn.Embedding(rows // 2, 1024), torch.nn.Linear(1024, 4))
 model.register_parameter("frozen", torch.nn.Parameter(torch.randn(rows // 2, 1024), requires_grad=False))
-model[0].weight.requires_grad = False
+model[0].weight.requires_grad = layout == "trained"
 model = torch.nn.parallel.DistributedDataParallel(model) if layout == "ddp" else model
 optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad])
 job = samestep.attach(model=model, optimizer=optimizer)

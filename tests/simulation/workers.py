@@ -147,7 +147,9 @@ class Worker:
         yield 0.05, 0.6
         self.send(m.UsesSamestep())
         replica_sets = (to_spans(self.replicas),) if self.replicas else ()
-        self.send(m.Protection(len(replica_sets), int(not self.replicas), 1, True, "", replica_sets, not self.replicas))
+        self.send(
+            m.ProtectionReport(len(replica_sets), int(not self.replicas), 1, True, "", replica_sets, not self.replicas)
+        )
         if self.start == m.Start.FROM_SNAPSHOT:
             yield from self.catch_up()
         else:

@@ -203,13 +203,13 @@ class TwoRanks:
         return None
 
     def stop(self):
-        self.from_workers(m.Protection(1, 0, 1, settled=True))
+        self.from_workers(m.ProtectionReport(1, 0, 1, settled=True))
         self.send(m.Signalled(signal.SIGTERM))
 
 
 def test_a_lost_proposal_or_answer_only_delays_the_next_checkpoint():
     job = TwoRanks(checkpoint_every_s=5.0)
-    job.from_workers(m.Protection(1, 0, 1, settled=True))
+    job.from_workers(m.ProtectionReport(1, 0, 1, settled=True))
     assert job.wait_for(m.Propose) and job.wait_for(m.Propose)
     job.from_workers(m.CheckpointStaged(ENTRY, 6))
     slow = job.wait_for(m.Save)

@@ -130,7 +130,7 @@ def test_a_reported_gap_counts_until_it_is_over():
     job = Watched(nodes=2, checkpoint_every_s=3600.0)
     worker = job.world.named("b").holders[1]
     for gap, expected in [("no room", "rank 1 not protected: no room; checkpoints cover its state"), ("", "protected")]:
-        worker.send(m.Protection(0, 1, 1, settled=True, gap=gap))
+        worker.send(m.ProtectionReport(0, 1, 1, settled=True, gap=gap))
         job.world.run(1)
         assert job.status().protection.startswith(expected)
     assert "warning: no room" in job.said

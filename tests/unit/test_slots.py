@@ -113,6 +113,24 @@ def test_a_flipped_bit_in_a_backup_is_noticed():
         fill_units(slots.SlotReader([writer.open(store.slot_labels()[index_of(ENTRY)])]), model.registry.units)
 
 
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        (torch.zeros(512, 512, dtype=torch.float64), torch.full((512, 512), 2.0, dtype=torch.float64)),
+        (torch.ones(512, 512, dtype=torch.float64), -torch.ones(512, 512, dtype=torch.float64)),
+        (torch.eye(128, 4096), torch.eye(128, 4096).roll(2, dims=0)),
+    ],
+    ids=["another constant", "another sign", "another permutation"],
+)
+def test_a_regular_change_is_not_taken_for_a_chunk_that_is_already_stored(first, second):
+    writer = slot_writer(SnapshotStore.create(0))
+    label = writer.write_here(blank(ENTRY), [[Entry("first", "", first)], [Entry("second", "", second)]], None)
+    target = torch.empty_like(second)
+    with closing(slots.SlotReader([writer.open(label)])) as reader:
+        reader.refill("second", target)
+    assert torch.equal(target, second)
+
+
 def test_frozen_weights_and_constant_buffers_are_stored_once(small_chunks):
     model = Model(32, layers=6, frozen=4)
     buffer = [Entry("rotary cache", "", torch.randn(3000))]
@@ -126,7 +144,9 @@ def test_frozen_weights_and_constant_buffers_are_stored_once(small_chunks):
         writer.seal(index_of(point), backup)
         seen.update(loose.chunks, backup.chunks)
         model.train()
-    assert sum(chunk.nbytes for chunk in seen) == size_of(buffer) + size_of(model.entries) + model.trained_bytes
+    expected_bytes = size_of(buffer) + size_of(model.entries) + model.trained_bytes
+    equal_counts_bytes = 2 * 4 * len(model.units)  # an optimizer's count of steps may be a chunk by itself
+    assert expected_bytes - equal_counts_bytes <= sum(chunk.nbytes for chunk in seen) <= expected_bytes
     assert store.local_arena.size() <= sum(aligned(chunk.nbytes) for chunk in seen)
 
 

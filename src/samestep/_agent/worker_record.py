@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from samestep._protocol import messages as m
 
-_LASTING = (m.UsesSamestep, m.Protection, m.Finished, m.AtBoundary, m.WantsMove, m.Raised)
+_LASTING = (m.UsesSamestep, m.ProtectionReport, m.Finished, m.AtBoundary, m.WantsMove, m.Raised)
 
 
 @dataclass

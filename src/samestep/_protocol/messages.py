@@ -59,7 +59,7 @@ class Activity(Message):
     longest_step_s: float = 0.0
 
 
-class Protection(Message):
+class ProtectionReport(Message):
     """From a worker: how much of its state has a replica or a backup."""
 
     # `status --json` has these two under their stored names.
@@ -240,7 +240,7 @@ class ProcessRestored(Message):
 
 
 Report = (
-    Protection | UsesSamestep | CollectiveFailed | Halted | Parked | Prepared | Restored | Running | AtBoundary
+    ProtectionReport | UsesSamestep | CollectiveFailed | Halted | Parked | Prepared | Restored | Running | AtBoundary
     | Spilled | CheckpointStaged | Finished | Raised | WantsMove | WorkerNotice | ReplicasDiffer | StepTimed
     | BackupCost | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored
 )  # fmt: skip
@@ -874,7 +874,7 @@ class RankStatus(Struct, frozen=True):
     rank: int
     node: str
     pid: int | None
-    protection: Protection | None = None
+    protection: ProtectionReport | None = None
     unprotected: str = ""  # why it is not protected just now
 
 

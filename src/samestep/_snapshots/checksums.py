@@ -7,8 +7,9 @@ are hashed. A change to one word changes a row's sum and a column's, and so does
 import torch
 import xxhash
 
-ROW_BYTES = 16 << 10
-_ROW_WORDS = ROW_BYTES // 8
+# A prime, so that a tensor's own rows don't line up with the table's, and equal changes to a row's words never cancel.
+_ROW_WORDS = 2039
+ROW_BYTES = 8 * _ROW_WORDS
 
 
 def padded(nbytes: int) -> int:

@@ -124,7 +124,7 @@ class Slot:
     def read(self, record: TensorRecord, tensor: torch.Tensor) -> None:
         """On a GPU the copy is ordered on the current stream."""
         offset = record.offset
-        for piece in tensors.pieces(tensors.local(tensor)):
+        for piece in tensors.pieces(tensors.local(tensor), tensors.CHUNK_BYTES):
             staged = piece if piece.is_contiguous() else torch.empty_like(piece, memory_format=torch.contiguous_format)
             target = tensors.as_bytes(staged)
             for part in self.parts(record, offset, piece.nbytes):

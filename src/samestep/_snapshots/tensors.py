@@ -29,7 +29,7 @@ def memory(tensor: torch.Tensor) -> memoryview:
     return memoryview(buffer).cast("B")
 
 
-def pieces(tensor: torch.Tensor, most_bytes: int = CHUNK_BYTES) -> Iterator[torch.Tensor]:
+def pieces(tensor: torch.Tensor, most_bytes: int) -> Iterator[torch.Tensor]:
     """Views of bounded size that cover the tensor in row-major order."""
     is_cut_flat = tensor.nbytes > most_bytes and tensor.is_contiguous()
     return rows(tensor.view(-1) if is_cut_flat else tensor, most_bytes)
@@ -60,13 +60,13 @@ def _is_plain_memory(piece: torch.Tensor) -> bool:
 
 def read_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """The tensor's bytes in row-major order, on the host."""
-    for piece in pieces(tensor):
+    for piece in pieces(tensor, CHUNK_BYTES):
         yield memory(piece if _is_plain_memory(piece) else _staging(piece).copy_(piece))
 
 
 def write_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """Buffers for the caller to fill, one after the other. Filling them all fills the tensor in place."""
-    for piece in pieces(tensor):
+    for piece in pieces(tensor, CHUNK_BYTES):
         staged = piece if _is_plain_memory(piece) else _staging(piece)
         yield memory(staged)
         if staged is not piece:

@@ -198,7 +198,7 @@ class Protection:
         self._reported_gap = self._gap
         settled = Policy.SETTLED in policy
         replica_sets = tuple(map(to_spans, split.replica_sets))
-        report = m.Protection(
+        report = m.ProtectionReport(
             replica_bytes,
             backup_bytes + large_bytes,
             memory_bytes,

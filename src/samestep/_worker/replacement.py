@@ -44,7 +44,7 @@ class Replacement:
         self._registry = attached.registry
         self._ahead: deque[Event] = deque()
         self.next_results: list[RecordedResult] = []  # of the collectives before the next event
-        self._at_takeover: _Checksums | None = None
+        self._at_takeover: _UnitChecksums | None = None
         self._has_warned = False
 
     @property
@@ -190,12 +190,12 @@ class Replacement:
     def _shared_units(self) -> list[Unit]:
         return [unit for unit in self._restorer.replica_held(self._registry.units) if not unit.is_zero]
 
-    def _checksums(self) -> "_Checksums":
+    def _checksums(self) -> "_UnitChecksums":
         shared = self._shared_units()
         updated = self._own_updated_units()
         names = {unit.name for unit in shared + updated}
         others = [unit for name, unit in self._registry.units.items() if name not in names]
-        return _Checksums(self._checksum(shared), self._checksum(updated), self._checksum(others))
+        return _UnitChecksums(self._checksum(shared), self._checksum(updated), self._checksum(others))
 
     def check_before_entry(self) -> None:
         """The script may change weights after the update, and the backup may have given them to us changed."""
@@ -226,7 +226,7 @@ class Replacement:
             self._driver.control.report_inexact(_CHANGED_AGAIN)
 
 
-class _Checksums(NamedTuple):
+class _UnitChecksums(NamedTuple):
     """Of the units, by where they came from."""
 
     shared: int

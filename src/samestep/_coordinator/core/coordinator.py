@@ -211,7 +211,7 @@ class Coordinator:
                 recovery.on_spilled(worker, report.holdings)
             case m.UsesSamestep():
                 job.on_uses_samestep(worker, report)
-            case m.Protection():
+            case m.ProtectionReport():
                 self._on_protection(worker, report)
             case m.ReplicasDiffer():
                 self._replicas.on_vote_failed(report.call)
@@ -236,7 +236,7 @@ class Coordinator:
             case m.WorkerNotice():
                 job.say_once(report.text)
 
-    def _on_protection(self, worker: Worker, report: m.Protection) -> None:
+    def _on_protection(self, worker: Worker, report: m.ProtectionReport) -> None:
         self._membership.rank_slots[worker.rank].on_protection(report)
         if report.gap:
             self.job.say_once(f"warning: {report.gap}", topic="gap")

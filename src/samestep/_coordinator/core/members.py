@@ -116,7 +116,7 @@ class RankSlot:
     successor: Worker | None = None
     holdings: Holdings = field(default_factory=Holdings)  # of its snapshot store
     is_done: bool = False  # its worker left after the end of the script
-    protection: m.Protection | None = None
+    protection: m.ProtectionReport | None = None
     deaths: int = 0
     first_traceback: str | None = None
     failing_since_call: int = -1  # the commit that those two count from
@@ -147,7 +147,7 @@ class RankSlot:
         self.holdings = Holdings()
         self.is_done = False
 
-    def on_protection(self, report: m.Protection) -> None:
+    def on_protection(self, report: m.ProtectionReport) -> None:
         self.protection = report
 
     def finish(self) -> None:

@@ -38,7 +38,7 @@ class Context:
     tick: Callable[[], None]
 
 
-class Channel:
+class TransferChannel:
     """One thread uses it, and any thread may abort it. An abort or the peer's death ends every wait.
 
     Unlike the script's groups, it may abort NCCL at any time. The garbage that this leaves with the peer either fails
@@ -99,7 +99,7 @@ class Channel:
 
     # Messages.
 
-    def send(self, message: wire.Message) -> None:
+    def send(self, message: wire.TransferMessage) -> None:
         self.check()
         assert self._connection
         try:

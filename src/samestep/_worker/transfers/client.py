@@ -11,7 +11,7 @@ from samestep._snapshots.store import SlotLabel
 from samestep._transport.blocking import Connection, keep_alive
 from samestep._worker.state.bulk import Unit, fill_units
 from samestep._worker.transfers import wire
-from samestep._worker.transfers.channel import Channel, Context
+from samestep._worker.transfers.channel import Context, TransferChannel
 
 
 class Client:
@@ -27,10 +27,10 @@ class Client:
         def connect() -> Connection:
             connection = Connection.open(find_server(), context.secret, wire.Answer)
             keep_alive(connection.socket, idle_s=30)
-            connection.send(wire.Open(context.uses_nccl(), backs_up_in))
+            connection.send(wire.OpenTransfer(context.uses_nccl(), backs_up_in))
             return connection
 
-        self.channel = Channel(context)
+        self.channel = TransferChannel(context)
         self.channel.listen(connect)
         self._opened: wire.Opened | None = None
         self._reserved_bytes = 0
@@ -52,13 +52,13 @@ class Client:
 
     def write(self, buffer: StagingBuffer, nbytes: int, offset: int) -> None:
         self._before_write()
-        self.channel.send(wire.Write(offset, nbytes))
+        self.channel.send(wire.WriteChunk(offset, nbytes))
         self.channel.send_chunk(buffer, nbytes)
 
     def flush(self) -> None:
         self._ask(wire.Flush())
 
-    def _ask(self, request: wire.Message) -> None:
+    def _ask(self, request: wire.TransferMessage) -> None:
         self.channel.send(request)
         done: wire.Done = self.channel.receive()
         if done.no_room:
@@ -72,7 +72,7 @@ class Client:
         def fetch(number: int, buffer: StagingBuffer) -> Callable[[], int]:
             chunk = label.chunks[number]
             assert chunk.held is not None
-            self.channel.send(wire.Read(chunk.held, chunk.nbytes))
+            self.channel.send(wire.ReadChunk(chunk.held, chunk.nbytes))
             self.channel.receive_chunk(buffer, chunk.nbytes)
             return partial(_settled, buffer, lambda: chunk.checksum)
 

@@ -20,7 +20,7 @@ from samestep._worker.collectives import gloo
 from samestep._worker.collectives.pool import CommunicatorPool
 from samestep._worker.state.bulk import Unit, extras_of
 from samestep._worker.transfers import wire
-from samestep._worker.transfers.channel import Channel, ChannelBroken, Context
+from samestep._worker.transfers.channel import ChannelBroken, Context, TransferChannel
 from samestep._worker.transfers.saving import serve_checkpoint_writer
 
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class TransferServer:
         self._units = units
         self._arena = Arena(store.held_arena)
         self._writing = threading.Lock()  # so that a new generation's backup waits for the last one's end
-        self._threads: dict[Channel, threading.Thread] = {}
+        self._threads: dict[TransferChannel, threading.Thread] = {}
         listener = bind(host)
         self.port = port_of(listener)
         pool.call_on_abort(self.abort)
@@ -67,11 +67,11 @@ class TransferServer:
 
     def _serve(self, connection: Connection) -> None:
         accelerator.use_in_this_thread()
-        request: wire.Open | DescribeUnits = connection.receive()
+        request: wire.OpenTransfer | DescribeUnits = connection.receive()
         if isinstance(request, DescribeUnits):
             serve_checkpoint_writer(connection, self._units())
             return
-        channel = Channel(self._context)
+        channel = TransferChannel(self._context)
         self._threads[channel] = threading.current_thread()
         try:
             if request.backs_up_in is None:
@@ -90,7 +90,9 @@ class TransferServer:
             self._store.held_epoch.relabel(generation)
         return self._store.held_epoch.label() or 0
 
-    def _answer(self, channel: Channel, connection: Connection, request: wire.Open, epoch: int | None) -> None:
+    def _answer(
+        self, channel: TransferChannel, connection: Connection, request: wire.OpenTransfer, epoch: int | None
+    ) -> None:
         routes = self._context.routes()
         uses_nccl = request.uses_nccl and self._context.uses_nccl()
         name = f"transfer-{secrets.token_hex(8)}"
@@ -105,7 +107,7 @@ class _Session:
     """Answers one client's requests, in order."""
 
     def __init__(
-        self, channel: Channel, arena: Arena, units: Callable[[], Mapping[str, Unit]], may_write: bool
+        self, channel: TransferChannel, arena: Arena, units: Callable[[], Mapping[str, Unit]], may_write: bool
     ) -> None:
         self._channel = channel
         self._arena = arena
@@ -123,17 +125,17 @@ class _Session:
             self._channel.abort()
             self._buffers.abandon()
 
-    def _handle(self, request: wire.Message) -> None:
+    def _handle(self, request: wire.TransferMessage) -> None:
         match request:
             case wire.Reserve():
                 self._attempt(lambda: self._arena.reserve(request.total_bytes))
                 self._report()
-            case wire.Write() if self._may_write:
+            case wire.WriteChunk() if self._may_write:
                 self._write(request, self._buffers.next())
             case wire.Flush():
                 self._buffers.drain()
                 self._report()
-            case wire.Read():
+            case wire.ReadChunk():
                 buffer = self._buffers.next()
                 self._arena.read(buffer, request.nbytes, request.offset)
                 self._channel.send_chunk(buffer, request.nbytes)
@@ -142,7 +144,7 @@ class _Session:
             case wire.ReadLive():
                 self._send_live(self._live_chunks[request.number])
 
-    def _write(self, request: wire.Write, buffer: StagingBuffer) -> None:
+    def _write(self, request: wire.WriteChunk, buffer: StagingBuffer) -> None:
         self._channel.receive_chunk(buffer, request.nbytes)
         buffer.defer(lambda: self._attempt(lambda: self._arena.write(buffer, request.nbytes, request.offset)))
 

@@ -6,18 +6,18 @@ from samestep._protocol.cluster import Address
 from samestep._snapshots.store import SlotLabel
 
 
-class Message(Struct, tag=True):
+class TransferMessage(Struct, tag=True):
     pass
 
 
-class Open(Message):
+class OpenTransfer(TransferMessage):
     """The client's first message."""
 
     uses_nccl: bool
     backs_up_in: int | None = None  # its generation, if it will write a backup
 
 
-class Opened(Message):
+class Opened(TransferMessage):
     """The server's answer: how both ends build their group of two."""
 
     uses_nccl: bool
@@ -28,53 +28,53 @@ class Opened(Message):
     epoch: int | None = None  # of the held arena, for a backup
 
 
-class Reserve(Message):
+class Reserve(TransferMessage):
     """Asks for room in the held arena. It is answered with `Done`."""
 
     total_bytes: int
 
 
-class Write(Message):
+class WriteChunk(TransferMessage):
     """A chunk for the held arena follows."""
 
     offset: int
     nbytes: int
 
 
-class Flush(Message):
+class Flush(TransferMessage):
     """Answered with `Done` once all chunks are in the held arena."""
 
 
-class Done(Message):
+class Done(TransferMessage):
     no_room: str = ""  # why the server could not keep the chunks
 
 
-class Read(Message):
+class ReadChunk(TransferMessage):
     """Asks for a chunk of the held arena."""
 
     offset: int
     nbytes: int
 
 
-class Describe(Message):
+class Describe(TransferMessage):
     """Asks for the server's live units. It is answered with `Described`."""
 
     units: list[tuple[str, bool]]  # with its optimizer state? Under ZeRO only the owner of a parameter has that
 
 
-class Described(Message):
+class Described(TransferMessage):
     label: SlotLabel  # its chunks have no checksums yet
 
 
-class ReadLive(Message):
+class ReadLive(TransferMessage):
     """Asks for a chunk of the described units. It is answered with `Checksum`, and the chunk."""
 
     number: int
 
 
-class Checksum(Message):
+class Checksum(TransferMessage):
     value: int
 
 
-Request = Open | Reserve | Write | Flush | Read | Describe | ReadLive
+Request = OpenTransfer | Reserve | WriteChunk | Flush | ReadChunk | Describe | ReadLive
 Answer = Opened | Done | Described | Checksum
