@@ -3,8 +3,8 @@
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,11 +40,15 @@ class StagingBuffer:
                 self._stream = torch.Stream(device, priority=_PRIORITY)
             weakref.finalize(self, _idle_streams[device].append, self._stream)
 
-    def on_stream(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def on_stream(self) -> Iterator[None]:
         """Older releases of torch refuse to enter a stream that has been entered already."""
         if self._stream is None or torch.accelerator.current_stream(self.device) == self._stream:
-            return nullcontext()
-        return self._stream
+            yield
+            return
+        # Leaving the stream alone would make a context on the device that was current, which may be another rank's.
+        with torch.accelerator.device_index(self.device.index), self._stream:
+            yield
 
     def follow(self, event: Any) -> None:
         """Orders this buffer's work after an event of another stream."""
