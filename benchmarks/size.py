@@ -18,6 +18,7 @@ from tests.hosts import Cluster, Network
 WORKLOAD = Path(__file__).with_name("sized_workload.py")
 TINY_MB = 0.1
 FIRST_STEPS = 4
+FAST_LINK_MBIT_S = 5000
 # So that a freed tensor goes back to the system at once, and peaks can be compared.
 EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -141,7 +142,7 @@ def copy(options):
 
     cases = [(layout, size) for layout in options.layouts or ["ddp", "own"] for size in options.megabytes]
     heads = ["Layout", "State", "Link", "gloo's send, MB/s", "The copy over it"]
-    print_table(heads, (row(*case, mbit_s) for case in cases for mbit_s in (options.mbit, None)))
+    print_table(heads, (row(*case, mbit_s) for case in cases for mbit_s in (FAST_LINK_MBIT_S, None)))
 
 
 def main():
@@ -150,7 +151,7 @@ def main():
     parser.add_argument("--megabytes", type=float, nargs="+", default=[200, 2000])
     parser.add_argument("--layouts", nargs="+")
     parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2], help="for memory")
-    parser.add_argument("--mbit", type=float, default=800, help="each node's link, in Mbit/s")
+    parser.add_argument("--mbit", type=float, default=800, help="for step: each node's link, in Mbit/s")
     parser.add_argument("--steps", type=int, default=5, help="that are timed")
     options = parser.parse_args()
     for figure in (memory, step, copy):

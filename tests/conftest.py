@@ -25,7 +25,6 @@ QUICK = (
     "tests/e2e/test_scripts.py::test_namesake",
     "tests/gpu/test_simulator.py",
     "tests/gpu/test_digests.py",
-    "tests/gpu/test_waits.py",
     "tests/gpu/test_traps.py::test_a_kill",
     "tests/gpu/test_traps.py::test_garbage",
 )
@@ -63,7 +62,7 @@ THOROUGH = {
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(QUICK):
+        if item.nodeid.startswith(QUICK) or (item.path.name == "test_waits.py" and "fsdp on 2" in item.name):
             item.add_marker("quick")
         if item.name.endswith(tuple(THOROUGH.get(f"{item.path.parent.name}/{item.path.name}", ()))):
             item.add_marker("thorough")

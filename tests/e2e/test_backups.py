@@ -19,7 +19,8 @@ def test_a_backup_that_is_cut_off_half_way_loses_nothing(oracle, tmp_path):
     with Cluster(tmp_path, Loopback("abcd"), TRAIN, "fsdp", EPOCHS, **options) as job:
         job.start(*"abcd")
         job.outlive_a_node().outlive_a_node().wait()
-    assert len(job.assert_same_as(oracle(TRAIN, "fsdp", EPOCHS, ranks=2)).assert_lossless()) == len(plan)
+    incidents = job.assert_same_as(oracle(TRAIN, "fsdp", EPOCHS, ranks=2)).assert_lossless(["live", "memory"])
+    assert [incident["recovery"] for incident in incidents] == ["live", "live", "live", "memory", "live"]
 
 
 def test_with_rare_backups_a_failure_redoes_a_few_steps_and_a_move_none(oracle, tmp_path):

@@ -137,7 +137,7 @@ class SlotWriter:
     def copy_to_holder(self, label: SlotLabel) -> SlotLabel:
         """For a slot that was written here, and should outlive this node too."""
         holder = self._replicator.connect_to_holder()
-        if holder is None or not label.chunks or label.epoch == holder.await_open().epoch:
+        if holder is None or label.epoch == holder.await_open().epoch:
             return label
         chunks = []
         with self._writing(holder, None, label.nbytes) as writer:

@@ -308,7 +308,7 @@ class Coordinator:
         job = self.job
         incident = recovery.incident
         job.close_recovery(plan.steps)
-        steps_lost = max(0, recovery.steps_before - plan.steps) if incident.level == "disk" else 0
+        steps_lost = max(0, recovery.steps_before - plan.steps) if incident.may_lose_steps else 0
         if incident.level == "disk" and not incident.rank_causes:
             self._membership.notice(f"resumed from the checkpoint of step {plan.steps}")
             if not steps_lost:
@@ -332,7 +332,7 @@ class Coordinator:
     def _failed_after_commit(self, recovery: Recovery, plan: Plan) -> bool:
         """A rank that died after its commit was still in the step before the one that the job goes on with."""
         incident = recovery.incident
-        if incident.is_planned or incident.level == "disk" or plan.point.phase != Phase.COMMIT:
+        if incident.is_planned or incident.may_lose_steps or plan.point.phase != Phase.COMMIT:
             return False
         return any(self._membership.rank_slots[rank].holdings.steps < plan.steps for rank in incident.rank_causes)
 

@@ -40,7 +40,7 @@ def on_loaded(job: JobModel, loaded: m.Loaded) -> None:
     elif loaded.holdings:
         recovery.on_loaded(loaded.holdings, loaded.path)
         if loaded.is_from_backup:
-            recovery.incident.fall_back_to("memory")
+            recovery.incident.on_periodic_backups_loaded()
     elif loaded.is_unreadable:
         end(job, Ending(1, "the job can't go on without its checkpoint; run the same command once that can be read"))
     elif recovery.incident.rank_causes or job.has_trained:

@@ -34,6 +34,7 @@ class OpenIncident:
         self.noticed_at = now
         self.prepared_at = 0.0
         self.restored_at = 0.0
+        self._is_from_periodic_backups = False
         self._copied_bytes = 0
         self._copy_s = 0.0
 
@@ -114,7 +115,15 @@ class OpenIncident:
     def fall_back_to(self, level: RecoveryLevel) -> None:
         self.level = level
 
+    def on_periodic_backups_loaded(self) -> None:
+        self.level = "memory"
+        self._is_from_periodic_backups = True
+
     # The result.
+
+    @property
+    def may_lose_steps(self) -> bool:
+        return self.level == "disk" or self._is_from_periodic_backups
 
     def to_event(self, number: int, step: int, steps_lost: int, now: float) -> Incident:
         restored_at = max(self.restored_at, self.noticed_at)
@@ -150,6 +159,8 @@ class OpenIncident:
     def describe(self, event: Incident) -> str:
         if self.level == "live":
             how = f"now on {', '.join(dict.fromkeys(self.new_nodes))}" if self.new_nodes else "going on"
+        elif self.level == "memory" and self._is_from_periodic_backups:
+            how = "all ranks restarted from their last backup"
         else:
             how = f"all ranks restarted from {self.level}"
             if self.why_not_live:
