@@ -5,8 +5,8 @@ device on every tensor never sets it. ROCm's GPUs are `cuda` devices too, and ne
 """
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -80,8 +80,9 @@ def synchronize() -> None:
 
 def pin(memory: torch.Tensor) -> bool:
     """For host memory that torch did not allocate. Returns False where the driver can't pin shared memory."""
-    if int(_runtime().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PINNED_FOR_ALL_GPUS)) == 0:
-        return True
+    with _runtime() as runtime:
+        if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PINNED_FOR_ALL_GPUS)) == 0:
+            return True
     with suppress(RuntimeError):  # CUDA reports the failure once more, at this thread's next kernel launch
         torch.ones(1, device=device())
     return False
@@ -89,11 +90,16 @@ def pin(memory: torch.Tensor) -> bool:
 
 def unpin(memory: torch.Tensor) -> None:
     """It may wait for every stream."""
-    torch.cuda.check_error(_runtime().cudaHostUnregister(memory.data_ptr()))
+    with _runtime() as runtime:
+        torch.cuda.check_error(runtime.cudaHostUnregister(memory.data_ptr()))
 
 
-def _runtime() -> Any:
-    return torch.cuda.cudart()
+@contextmanager
+def _runtime() -> Iterator[Any]:
+    """A call to CUDA's runtime makes a context on the current device, so that must be the rank's own."""
+    cudart: Callable[[], Any] = torch.cuda.cudart
+    with torch.accelerator.device_index(device().index):
+        yield cudart()
 
 
 def use_in_this_thread(stream: torch.Stream | None = None) -> None:
