@@ -8,7 +8,7 @@ from samestep._snapshots import tensors
 
 # A GPU needs large chunks to keep its links busy. A CPU is fastest with chunks that stay in its cache.
 _DEVICE_CHUNK_BYTES = 32 << 20
-_HOST_CHUNK_BYTES = 4 << 20
+_HOST_CHUNK_BYTES = 2 << 20
 
 
 def chunk_bytes(device: torch.device) -> int:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -44,11 +44,13 @@ def _split(shape: Shape, most_elements: int) -> Iterator[tuple[Shape, Shape]]:
                 yield (index, *offsets), (1, *inner)
 
 
-def _regroup(pieces: Pieces, sizes: Iterable[int]) -> Iterator[bytearray]:
+def _regroup(pieces: Pieces, sizes: list[int]) -> Iterator[memoryview]:
+    """Each result is valid until the next is taken."""
     source = iter(pieces)
     rest = memoryview(b"")
+    room = memoryview(bytearray(max(sizes, default=0)))
     for size in sizes:
-        buffer = bytearray(size)
+        buffer = room[:size]
         filled = 0
         while filled < size:
             rest = rest or memoryview(next(source))
@@ -103,7 +105,7 @@ class DataFile:
         shapes = [shape for _, shape in boxes(record)]
         checksum = xxhash.xxh3_64()
         extents = []
-        buffers = _regroup(pieces, (math.prod(shape) * dtype.itemsize for shape in shapes))
+        buffers = _regroup(pieces, [math.prod(shape) * dtype.itemsize for shape in shapes])
         for shape, buffer in zip(shapes, buffers, strict=True):
             checksum.update(buffer)
             claim: Future[Extent] = Future()
