@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import samestep
 
-LAYERS = 16
+LAYERS = 32
 BYTES_FOR_A_PARAMETER = 12  # its weight and Adam's two moments
 
 parser = argparse.ArgumentParser()

@@ -153,10 +153,10 @@ def test_nodes_save_to_s3_and_outlast_a_server_that_stops_in_mid_save(oracle, tm
 
             job.start(*"ab")
             job.await_step(3)
-            job.hold(6)
+            (follower,) = set("ab") - {job.hold(6).coordinator}
             stop_agents()
             # The other node's writer is held back, so that the save can't end before the server has stopped.
-            helper = wait_until(lambda: checkpoint_process_of(job.agents["b"]), "a helper", every_s=0.005)
+            helper = wait_until(lambda: checkpoint_process_of(job.agents[follower]), "a helper", every_s=0.005)
             helper.suspend()
             wait_until(lambda: folders(".draft-*"), "a draft")
             server.process.send_signal(signal.SIGSTOP)

@@ -1,6 +1,7 @@
 """Backups and recovery copies over real sockets and gloo, with threads for processes; and the fences."""
 
 import asyncio
+import os
 import threading
 import tracemalloc
 from contextlib import closing
@@ -22,7 +23,7 @@ from samestep._snapshots.backups.remote import NodeUnreachable, SnapshotClient
 from samestep._snapshots.backups.sending import Sender
 from samestep._snapshots.backups.server import SnapshotServer
 from samestep._snapshots.files import read
-from samestep._snapshots.store import SPILL_SLOT, SnapshotStore, backup_index
+from samestep._snapshots.store import BACKUP_SLOTS, SPILL_SLOT, SnapshotStore, backup_index
 from samestep._transport import addresses, frames, streams
 from samestep._worker.protection import sections_of, size_of
 from samestep._worker.state.bulk import fill_units
@@ -122,6 +123,30 @@ def test_a_holder_gets_frozen_weights_once_and_gives_back_only_what_is_sound(rou
         holder.store.held_arena.write(b"rot", second.chunks[-1].held)
         with pytest.raises(slots.Corrupt):
             restore()
+
+
+def test_a_holder_gives_back_the_memory_of_a_second_whole_backup(routes):
+    model = Model(512, layers=16)
+    taker = Model(512, layers=16, seed=2)
+    with closing(Peer(routes)) as holder:
+        client = holder.connect(backs_up_in=1)
+        writer = slot_writer(SnapshotStore.create(0), holder=client)
+        shares = []
+        for call in range(5):
+            model.train()
+            index = BACKUP_SLOTS[call % 2]
+            arguments = blank(Point(call, Phase.ENTRY)), sections_of(model.units), None
+            if call < 2:
+                label = writer.write_backup(*arguments)
+            else:
+                label = writer.write_backup_in_place(index, *arguments, lambda: True)
+            writer.seal(index, label)
+            writer.clear(BACKUP_SLOTS[1 - call % 2])
+            shares.append(os.fstat(holder.store.held_arena.fd).st_blocks * 512 / label.nbytes)
+        with closing(client.channel), closing(slots.SlotReader([client.open_held(label)])) as reader:
+            fill_units(reader, taker.registry.units)
+    assert shares[1] >= 2 and max(shares[3:]) < 1.2
+    assert taker.digest() == model.digest()
 
 
 def test_a_holder_takes_no_backup_of_an_earlier_generation(routes):

@@ -224,6 +224,13 @@ def test_a_lost_proposal_or_answer_only_delays_the_next_checkpoint():
     assert "checkpoints cover" in requests.status(job.core.job).protection
 
 
+def test_no_checkpoint_is_staged_while_the_first_steps_hold_two_backups():
+    job = TwoRanks(checkpoint_every_s=0.01)
+    job.from_workers(m.ProtectionReport(0, 1, 1, settled=True))
+    assert job.wait_for(m.Propose)
+    assert job.core.job.membership.step >= 3
+
+
 def test_a_final_save_takes_a_second_place_at_once_and_goes_on_trying_the_first():
     job = TwoRanks()
     job.stop()

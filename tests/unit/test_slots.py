@@ -298,7 +298,7 @@ def test_a_backup_in_place_can_be_tried_again(cuts, small_chunks):
     assert rank.assert_can_be_rebuilt() == len(rank.model.units)
 
 
-def test_backups_in_place_take_the_state_its_gradients_and_an_eighth(small_chunks):
+def test_backups_in_place_take_the_state_its_gradients_and_little_more(small_chunks):
     rank = InPlace(layers=65)
     for _ in range(12):
         rank.back_up(lambda: None)
@@ -306,4 +306,4 @@ def test_backups_in_place_take_the_state_its_gradients_and_an_eighth(small_chunk
     rank.assert_can_be_rebuilt()
     state_bytes = size_of(rank.model.entries)
     # The tenth is for alignment and gaps, which weigh much with chunks this small.
-    assert rank.store.local_arena.size() <= 1.1 * (state_bytes + rank.gradient_bytes + state_bytes / 8)
+    assert rank.store.local_arena.size() <= 1.1 * (state_bytes + rank.gradient_bytes + state_bytes / 32)

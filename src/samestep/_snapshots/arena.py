@@ -18,6 +18,7 @@ from samestep._snapshots.staging import StagingBuffer
 _log = logging.getLogger(__name__)
 
 PAGE_BYTES = 4 << 20
+_LEAST_TRIMMED_SHARE = 1 / 8  # so that a steady step never gives back a page that the next must pin again
 
 
 class Arena:
@@ -31,12 +32,15 @@ class Arena:
 
     def reserve(self, total_bytes: int) -> None:
         """Raises MemoryError unless there is room to hold that much in all."""
-        assert isinstance(self._file, MemoryFile)
-        growth = total_bytes - os.fstat(self._file.fd).st_blocks * 512
+        growth = total_bytes - self._resident_bytes()
         # Running out of shared memory wakes the OOM killer instead of failing the write. Other ranks are growing too.
         needed = growth * (1 + int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         if growth > 0 and needed > (free := available_memory()):
             raise MemoryError(f"the node needs {name_bytes(needed)} of free memory, and has {name_bytes(free)}")
+
+    def _resident_bytes(self) -> int:
+        assert isinstance(self._file, MemoryFile)
+        return os.fstat(self._file.fd).st_blocks * 512
 
     def write(self, buffer: StagingBuffer, nbytes: int, offset: int) -> None:
         """On a GPU the copy is only begun, on the buffer's stream."""
@@ -78,6 +82,11 @@ class Arena:
             if mapped is not None:
                 accelerator.unpin(mapped)
             punch_hole(self._file.fd, page * PAGE_BYTES, PAGE_BYTES)
+
+    def trim(self, end: int) -> None:
+        """Gives back the memory past that offset, if there is much."""
+        if self._resident_bytes() - end > _LEAST_TRIMMED_SHARE * end + 2 * PAGE_BYTES:
+            self.release(range(pages_of(0, end).stop, pages_of(0, self._file.size()).stop))
 
     def _spans(self, data: torch.Tensor, offset: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """CUDA can't copy across two pinned ranges in one call."""

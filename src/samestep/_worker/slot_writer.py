@@ -30,7 +30,7 @@ from samestep._worker.replicator import Replicator
 from samestep._worker.transfers.client import Client
 
 # A backup that overwrites the last one runs ahead of it by this share of its size.
-OVERLAP_SHARE = 1 / 8
+OVERLAP_SHARE = 1 / 32
 
 
 class SlotWriter:
@@ -117,7 +117,10 @@ class SlotWriter:
         It seals what it has written so far as a partial slot. That frees those units' chunks in the last backup.
         """
         holder = self._replicator.connect_to_holder()
-        limit_bytes = self._space(holder).used_bytes + int(OVERLAP_SHARE * _size_of(sections))
+        space = self._space(holder)
+        limit_bytes = space.used_bytes + int(OVERLAP_SHARE * _size_of(sections))
+        if holder:  # it had two whole backups in the first steps, and can't use that memory for anything else
+            holder.trim(max(space.end, limit_bytes))
         label = start
         ahead = deque(sections)
         while True:

@@ -15,6 +15,8 @@ FIRST_AUTO_INTERVAL_S = 60.0
 SILENCE_S = 30.0  # after which a proposal or a save counts as lost
 RETRY_S = 1.0
 LEAST_PATIENCE_S = 10.0
+# Backups take the most memory in a job's first steps, so a checkpoint's copy waits until they have given it back.
+_STEPS_BEFORE_FIRST = 3
 _STEPS_TO_STAGE = 5  # a proposal takes two, and the rest allows for heartbeats that lag
 _UNPROTECTED = "the steps since the last checkpoint are not protected against the loss of the whole job"
 
@@ -90,7 +92,7 @@ class BackgroundCheckpoints:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._last_at: float | None = None  # when the last try ended
-        self._covered_at: float | None = None  # when the newest was written, or else when training began
+        self._covered_at: float | None = None  # when the newest was written, or else when the first was wanted
         self._save_s = 0.0  # how long the last one took
         self._proposed_in: int | None = None  # the generation in which rank 0 was asked for one
         self._heard_at = 0.0  # of the proposal or the save that is under way
@@ -111,6 +113,9 @@ class BackgroundCheckpoints:
         return self._unwritable or ("a checkpoint is overdue" if self._is_overdue else "")
 
     def _interval_s(self) -> float | None:
+        """None while no checkpoint is wanted."""
+        if self._membership.step < _STEPS_BEFORE_FIRST:
+            return None
         every_s = self._membership.settings.checkpoint_every_s
         if every_s != "auto":
             return every_s
@@ -152,10 +157,10 @@ class BackgroundCheckpoints:
     def _warn_if_overdue(self) -> None:
         membership = self._membership
         every_s = self._interval_s()
-        if self._covered_at is None:
-            self._covered_at = membership.now
         if every_s is None or self._is_overdue:
             return
+        if self._covered_at is None:
+            self._covered_at = membership.now
         age_s = membership.now - self._covered_at
         step_s = max((worker.activity.longest_step_s for worker in membership.holders()), default=0.0)
         if age_s > every_s + max(every_s, SILENCE_S, 3 * step_s) + 2 * self._save_s:

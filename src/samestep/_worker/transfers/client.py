@@ -50,6 +50,10 @@ class Client:
             self._ask(wire.Reserve(total_bytes))
             self._reserved_bytes = total_bytes
 
+    def trim(self, end: int) -> None:
+        self._ask(wire.Trim(end))
+        self._reserved_bytes = min(self._reserved_bytes, end)
+
     def write(self, buffer: StagingBuffer, nbytes: int, offset: int) -> None:
         self._before_write()
         self.channel.send(wire.WriteChunk(offset, nbytes))

@@ -130,6 +130,9 @@ class _Session:
             case wire.Reserve():
                 self._attempt(lambda: self._arena.reserve(request.total_bytes))
                 self._report()
+            case wire.Trim() if self._may_write:
+                self._arena.trim(request.end)
+                self._report()
             case wire.WriteChunk() if self._may_write:
                 self._write(request, self._buffers.next())
             case wire.Flush():

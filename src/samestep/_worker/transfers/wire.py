@@ -34,6 +34,12 @@ class Reserve(TransferMessage):
     total_bytes: int
 
 
+class Trim(TransferMessage):
+    """Says that the held arena is not needed past this offset. It is answered with `Done`."""
+
+    end: int
+
+
 class WriteChunk(TransferMessage):
     """A chunk for the held arena follows."""
 
@@ -76,5 +82,5 @@ class Checksum(TransferMessage):
     value: int
 
 
-Request = OpenTransfer | Reserve | WriteChunk | Flush | ReadChunk | Describe | ReadLive
+Request = OpenTransfer | Reserve | Trim | WriteChunk | Flush | ReadChunk | Describe | ReadLive
 Answer = Opened | Done | Described | Checksum
