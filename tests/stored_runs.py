@@ -21,6 +21,7 @@ COMMANDS = {
 }
 KINDS = [*COMMANDS, "torchtitan"]
 # The first steps ran on another machine, so no kernel may depend on what the processor offers.
+# The scripts see to the rest, with `portable_math` or a fused optimizer.
 ANY_PROCESSOR = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
 
 

@@ -3,6 +3,7 @@
 import faults
 import lightning as L
 import outcome
+import portable_math  # noqa: F401
 import torch
 from torch import nn
 from torch.utils.data import DataLoader

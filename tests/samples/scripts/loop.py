@@ -4,6 +4,7 @@ import sys
 
 import faults
 import outcome
+import portable_math  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn
