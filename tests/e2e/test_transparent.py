@@ -96,12 +96,12 @@ def script_drops(job, name):
     wait_until(lambda: not (job.out / f"has-{name}").exists(), f"no {name}")
 
 
-def cells_of(job):
+def sandboxes_of(job):
     found = set()
     for pid in processes_of(job.out):
         with suppress(OSError):
             is_child = f"PPid:\t{job.process.pid}\n" in Path(f"/proc/{pid}/status").read_text()
-            found.update([pid] * (is_child and b".cell" in Path(f"/proc/{pid}/cmdline").read_bytes()))
+            found.update([pid] * (is_child and b".sandbox" in Path(f"/proc/{pid}/cmdline").read_bytes()))
     return found
 
 
@@ -210,7 +210,7 @@ def test_a_spare_that_dies_in_the_restore_leaves_the_old_process_running(criu, t
         (tmp_path / "stall").touch()
         refusal = pool.submit(migrate, job, "--rank", 0, status=1)
         wait_until((tmp_path / "stalled").exists, "the restore")
-        (new,) = cells_of(job) - {old}
+        (new,) = sandboxes_of(job) - {old}
         os.kill(new, signal.SIGKILL)
         assert "its spare failed (killed by SIGKILL); the job trains on" in refusal.result()
         os.kill(old, signal.SIGUSR1)

@@ -1,12 +1,31 @@
 """What a test script leaves for the test to compare. It shares no code with samestep's own digests."""
 
+import atexit
 import hashlib
 import json
 import os
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from faults import OUT, RANK
+
+
+def is_gloo_at_work():
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):
+            if "(pt_gloo_runloop) R" in path.read_text():
+                return True
+    return False
+
+
+@atexit.register
+def await_gloo():
+    """Under plain torchrun, a gloo thread that frees its last tensors while Python exits aborts the process."""
+    while is_gloo_at_work():
+        time.sleep(0.001)
 
 
 def describe(value):

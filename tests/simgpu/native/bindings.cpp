@@ -39,6 +39,7 @@ PYBIND11_MODULE(_simgpu, module) {
       }))
       .def("get_error", &sim::Nccl::getError, WithoutGil());
 
+  module.def("start", [] { at::globalContext().lazyInitDevice(c10::kCUDA); });  // or no memory counts as pinned
   module.def("device_count", sim::device_count);
   module.def("current_device", sim::current_device);
   module.def("has_context", sim::has_context);

@@ -151,6 +151,7 @@ def _start_cuda():
     properties = SimpleNamespace(
         name="simulated GPU", major=9, minor=0, total_memory=MEMORY_BYTES, multi_processor_count=132, uuid="simulated"
     )
+    native.start()
     torch.cuda.default_generators = tuple(map(native.default_generator, range(native.device_count())))
     torch.cuda._get_device_properties = lambda _: properties
     _add_storage(torch)
