@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import Phase
-from samestep._snapshots import replay_log
+from samestep._snapshots import digests, replay_log, tensors
 from samestep._snapshots.replay_log import Advanced, Called, Ended, Event, RecordedResult, Returned
 from samestep._snapshots.serialization import deserialize
 from samestep._snapshots.slots import Corrupt, SlotReader
@@ -91,6 +91,8 @@ class Replacement:
         restorer = self._restorer
         self._until_it_works(lambda _: restorer.install(self._registry.units, self._plan))
         _log.debug("has copied %d bytes in %.3f s", restorer.copied_bytes, restorer.copy_s)
+        entries = self._registry.entries(self._registry.units.values())
+        self._devices = {entry.name: entry.tensor.device for entry in entries}
         self._copied = self._checksums()
         expected = restorer.label.replica_checksum
         if expected is not None and expected != self._checksum(restorer.replica_held(self._registry.units)):
@@ -185,7 +187,11 @@ class Replacement:
     # Checks after it has joined.
 
     def _checksum(self, units: list[Unit]) -> int:
-        return self._attached.writer.checksum_of(units)
+        """On the devices that the weights were copied to. A script may move them afterwards, as Lightning does."""
+        return digests.digest(
+            tensors.local(entry.tensor).detach().to(self._devices.get(entry.name, entry.tensor.device))
+            for entry in self._registry.entries(units)
+        )
 
     def _shared_units(self) -> list[Unit]:
         return [unit for unit in self._restorer.replica_held(self._registry.units) if not unit.is_zero]

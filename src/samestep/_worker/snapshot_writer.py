@@ -110,15 +110,13 @@ class SnapshotWriter:
         if not (is_resumed and self._snapshot_store.find_snapshot(point)):
             label = self._files.label((point,), event.function, needs)
             if split.replica_held and not self._progress.is_settled:
-                label.replica_checksum = self.checksum_of(split.replica_held)
+                entries = self._registry.entries(split.replica_held)
+                label.replica_checksum = digests.digest(entry.tensor for entry in entries)
             self._files.write(snapshot_index(Phase.ENTRY, self._turn), event, label)
         undo = self.slots.label(UNDO_SLOT)
         # What a replacement has just been restored from stays: a second loss could find it half rewritten.
         if not (is_resumed and undo and undo.point == point):
             self.slots.clear(UNDO_SLOT, keeps_memory=whole and self._driver.machine.call.is_step)
-
-    def checksum_of(self, units: list[Unit]) -> int:
-        return digests.digest(entry.tensor for entry in self._registry.entries(units))
 
     def _drop_stale_slots(self) -> None:
         """No recovery goes back beyond the last commit."""
