@@ -48,6 +48,8 @@ def two_ranks(*arguments, nodes, plain=False, flags=(), mbit_s=None, env=None):
 
 
 def result_of(job, rank=0):
+    while job.is_alive():  # for longer than a test would wait
+        time.sleep(0.5)
     return json.loads((job.wait().out / f"result-{rank}.json").read_text())
 
 

@@ -7,7 +7,8 @@ from samestep._coordinator.core.membership import Membership
 from samestep._protocol.messages import Abort
 from tests.simulation.seeds import simulate
 
-SEEDS = range(400)
+# In the last two, a new coordinator takes over before a spare node is filled, and while the workers are released.
+SEEDS = [*range(400), 3160, 5001]
 
 
 def test_seeds_are_safe_and_make_progress():

@@ -114,8 +114,8 @@ class JobModel:
 
     def on_node_joined(self, join: m.Join, holds_group: bool) -> None:
         self.uses_samestep |= join.uses_samestep
-        if holds_group:
-            self.is_released |= join.released
+        if holds_group and join.released and not self.is_released:
+            self.release()  # the earlier coordinator's order may not have reached the nodes that joined first
 
     def start(self, nodes: list[Node]) -> None:
         self.takeover = None

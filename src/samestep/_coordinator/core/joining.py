@@ -233,8 +233,8 @@ class Admission:
         membership = self._membership
         membership.vacate(group)
         membership.stop_missing(group)
-        if join.group != group:  # it was given the group, and had not got its snapshot stores yet
-            membership.require_fill(group)
+        if join.group != group:
+            membership.inherit_unfilled(group)
             return set()
         are_first_workers = not membership.workers
         generations = set()

@@ -270,6 +270,11 @@ class Membership:
     def require_fill(self, group: int) -> None:
         self.unfilled[group] = None
 
+    def inherit_unfilled(self, group: int) -> None:
+        """An earlier coordinator gave the group to a node that has not got its snapshot stores yet."""
+        self.require_fill(group)
+        self.groups_without_backups.add(group)
+
     def on_fill_ordered(self, group: int) -> None:
         self.unfilled[group] = self.generation
 
@@ -304,6 +309,8 @@ class Membership:
         self.leaving.update(dict.fromkeys(report.leaving, slot.rank))
         info = report.worker_info
         if info is None:
+            if report.holdings.held_epoch is None:  # the node is new to the job
+                self.groups_without_backups.add(self.group_of(slot.rank))
             return
         worker = Worker(info.worker, node_id, slot.rank, self.now, self.now, info.start, info.pid, is_prepared=True)
         if info.running_in is not None:
