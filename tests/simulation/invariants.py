@@ -49,9 +49,12 @@ class Oracle:
         is_safe = any(holders[0].held.issuperset(store.held_backups_for(point)) for point in points)
         assert is_safe, "a rank goes on with its state in its worker alone"
 
+    def placed_nodes(self):
+        return {node.id for node in self.world.terms[max(self.world.terms)].core.job.membership.groups}
+
     def on_abort(self, worker):
         """Ranks of a node that has been given up are left out: they can't be told, and train no further."""
-        placed = {node.id for node in self.world.terms[max(self.world.terms)].core.job.membership.groups}
+        placed = self.placed_nodes()
         peers = [peer for node in self.world.living() if node.id in placed for peer in node.holders.values()]
         unaware = [peer for peer in peers if peer.is_alive and peer.frozen_at is None and peer.is_computing]
         assert not [peer for peer in unaware if peer.generation == worker.generation], "a rank may trust garbage"
@@ -64,7 +67,8 @@ class Oracle:
         )
         assert bool(sources) == bool(self.world.replicas_of(worker.rank)), "it has no donor"
         assert all(resume.committed in calls for calls in sources), "a donor's weights are of another step"
-        if not worker.replicas:
+        # A node that has been given up may read chunks that were overwritten. A real worker's checksums refuse those.
+        if not worker.replicas and worker.node.id in self.placed_nodes():
             assert snapshot_store.backups_for(point) is not None, "it has no backup"
             assert set(snapshot_store.held_backups_for(point)) <= set(held), "its holder lacks the backup"
 
