@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.speed import spread
+from benchmarks.figures import spread
 from samestep._protocol.events import VerdictLogged
 from tests.harness import Job
 

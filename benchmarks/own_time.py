@@ -6,9 +6,10 @@ import threading
 import time
 from collections import Counter
 
-from samestep._worker import call, driver, loop, session, snapshot_writer
+from samestep._worker import call, driver, loop, session
 from samestep._worker.collectives.group import StableGroup, StableWork
 from samestep._worker.collectives.ops import Op
+from samestep._worker.slot_writer import SlotWriter
 from samestep._worker.state import sources
 
 _totals_s = Counter()
@@ -45,7 +46,9 @@ def install():
         (call.Call, "before_update", "state"),
         (call.Call, "after_update", "state"),
         (loop.Loop, "_advance", "state"),
-        (snapshot_writer.SnapshotWriter, "_write_slot", "backups"),
+        (SlotWriter, "write_here", "backups"),
+        (SlotWriter, "write_backup", "backups"),
+        (SlotWriter, "write_backup_in_place", "backups"),
         (driver.Driver, "sum_votes", "vote"),
         (StableGroup, "_issue", "collectives"),
         (StableWork, "wait", "collectives"),
