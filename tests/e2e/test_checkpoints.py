@@ -93,6 +93,9 @@ def test_checkpoints_go_on_after_a_save_is_lost_and_a_removed_directory_loses_no
             for worker in workers:
                 worker.send_signal(number)
         job.await_status(lambda now: now.incidents and now.state == "running", "the recovery")
+        (incident,) = job.report()["incidents"]
+        assert incident["recovery"] == "disk"
+        assert incident["step"] - incident["steps_lost"] >= saves(job)[0].step > 0, "it goes on from a checkpoint"
         assert "the last checkpoint was not written" in job.status().protection
         count = len(saves(job))
         step_until(job, lambda: len(saves(job)) > count, "another checkpoint")

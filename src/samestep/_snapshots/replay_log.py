@@ -114,7 +114,7 @@ class Returned(Called, tag="Returned"):
     raised: bool = False
 
 
-class RecordedStep(ReplayRecord, tag="Lesson"):
+class RecordedStep(ReplayRecord, tag="Lesson"):  # the name that released checkpoints have
     """One of the first steps, which a replacement runs to warm up."""
 
     call: int
