@@ -193,6 +193,7 @@ class WorkerNotice(Message):
 
     text: str
     inexact: bool = False  # it belongs in the record of the incident in which this worker got its rank
+    uncarried: bool = False  # it names state that changes and that a replacement would not get
 
 
 # Under --transparent. An answer has its order's ticket.

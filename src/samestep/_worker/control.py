@@ -79,6 +79,10 @@ class Control:
         """Says why this replacement may not continue with the same bits."""
         self.send(m.WorkerNotice(text, inexact=True))
 
+    def report_uncarried(self, text: str) -> None:
+        """Names state that a replacement would not get, and the cure, before any failure has lost it."""
+        self.send(m.WorkerNotice(f"warning: {text}", uncarried=True))
+
     def report_and_exit(self, report: m.Raised) -> NoReturn:
         flush_files()
         self.send(report)
