@@ -17,7 +17,7 @@ import samestep
 from samestep._integrations import attributes
 from samestep._snapshots import tensors
 from samestep._snapshots.serialization import deserialize, serialize
-from samestep._worker.state import loaders, rng
+from samestep._worker.state import rng
 from samestep._worker.state.arguments import Arguments
 
 
@@ -113,38 +113,6 @@ def test_every_draw_shows_in_the_generators_state(draw):
         assert rng.capture() != state
         rng.restore(state)
         assert rng.capture() == state and draw() == drawn
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("draws", [False, True])
-def test_a_wrapped_loader_is_skipped_by_index_unless_it_draws(workers, draws, monkeypatch):
-    class Squares(torch.utils.data.Dataset):
-        def __len__(self):
-            return 60
-
-        def __getitem__(self, index):
-            loaded[index] += 1
-            return index**2 + (torch.rand(()) if draws else 0)
-
-    def wrapped():
-        torch.manual_seed(0)
-        loader = torch.utils.data.DataLoader(Squares(), batch_size=None, num_workers=workers)
-        return (item for item in loader)
-
-    loaded = torch.zeros(60).share_memory_()
-    monkeypatch.setattr(loaders.dataloader, "loader_of", lambda iterator: iterator.loader)
-    native = torch.utils.data.dataloader._BaseDataLoaderIter.__init__
-    monkeypatch.setattr(
-        torch.utils.data.dataloader._BaseDataLoaderIter,
-        "__init__",
-        lambda self, loader: (native(self, loader), setattr(self, "loader", loader))[1],
-    )
-    expected = list(wrapped())
-    items = wrapped()
-    loaded.zero_()
-    assert loaders.skip_through(items, 50, lambda left: None) == 50
-    assert list(items) == expected[50:]
-    assert loaded[20] == draws
 
 
 def test_attributes_go_back_to_what_they_were_and_leave_the_rest():

@@ -1,234 +1,224 @@
-"""The hidden state of DataLoaders: their generators, and what persistent workers carry from pass to pass."""
+"""Finds every DataLoader as it is made, since scripts don't attach theirs, and carries their hidden state."""
 
-import os
-import signal
-import threading
+import pickle
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import islice
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, get_worker_info
 
 from samestep._compat import dataloader
 from samestep._import_hooks import after_import
-from samestep._snapshots.serialization import serialize
-from samestep._worker.state import rng
+from samestep._worker.state import loader_workers
+from samestep._worker.state.contents import Iteration
+from samestep._worker.state.known_loader import Known, Shared
 from samestep._worker.state.loader_sites import Site, keys_of, match_keys
-
-MOST_PASSES_KEPT = 32
-_PROBED_SAMPLES = 4
-_ALWAYS_LOADED = 8  # below this many batches, loading them is quicker than finding out whether we must
 
 
 @dataclass
-class _Known:
-    """A loader that the script has made."""
+class Activity:
+    """What the loaders did. They are named by their sites."""
 
-    loader: weakref.ref[Any]
-    site: Site
-    passes: int = 0  # that the rank has begun
-    passes_here: int = 0  # that this process's persistent workers have begun
-    history: list[tuple[Any, ...]] = field(default_factory=list)  # how each pass began, and where the last one ended
-
-    def restore(self, passes: int, history: list[tuple[Any, ...]]) -> None:
-        self.passes = passes
-        self.history = history
-
-    def begin_persistent_pass(self, loader: Any, begin_pass: Callable[[Any], Any]) -> None:
-        """Only the first pass draws a seed for the workers, and their generators then run on from pass to pass."""
-        now = _pass_start(loader)
-        if self.passes_here != self.passes:
-            self._repeat_passes(loader, begin_pass)
-            _set_pass_start(loader, now)
-        if len(self.history) == self.passes < MOST_PASSES_KEPT:
-            self.history = [*self.history, (now, dataloader.batches_of_last_pass(loader))]
-        self.passes += 1
-        self.passes_here = self.passes
-
-    def _repeat_passes(self, loader: Any, begin_pass: Callable[[Any], Any]) -> None:
-        dataloader.drop_persistent_workers(loader)
-        draws = self.passes > 0 and not is_pure(loader)
-        if draws and self.passes > len(self.history):
-            _on_inexact(
-                f"a loader's persistent workers draw random numbers, and had run over {MOST_PASSES_KEPT} passes"
-            )
-        for number, (start, _) in enumerate(self.history if draws else self.history[:1]):
-            _set_pass_start(loader, start)
-            taken = self.history[number + 1][1] if number + 1 < len(self.history) else None
-            for _ in islice(begin_pass(loader), taken if draws else 0):
-                pass
+    batches: int = 0
+    begun: list[str] = field(default_factory=list)
+    ended: list[tuple[str, int]] = field(default_factory=list)  # with the length of the pass
 
 
-_known: list[_Known] = []
-_on_inexact: Callable[[str], None] = print
+_known: dict[int, Known] = {}  # by the loader's id, oldest first
+_shared = Shared()
+_activities: list[Activity] = []
+_latest_iterators: "weakref.WeakKeyDictionary[Known, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
-def track(on_inexact: Callable[[str], None]) -> None:
-    """Finds every loader as it is made, since scripts don't attach theirs."""
-    global _on_inexact
-    _on_inexact = on_inexact
+def track(on_inexact: Callable[[str], None], on_uncarried: Callable[[str], None] = print) -> None:
+    _shared.on_inexact = on_inexact
+    _shared.on_uncarried = on_uncarried
     dataloader.link_iterators_to_loaders()
-    dataloader.after_creation(DataLoader, _remember)
-    dataloader.before_each_pass(_before_pass)
-    dataloader.in_each_worker(_shield_from_sigterm)
+    dataloader.around_each_batch(_next_batch)
+    dataloader.around_each_fetch(_fetch)
+    dataloader.in_each_worker(loader_workers.shield_from_sigterm)
+    _track_class(DataLoader)
     after_import(
-        "torchdata.stateful_dataloader.stateful_dataloader",
-        lambda module: dataloader.after_creation(module.StatefulDataLoader, _remember),
+        "torchdata.stateful_dataloader.stateful_dataloader", lambda module: _track_class(module.StatefulDataLoader)
     )
 
 
+def _track_class(loader_class: type) -> None:
+    dataloader.after_creation(loader_class, _remember)
+    dataloader.around_each_pass(loader_class, _begin_pass)
+    dataloader.around_each_new_iterator(loader_class, _make_iterator)
+
+
 def _remember(loader: Any, caller: FrameType) -> None:
-    _known[:] = [known for known in _known if known.loader() not in (None, loader)]
-    _known.append(_Known(weakref.ref(loader), Site.of(caller)))
+    if get_worker_info() is None:
+        key = id(loader)
+        forget = _known.pop  # the module's names may be gone when the last loader is freed
+        forget(key, None)
+        _known[key] = Known(loader, Site.of(caller), _shared, lambda _: forget(key, None))
 
 
-def _before_pass(loader: Any, begin_pass: Callable[[Any], Any]) -> None:
-    if loader.persistent_workers and loader.num_workers:
-        for known in _known:
-            if known.loader() is loader:
-                known.begin_persistent_pass(loader, begin_pass)
+def _begin_pass(loader: Any, begin: Callable[[], Any]) -> Any:
+    known = _known.get(id(loader))
+    if known is None:
+        return begin()
+    for activity in _activities:
+        activity.begun.append(known.site.name)
+    iterator = known.begin_pass(loader, begin)
+    _latest_iterators[known] = weakref.ref(iterator)
+    return iterator
 
 
-def _shield_from_sigterm() -> None:
-    """A scheduler signals every process at once, and a loader worker that dies first takes its rank down unsaved."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    parent = os.getppid()
-
-    def obey_parent_only() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-            pass
-        os._exit(0)
-
-    # Threads that were started before the mask would still run torch's handler.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    threading.Thread(target=obey_parent_only, daemon=True).start()
+def _make_iterator(loader: Any, make: Callable[[], Any]) -> Any:
+    known = _known.get(id(loader))
+    return known.make_iterator(loader, make) if known else make()
 
 
-def _live() -> list[tuple[_Known, Any]]:
-    """Newest first, since a script that makes a loader every epoch uses the last."""
-    pairs = ((known, known.loader()) for known in reversed(_known))
-    return [(known, loader) for known, loader in pairs if loader is not None]
+def _next_batch(iterator: Any, load: Callable[[], Any]) -> Any:
+    known = _known.get(id(dataloader.loader_of(iterator)))
+    if known is None:
+        return load()
+    try:
+        batch = known.next_batch(iterator, load)
+    except StopIteration:
+        for activity in _activities:
+            activity.ended.append((known.site.name, dataloader.batches_yielded(iterator)))
+        raise
+    for activity in _activities:
+        activity.batches += 1
+    return batch
 
 
-def _samplers(loader: Any) -> list[Any]:
-    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Accelerate shards the user's
-    return [loader.sampler, loader.batch_sampler, getattr(batches, "sampler", None)]
+def _fetch(fetcher: Any, fetch: Callable[[], Any]) -> Any:
+    known = vars(fetcher).get("_samestep_known")
+    return known.fetch(fetch) if known else fetch()
 
 
-def _generators(loader: Any) -> list[torch.Generator]:
-    found = (getattr(owner, "generator", None) for owner in [loader, *_samplers(loader)])
-    return list({id(generator): generator for generator in found if isinstance(generator, torch.Generator)}.values())
+@contextmanager
+def watched() -> Iterator[Activity]:
+    """Goes around a fetch that a replacement repeats, with whatever it changes in the loaders."""
+    activity = Activity()
+    iteration = _shared.iteration
+    _activities.append(activity)
+    _shared.iteration = None
+    try:
+        yield activity
+    finally:
+        _activities.pop()
+        _shared.iteration = iteration
 
 
-def capture() -> dict[str, Any]:
-    if not _known:
-        return {}
-    live = _live()
-    keys = keys_of(known.site.name for known, _ in live)
-    return {
-        key: ([generator.get_state() for generator in _generators(loader)], known.passes, known.history)
-        for key, (known, loader) in zip(keys, live, strict=True)
-    }
+def report_progress_to(on_progress: Callable[[], None]) -> None:
+    _shared.on_progress = on_progress
 
 
-def restore(states: dict[str, Any]) -> None:
-    live = _live()
-    keys = match_keys(list(states), [known.site for known, _ in live], _on_inexact)
-    for key, (known, loader) in zip(keys, live, strict=True):
-        if key is not None:
-            saved, passes, history = states[key]
-            known.restore(passes, history)
-            for generator, state in zip(_generators(loader), saved, strict=False):
-                generator.set_state(state)
+def note_progress() -> None:
+    """Passing over items may take long, and is no sign of a hang."""
+    _shared.on_progress()
 
 
-def _pass_start(loader: Any) -> tuple[Any, ...]:
-    epochs = [getattr(sampler, "epoch", None) for sampler in _samplers(loader)]
-    return torch.get_rng_state(), [generator.get_state() for generator in _generators(loader)], epochs
+def current_iteration() -> Iteration | None:
+    return _shared.iteration
 
 
-def _set_pass_start(loader: Any, start: tuple[Any, ...]) -> None:
-    torch.set_rng_state(start[0])
-    for generator, state in zip(_generators(loader), start[1], strict=True):
-        generator.set_state(state)
-    for sampler, epoch in zip(_samplers(loader), start[2], strict=True):
-        if epoch is not None:
-            sampler.epoch = epoch
+def enter_iteration(iteration: Iteration | None) -> None:
+    _shared.iteration = iteration
+
+
+def leave_to_owners(attached: Iterable[object]) -> None:
+    """An attached data set or sampler is carried through its own `state_dict()`."""
+    _shared.attached.update(map(id, attached))
+    for known in list(_known.values()):
+        known.contents.search()
+
+
+def site_of(loader: Any) -> str:
+    known = _known.get(id(loader))
+    return known.site.name if known else ""
 
 
 def is_pure(loader: Any) -> bool:
-    """Whether a sample depends on its index alone. Tried in a child process, so that trying changes nothing."""
-    if isinstance(loader.dataset, IterableDataset) or hasattr(loader.dataset, "state_dict"):
-        return False
-    child = os.fork()
-    if child == 0:
-        status = 1
-        try:
-            signal.alarm(30)
-            torch.set_num_threads(1)
-            count = len(loader.dataset)
-            indices = range(0, count, max(1, count // _PROBED_SAMPLES))
-
-            def load() -> tuple[bytes, bytes]:
-                samples = [loader.dataset[index] for index in indices]
-                batch = loader.collate_fn(samples) if loader.batch_sampler is not None else samples
-                return serialize(batch), serialize(rng.capture(with_cuda=False))
-
-            if loader.worker_init_fn:
-                loader.worker_init_fn(0)
-            status = int(load() != load())
-        finally:
-            os._exit(status)
-    return os.waitpid(child, 0)[1] == 0
+    """Whether each sample that the rank has loaded so far depended on its index alone."""
+    known = _known.get(id(loader))
+    return known is not None and known.is_pure
 
 
-def skip(iterator: Any, count: int) -> int:
-    """Passes over batches, without loading them where that changes nothing. Returns how many there were."""
+def _live() -> list[Known]:
+    """Newest first, since a script that makes a loader every epoch uses the last."""
+    return [known for known in reversed(list(_known.values())) if known.loader() is not None]
+
+
+def _by_key() -> dict[str, Known]:
+    live = _live()
+    return dict(zip(keys_of(known.site.name for known in live), live, strict=True))
+
+
+def capture() -> dict[str, Any]:
+    return {key: known.capture() for key, known in _by_key().items()} if _known else {}
+
+
+def restore(states: dict[str, Any]) -> None:
+    # A loader may be made only later, at the head of a loop.
+    _shared.random_sites.update(key.partition("#")[0] for key, state in states.items() if state[2] is True)
+    live = _live()
+    keys = match_keys(list(states), [known.site for known in live], _shared.on_inexact)
+    for key, known in reversed(list(zip(keys, live, strict=True))):
+        if key is not None and isinstance(states[key][0], list):
+            known.restore_released_format(*states[key])
+        elif key is not None:
+            known.restore(states[key])
+
+
+def origin_of(iterator: object) -> bytes | None:
+    """What `reopen` needs, for the iterator of a loader or of a wrapper around one."""
+    if isinstance(iterator, GeneratorType):
+        return _origin_of_wrapper(iterator)
     loader = dataloader.loader_of(iterator)
-    prefetched = dataloader.batches_requested(iterator)
-    skipped = 0
-    is_worth_it = loader is not None and count > prefetched + _ALWAYS_LOADED
-    if is_worth_it and not dataloader.batches_yielded(iterator) and _can_skip_by_index(loader):
-        skipped = dataloader.skip_indices(iterator, count - prefetched)
-        count = prefetched
-    return skipped + sum(1 for _ in islice(iterator, count))
+    for key, known in _by_key().items():
+        if loader is not None and known.loader() is loader:
+            return _describe_pass(key, known, "", iterator)
+    return None
 
 
-def _can_skip_by_index(loader: Any) -> bool:
-    return getattr(loader, "in_order", True) and not hasattr(loader, "state_dict") and is_pure(loader)
+def _origin_of_wrapper(generator: "GeneratorType[Any, Any, Any]") -> bytes | None:
+    frame = generator.gi_frame
+    if frame is None or generator.__name__ != "__iter__":
+        return None
+    owner = frame.f_locals.get("self")
+    for key, known in _by_key().items():
+        for name, wrapper in known.wrappers().items():
+            if wrapper is owner is not None:
+                latest = _latest_iterators.get(known) if generator.gi_suspended else None
+                return _describe_pass(key, known, name, latest() if latest else None)
+    return None
 
 
-def skip_through(iterator: Iterator[Any], count: int, prepare: Callable[[int], None]) -> int:
-    """As `skip`, for an iterator that may have loaders inside it.
+def _describe_pass(key: str, known: Known, wrapper: str, inner: Any) -> bytes | None:
+    if inner is None:  # the wrapper begins the pass at its first fetch
+        return pickle.dumps((key, wrapper, None, None, None, 0), 5)
+    if "_samestep_start" not in vars(inner):
+        return None
+    start, before = inner._samestep_start
+    return pickle.dumps(
+        (key, wrapper, start, before, inner._samestep_first_fetch, dataloader.batches_yielded(inner)), 5
+    )
 
-    Until the last few items, a loader whose samples depend on their index alone moves its sampler on, and gives its
-    last batch again. Those last items flush what its workers had loaded ahead.
-    """
-    last_batches = weakref.WeakKeyDictionary[Any, Any]()
-    can_skip = weakref.WeakKeyDictionary[Any, bool]()
-    left = count
 
-    def next_batch(inner: Any, load: Callable[[Any], Any]) -> Any:
-        loader = dataloader.loader_of(inner)
-        if loader is None or left <= loader.num_workers * (loader.prefetch_factor or 0) + _ALWAYS_LOADED:
-            return load(inner)
-        if loader not in can_skip:
-            can_skip[loader] = _can_skip_by_index(loader)
-        if inner in last_batches and dataloader.skip_indices(inner, 1):
-            return last_batches[inner]
-        batch = load(inner)
-        if can_skip[loader]:
-            last_batches[inner] = batch
-        return batch
-
-    with dataloader.around_each_batch(next_batch), suppress(StopIteration):
-        while left:
-            prepare(left)
+def reopen(origin: bytes) -> Iterator[Any] | None:
+    """Begins the same pass again, and goes as far as it had. This changes the random states, and the loader's."""
+    key, wrapper, start, before, first_fetch, count = pickle.loads(origin)
+    known = _by_key().get(key)
+    iterable = known.wrappers().get(wrapper) if known else None
+    if known is None or iterable is None:
+        return None
+    if start:
+        known.go_back_to(start, before)
+    iterator: Iterator[Any] = iter(iterable)
+    if first_fetch and dataloader.loader_of(iterator):
+        known.set_pass_start(first_fetch)
+    with watched() as activity, suppress(StopIteration):
+        while activity.batches < count:
             next(iterator)
-            left -= 1
-    return count - left
+    return iterator

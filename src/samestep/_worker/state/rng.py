@@ -42,6 +42,10 @@ _python_state = _Pickled(_python.getstate)
 _numpy_state = _Pickled(lambda: _numpy.get_state(legacy=False))
 
 
+def is_global(generator: object) -> bool:
+    return any(generator is each for each in (torch.default_generator, _python, _numpy, _numpy._bit_generator))
+
+
 def capture(with_cuda: bool = True) -> State:
     cuda = None
     if with_cuda and torch.cuda.is_initialized():

@@ -1,0 +1,280 @@
+"""The state inside data sets, samplers, transforms and collators: their generators, and small data that changes."""
+
+import operator
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from samestep._compat import internals
+from samestep._worker.state import data_objects, rng, small_data
+from samestep._worker.state.small_data import encode, is_generator, is_scalar
+
+State = dict[str, bytes]  # by path
+
+LOADING_ROOTS = ("dataset", "collate_fn")  # what a fetch runs, and what worker processes have a copy of
+
+_ALWAYS_REFRESHED = 64  # with more objects than this, the rest are read only when the loader is used
+_SAMPLED_ITEMS = 256
+_WHOLLY_HASHED_BYTES = 16 << 20
+_FREE_LOOKS = 64
+_SHARE_OF_TIME = 0.001
+_IN_PLACE = b"i"
+_REBOUND = b"r"
+_ABSENT = object()
+
+
+@dataclass
+class Iteration:
+    """Of a loop. A replacement runs the code of an iteration again only until it is over."""
+
+    is_over: bool = False
+
+
+def _signature(value: Any) -> object:
+    """Changes when a value is changed in place, or at least most of it is."""
+    if issubclass(type(value), torch.Tensor):
+        return internals.version(value)
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        is_whole = value.nbytes <= _WHOLLY_HASHED_BYTES and value.flags.c_contiguous
+        elements = value.reshape(-1) if is_whole else value.flat[:: max(1, value.size // _SAMPLED_ITEMS)]
+        return xxhash.xxh3_64_intdigest(elements.view(np.uint8).data)
+    if type(value) is list:
+        sample = value[:: max(1, len(value) // _SAMPLED_ITEMS)]
+    elif issubclass(type(value), dict):
+        sample = list(islice(dict.values(value), _SAMPLED_ITEMS))
+    else:
+        return None
+    return len(value), [item if type(item) in (int, str) else id(item) for item in sample]
+
+
+class _Holder:
+    """One object. An attribute is carried from its first change on, so a process keeps what it was set up with."""
+
+    def __init__(self, path: str, obj: Any, is_owned: bool) -> None:
+        self.obj = obj
+        self.is_owned = is_owned
+        self.is_loading = path.startswith(LOADING_ROOTS)
+        self._path = path
+        self._attributes = data_objects.attributes_of(obj)
+        self._seen = dict(self._attributes)
+        self._first = {name: encode(value) for name, value in self._seen.items() if not is_owned}
+        self._signatures = {name: _signature(self._seen[name]) for name, blob in self._first.items() if blob is None}
+        self._carried = {name for name, value in self._seen.items() if is_generator(value)}
+        self._rebound: set[str] = set()
+        self._changed_by_fetch: set[str] = set()
+        self.has_cache = False  # a fetch changed something that can't be carried, and its counters describe that
+        self.counted = False  # a fetch changed a number or a word
+        self.lost: dict[str, Iteration | None] = {}  # changes that can't be carried, and the code that repeats them
+
+    def refresh(self, in_fetch: bool, iteration: Iteration | None) -> bool:
+        """Notes the attributes that have been rebound. Returns whether one of them may have objects in it."""
+        now = self._attributes
+        if len(now) == len(self._seen) and all(map(operator.is_, now.values(), self._seen.values())):
+            return False
+        before = self._seen
+        self._seen = dict(now)
+        has_new_parts = False
+        for name, value in self._seen.items():
+            old = before.get(name, _ABSENT)
+            if value is old or (is_scalar(value) and type(old) is type(value) and old == value):
+                continue
+            self._rebound.add(name)
+            if is_generator(value):
+                self._carried.add(name)
+            elif not self.is_owned:
+                has_new_parts |= not self._note_change(name, in_fetch, iteration)
+                self.counted |= in_fetch and is_scalar(value)
+        return has_new_parts
+
+    def look(self, in_fetch: bool, iteration: Iteration | None) -> None:
+        """Notes the attributes that have been changed in place."""
+        for name, value in self._seen.items():
+            if self.is_owned or name in self._carried or is_scalar(value):
+                continue
+            if name in self._signatures:
+                if _signature(value) != self._signatures[name]:
+                    self._note_change(name, in_fetch, Iteration(is_over=True))
+            elif encode(value) != self._first.get(name):
+                self._note_change(name, in_fetch, iteration)
+
+    def _note_change(self, name: str, in_fetch: bool, iteration: Iteration | None) -> bool:
+        """Returns whether the new value can be carried."""
+        in_fetch = in_fetch and self.is_loading
+        value = self._attributes[name]
+        if in_fetch:
+            self._changed_by_fetch.add(name)
+        if encode(value) is not None:
+            self._carried.add(name)
+            self._signatures.pop(name, None)
+            self.lost.pop(name, None)
+            return True
+        self._carried.discard(name)
+        self._signatures[name] = _signature(value)
+        if in_fetch:
+            self.has_cache = True
+        else:
+            self.lost[name] = iteration
+        return False
+
+    def _names(self) -> list[str]:
+        if not self.has_cache:
+            return sorted(self._carried)
+        return sorted(name for name in self._carried if name not in self._changed_by_fetch or self._is_generator(name))
+
+    def _is_generator(self, name: str) -> bool:
+        return is_generator(self._attributes.get(name))
+
+    @property
+    def holds_position(self) -> bool:
+        """Whether fetches have left something here that later ones go on from, and that can't be carried."""
+        values = [self._attributes.get(name) for name in self._changed_by_fetch]
+        is_stream = isinstance(self.obj, torch.utils.data.IterableDataset)
+        return self.has_cache and (is_stream or any(isinstance(value, Iterator | int) for value in values))
+
+    def generators(self) -> list[Any]:
+        return [self._attributes[name] for name in self._carried if self._is_generator(name)]
+
+    def capture(self, state: State) -> None:
+        for name in self._names() if self._carried else ():
+            blob = encode(self._attributes.get(name))
+            if blob is not None:
+                state[f"{self._path}/{name}"] = (_REBOUND if name in self._rebound else _IN_PLACE) + blob
+            elif name in self._attributes:  # it has grown
+                self._note_change(name, name in self._changed_by_fetch, Iteration(is_over=True))
+
+    def restore(self, saved: State) -> None:
+        for name in {*saved, *self._names()}:
+            value = self._attributes.get(name)
+            is_rebound = name in self._rebound or saved.get(name, b"").startswith(_REBOUND)
+            blob = saved[name][1:] if name in saved else self._first.get(name)
+            if blob is not None and (name not in self._attributes or encode(value) != blob):
+                # An attribute that gets new values may share its old one with another.
+                into = value if is_generator(value) or not is_rebound else None
+                self._attributes[name] = self._seen[name] = small_data.decode(blob, into)
+            elif name not in saved and name not in self._first and not self.is_owned:
+                self._attributes.pop(name, None)
+                self._seen.pop(name, None)
+                self._carried.discard(name)
+                continue
+            self._carried.add(name)
+            self._signatures.pop(name, None)
+            if is_rebound:
+                self._rebound.add(name)
+
+
+class Contents:
+    """`refresh` is quick, and sees attributes that were rebound. `look` is slower, and also sees changes in place."""
+
+    def __init__(self, roots: Mapping[str, Any], owns_state: Callable[[Any], bool] = lambda _: False) -> None:
+        self._roots = roots
+        self._owns_state = owns_state
+        self._holders: dict[str, _Holder] = {}
+        self._generators: dict[str, Any] = {}
+        self._state: State | None = None
+        self._has_fetched = False
+        self._has_new_parts = False
+        self._fetches = 0
+        self._looks = 0
+        self._next_look = 0.0
+        self.is_random = False  # a fetch has depended on more than its indices
+        self.search()
+
+    def search(self, roots: Mapping[str, Any] | None = None) -> None:
+        self._roots = roots or self._roots
+        found = data_objects.find(self._roots, self._owns_state)
+        earlier = self._holders
+        self._holders = {}
+        for path, obj in found.objects.items():
+            holder = earlier.get(path)
+            is_same = holder and holder.obj is obj and holder.is_owned == (path in found.owning)
+            self._holders[path] = holder if holder and is_same else _Holder(path, obj, path in found.owning)
+        self._generators = found.generators
+        self._has_new_parts = False
+        self._state = None
+
+    def refresh(self, iteration: Iteration | None, in_fetch: bool = False) -> None:
+        for holder in self._holders.values():
+            self._has_new_parts |= holder.refresh(in_fetch, iteration)
+        self._state = None
+
+    def look(self, iteration: Iteration | None, roots: Mapping[str, Any] | None = None) -> None:
+        """Does nothing if it is asked so often that it would slow the job."""
+        self.refresh(iteration)
+        began = time.monotonic()
+        self._looks += 1
+        if self._looks > _FREE_LOOKS and began < self._next_look:
+            return
+        for holder in self._holders.values():
+            holder.look(self._has_fetched, iteration)
+        self._has_fetched = False
+        if roots or self._has_new_parts:
+            self.search(roots)
+        self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME if self._looks > _FREE_LOOKS else 0
+
+    def watch_fetch(self, fetch: Callable[[], Any], iteration: Iteration | None = None) -> Any:
+        self.refresh(iteration)
+        before = None if self.is_random else self._random_states()
+        try:
+            return fetch()
+        finally:
+            self.refresh(None, in_fetch=True)
+            self._has_fetched = True
+            self._fetches += 1
+            if before is not None:
+                self.is_random = self._random_states() != before or self._has_counted()
+
+    def _random_states(self) -> list[Any]:
+        own = [*self._generators.values(), *(each for holder in self._holders.values() for each in holder.generators())]
+        return [rng.capture(with_cuda=False), *map(encode, own)]
+
+    def _has_counted(self) -> bool:
+        """The first fetch may set things up."""
+        has_counted = any(holder.counted and not holder.has_cache for holder in self._holders.values())
+        for holder in self._holders.values():
+            holder.counted = False
+        return has_counted and self._fetches > 1
+
+    @property
+    def holds_position(self) -> bool:
+        return any(holder.holds_position for holder in self._holders.values())
+
+    def take_lost(self) -> list[str]:
+        """The attributes whose changes a replacement would neither get nor make again."""
+        names = []
+        for holder in self._holders.values():
+            for name, iteration in list(holder.lost.items()) if holder.lost else ():
+                if iteration and iteration.is_over:
+                    del holder.lost[name]
+                    names.append(f"{type(holder.obj).__name__}.{name}")
+        return names
+
+    def capture(self, iteration: Iteration | None = None) -> State:
+        if self._state is not None and len(self._holders) + len(self._generators) > _ALWAYS_REFRESHED:
+            return self._state
+        self.refresh(iteration)
+        state = {path: _IN_PLACE + (encode(generator) or b"") for path, generator in self._generators.items()}
+        for holder in self._holders.values():
+            holder.capture(state)
+        self._state = state
+        return state
+
+    def restore(self, state: State) -> None:
+        self.refresh(None)
+        if any(key not in self._generators and key.rpartition("/")[0] not in self._holders for key in state):
+            self.search()
+        by_holder: dict[str, State] = {}
+        for key, blob in state.items():
+            if key in self._generators:
+                small_data.decode(blob[1:], self._generators[key])
+            else:
+                path, _, name = key.rpartition("/")
+                by_holder.setdefault(path, {})[name] = blob
+        for path, holder in self._holders.items():
+            holder.restore(by_holder.get(path, {}))
+        self._state = None

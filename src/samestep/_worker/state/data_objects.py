@@ -1,0 +1,170 @@
+"""Finds the objects and the random generators that a loader is made of, however they are nested."""
+
+import functools
+import gc
+import io
+import site
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from samestep._worker.state.small_data import is_generator, is_scalar
+
+_MOST_OBJECTS = 20_000
+_MOST_ITEMS = 64  # a longer container holds samples, unless it begins with a data set or a generator
+_HELPER_DEPTH = 3  # below a data set, a sampler or a callable
+_WRAPPER_DEPTH = 3
+_NOT_ENTERED = (type, ModuleType, io.IOBase, torch.Tensor, torch.optim.Optimizer, DataLoader)
+_NOT_ENTERED_MODULES = ("samestep.", "logging", "threading", "multiprocessing", "concurrent", "queue", "torch.distrib")
+_LIBRARIES = (sys.base_prefix + "/lib", *site.getsitepackages())
+
+
+@dataclass
+class Found:
+    """By a path that is the same in every process."""
+
+    objects: dict[str, Any] = field(default_factory=dict)
+    owning: set[str] = field(default_factory=set)  # those of the objects whose state another part of samestep carries
+    generators: dict[str, Any] = field(default_factory=dict)  # those that are not an attribute of one of the objects
+
+
+def find(roots: Mapping[str, Any], owns_state: Callable[[Any], bool]) -> Found:
+    """What two roots share belongs to the earlier one."""
+    found = Found()
+    seen: dict[int, Any] = {}
+    for root in roots.items():
+        queue = deque([(*root, 0, False)])
+        while queue and len(seen) < _MOST_OBJECTS:
+            path, value, depth, is_owned = queue.popleft()
+            if is_scalar(value) or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if is_generator(value):
+                found.generators[path] = value
+                continue
+            if _is_left_out(value):
+                continue
+            children = _parts(value)
+            if children is None:
+                depth = 0 if isinstance(value, Dataset | Sampler) or callable(value) else depth + 1
+                if depth > _HELPER_DEPTH:
+                    continue
+                is_owned = is_owned or owns_state(value)
+                children = _enter(path, value, is_owned, found)
+            queue += [(path + name, child, depth, is_owned) for name, child in children]
+    return found
+
+
+def _is_left_out(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, _NOT_ENTERED) or str(kind.__module__).startswith(_NOT_ENTERED_MODULES)
+
+
+def _trains(value: Any) -> bool:
+    """A collator may be a method of the model or the trainer, whose state is not the loader's."""
+    if issubclass(type(value), torch.nn.Module):
+        return next(value.parameters(), None) is not None
+    if issubclass(type(value), Dataset | Sampler):
+        return False
+    return any(callable(getattr(type(value), name, None)) for name in ("fit", "train", "backward"))
+
+
+def _enter(path: str, value: Any, is_owned: bool, found: Found) -> list[tuple[str, Any]]:
+    attributes = attributes_of(value)
+    if _trains(value):
+        return [(f".{name}", child) for name, child in attributes.items() if is_generator(child)]
+    if type(value).__dictoffset__:
+        found.objects[path] = value
+    if is_owned:
+        found.owning.add(path)
+    children = [(f".{name}", child) for name, child in attributes.items() if not is_generator(child)]
+    for kind in type(value).__mro__:
+        if _is_of_script(kind):
+            children += [(f".{name}", child) for name, child in vars(kind).items() if name not in attributes]
+    return children
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Without the object's own `__getattr__`."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def _is_of_script(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or bool(file and not file.startswith(_LIBRARIES))
+
+
+def _parts(value: Any) -> Iterable[tuple[str, Any]] | None:
+    """Of a container or a function. None for an object."""
+    kind = type(value)
+    if issubclass(kind, list | tuple | dict):
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        if len(value) > _MOST_ITEMS and not (issubclass(type(first), Dataset) or is_generator(first)):
+            return ()
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(f"[{key if is_scalar(key) else number}]", item) for number, (key, item) in enumerate(pairs)]
+    if issubclass(kind, functools.partial):
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if kind is MethodType:
+        return [(".__self__", value.__self__), (".__func__", value.__func__)]
+    if kind is BuiltinMethodType:
+        return [(".__self__", value.__self__)]
+    if kind in (staticmethod, classmethod):
+        return [("", value.__func__)]
+    if kind is FunctionType:
+        return _used_by(value)
+    if hasattr(kind, "__slots__") and not attributes_of(value):
+        return [(f"[{number}]", part) for number, part in enumerate(gc.get_referents(value)) if is_generator(part)]
+    return None
+
+
+def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    used = [(f":{number}", default) for number, default in enumerate(function.__defaults__ or ())]
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        used += [(f":{name}", contents) for contents in gc.get_referents(cell)]
+    if not code.co_filename.startswith(_LIBRARIES):
+        used += [(f":{name}", function.__globals__.get(name)) for name in _names_in(code)]
+    # Its other variables are the script's own, and are carried as such.
+    return ((name, value) for name, value in used if is_generator(value) or callable(value))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def find_wrappers(loader: Any) -> dict[str, Any]:
+    """The iterables that hold a loader, as those of Fabric and Accelerate do. This searches the whole heap."""
+    wrappers: dict[str, Any] = {}
+    inner = [loader]
+    for _ in range(_WRAPPER_DEPTH):
+        holders = gc.get_referrers(*inner)
+        namespaces = [holder for holder in holders if type(holder) is dict]
+        holders += gc.get_referrers(*namespaces) if namespaces else []
+        inner = [holder for holder in holders if _wraps(holder, inner)]
+        if not inner:
+            break
+        for wrapper in inner:
+            wrappers.setdefault(type(wrapper).__qualname__, wrapper)
+    return wrappers
+
+
+def _wraps(holder: object, inner: list[Any]) -> bool:
+    kind = type(holder)
+    if not hasattr(kind, "__iter__") or not kind.__weakrefoffset__ or kind.__module__.startswith("samestep."):
+        return False
+    is_iterator_of_torch = kind.__module__.startswith(("torch.", "torchdata."))
+    return not is_iterator_of_torch and any(part is each for part in attributes_of(holder).values() for each in inner)

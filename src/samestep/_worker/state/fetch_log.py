@@ -1,0 +1,133 @@
+"""What an iterator's fetches depended on, in a bounded space, so that another process can repeat them."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from samestep._worker.state import loaders, rng
+from samestep._worker.state.loaders import Activity
+
+Inputs = dict[str, Any]  # the states of the global generators and of the loaders, by name
+
+LOOK_AHEAD = 2  # the most batches that an iterator may hold back, if its loaders are to be skipped through
+_LAST_DRAWS_KEPT = 3
+_EVEN_PASSES_KEPT = 3
+_UNEVEN_PASSES_KEPT = 32
+_UNEVEN = -1
+_RANDOM_STATES = ("torch", "cuda", "python", "numpy")
+_T = TypeVar("_T")
+
+
+def read_inputs() -> Inputs:
+    return dict(zip(_RANDOM_STATES, rng.capture(), strict=True)) | loaders.capture()
+
+
+def set_inputs(inputs: Inputs) -> None:
+    if not inputs:
+        return
+    random_states: Any = tuple(inputs.get(name, now) for name, now in zip(_RANDOM_STATES, rng.capture(), strict=True))
+    loaders.restore({key: state for key, state in inputs.items() if key not in _RANDOM_STATES})
+    rng.restore(random_states)
+
+
+class _Mark(NamedTuple):
+    """The inputs that a fetch began with."""
+
+    inputs: Inputs
+    begun: tuple[str, ...]  # the loaders that it began a pass of
+
+
+class FetchLog:
+    """An input that only the iterator moves needs no record: it runs on in the same way when the fetches are repeated.
+
+    So a fetch is marked only if it is the first, begins a loader's pass, or moves an input that other code has moved.
+    """
+
+    def __init__(self) -> None:
+        self._marks: dict[int, _Mark] = {}
+        self._pass_lengths: dict[str, int] = {}
+        self._first_batches = 0
+        self._usual_batches: int | None = None
+        self.may_skip = True  # each item is made of the same number of batches, whatever is in them
+        self.has_lost_draws = False
+        self._left: Inputs = {}
+        self._bytes: bytes | None = None
+
+    def as_bytes(self) -> bytes:
+        if self._bytes is None:
+            marks = {position: tuple(mark) for position, mark in self._marks.items()}
+            counts = self._pass_lengths, self._first_batches, self._usual_batches
+            self._bytes = pickle.dumps((marks, counts, self.may_skip, self.has_lost_draws, list(self._left)), 5)
+        return self._bytes
+
+    @classmethod
+    def from_bytes(cls, blob: bytes) -> "FetchLog":
+        log = cls()
+        marks, counts, log.may_skip, log.has_lost_draws, moved = pickle.loads(blob)
+        log._marks = {position: _Mark(*mark) for position, mark in marks.items()}
+        log._pass_lengths, log._first_batches, log._usual_batches = counts
+        log._left = dict.fromkeys(moved)
+        log._bytes = blob
+        return log
+
+    def record(self, position: int, fetch: Callable[[], _T]) -> tuple[_T, Inputs]:
+        """Returns what `fetch` gives, and the inputs that it has changed."""
+        before = read_inputs()
+        with loaders.watched() as activity:
+            item = fetch()
+            changes = {name: state for name, state in read_inputs().items() if before.get(name) != state}
+        self._add(position, before, changes, activity)
+        return item, changes
+
+    def _add(self, position: int, before: Inputs, changes: Inputs, activity: Activity) -> None:
+        self._count_batches(position, activity)
+        if not position:
+            inputs = before
+        elif activity.begun:
+            inputs = {name: state for name, state in before.items() if name in changes or name in self._left}
+        else:
+            inputs = {name: before[name] for name in changes if name in before and before[name] != self._left.get(name)}
+        self._left = {name: state for name, state in (self._left | changes).items() if name in before}
+        if inputs:
+            self._marks[position] = _Mark(inputs, tuple(activity.begun))
+            self._drop_old_marks()
+            self._bytes = None
+
+    def _count_batches(self, position: int, activity: Activity) -> None:
+        for site, length in activity.ended:
+            if self._pass_lengths.setdefault(site, length) != length:
+                self._pass_lengths[site] = _UNEVEN
+            self._bytes = None
+        if not position:
+            self._first_batches = activity.batches
+        elif self.may_skip and not activity.begun and not activity.ended and activity.batches != self._usual_batches:
+            is_first = self._usual_batches is None
+            self.may_skip = is_first and 0 <= self._first_batches - activity.batches <= LOOK_AHEAD
+            self._usual_batches = activity.batches
+            self._bytes = None
+
+    def _drop_old_marks(self) -> None:
+        draws = [position for position, mark in self._marks.items() if position and not mark.begun]
+        kept = {0, *draws[-_LAST_DRAWS_KEPT:]}
+        self.has_lost_draws |= len(draws) > _LAST_DRAWS_KEPT
+        for site in {site for mark in self._marks.values() for site in mark.begun}:
+            is_even = self.may_skip and self._pass_lengths.get(site, _UNEVEN) != _UNEVEN
+            kept.update(self._pass_starts(site)[-(_EVEN_PASSES_KEPT if is_even else _UNEVEN_PASSES_KEPT) :])
+        self._marks = {position: mark for position, mark in self._marks.items() if position in kept}
+
+    def _pass_starts(self, site: str) -> list[int]:
+        return [position for position, mark in self._marks.items() if site in mark.begun]
+
+    def inputs_at(self, position: int) -> Inputs:
+        mark = self._marks.get(position)
+        return mark.inputs if mark else {}
+
+    def superseded_passes(self, target: int) -> Callable[[str, int], int | None]:
+        """Tells the length of a pass that begins with some items left to go, if nothing in that pass matters."""
+
+        def length_of(site: str, left: int) -> int | None:
+            length = self._pass_lengths.get(site, _UNEVEN)
+            is_superseded = any(target - left < start < target - LOOK_AHEAD for start in self._pass_starts(site))
+            return length if is_superseded and length != _UNEVEN else None
+
+        return length_of

@@ -1,0 +1,149 @@
+"""Watches a loader's worker processes from the inside, and lets the main process read what they saw."""
+
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from samestep._compat import dataloader
+from samestep._worker.state import rng
+from samestep._worker.state.contents import Contents
+
+AT_START = 0
+AT_END = 1
+
+_STATE_BYTES = 128 << 10
+_UNKNOWN = -1
+
+
+class Board:
+    """Memory that the workers of one iterator write, and the main process reads.
+
+    Each worker says whether it has drawn random numbers. A persistent one also posts its state as it was when the
+    pass began, and as it was after its latest fetch.
+    """
+
+    def __init__(self, workers: int, holds_states: bool) -> None:
+        self.holds_states = holds_states
+        self._numbers = torch.zeros(workers, 4, dtype=torch.int64).share_memory_()  # two sizes, passes, has drawn
+        self._states = torch.zeros(workers, 2, _STATE_BYTES if holds_states else 1, dtype=torch.uint8).share_memory_()
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._numbers.numpy()[:, 3].any())
+
+    def note_draw(self, worker: int) -> None:
+        self._numbers.numpy()[worker, 3] = 1
+
+    def post(self, worker: int, slot: int, state: bytes | None) -> None:
+        if state is not None and len(state) <= _STATE_BYTES:
+            self._states.numpy()[worker, slot, : len(state)] = np.frombuffer(state, np.uint8)
+            self._numbers.numpy()[worker, slot] = len(state)
+        else:
+            self._numbers.numpy()[worker, slot] = _UNKNOWN
+
+    def note_pass(self, worker: int) -> None:
+        self._numbers.numpy()[worker, 2] += 1
+
+    def have_all_begun(self, passes: int) -> bool:
+        return bool((self._numbers.numpy()[:, 2] == passes).all())
+
+    def read(self, slot: int) -> list[bytes] | None:
+        sizes = self._numbers[:, slot].tolist()
+        if _UNKNOWN in sizes:
+            return None
+        return [self._states.numpy()[worker, slot, :size].tobytes() for worker, size in enumerate(sizes)]
+
+
+class Watcher:
+    """Takes the place of a loader's `worker_init_fn`, which reaches a worker however that is started.
+
+    If there are `states`, the workers take them over when their second pass begins.
+    """
+
+    def __init__(self, init: Callable[[int], None] | None, board: Board, states: list[bytes] | None) -> None:
+        self._init = init
+        self._board = board
+        self._states = states
+        self._contents: Contents | None = None
+        self._passes = 0
+        self._posted: bytes | None = b""
+
+    def __call__(self, worker: int) -> None:
+        info = get_worker_info()
+        assert info
+        self._worker = worker
+        self._dataset = info.dataset
+        if self._init:
+            self._init(worker)
+        dataloader.around_each_new_fetcher(self._begin_pass)
+        dataloader.around_each_fetch(self._fetch)
+
+    def _begin_pass(self, fetcher: Any, make: Callable[[], None]) -> None:
+        make()
+        if fetcher.dataset is not self._dataset:  # the data set has a loader inside
+            return
+        contents = self._contents or Contents({"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn})
+        self._contents = contents
+        self._passes += 1
+        if self._states and self._passes == 2:
+            random_states, state = pickle.loads(self._states[self._worker])
+            contents.restore(state)
+            rng.restore(random_states)
+        if self._board.holds_states:
+            self._posted = self._capture(contents, looks=True)
+            self._board.post(self._worker, AT_START, self._posted)
+            self._board.post(self._worker, AT_END, self._posted)
+            self._board.note_pass(self._worker)
+
+    def _capture(self, contents: Contents, looks: bool) -> bytes | None:
+        if looks:
+            contents.look(None)
+        state = contents.capture()
+        return None if contents.holds_position else pickle.dumps((rng.capture(with_cuda=False), state))
+
+    def _fetch(self, fetcher: Any, fetch: Callable[[], Any]) -> Any:
+        contents = self._contents
+        if (
+            not contents
+            or fetcher.dataset is not self._dataset
+            or (contents.is_random and not self._board.holds_states)
+        ):
+            return fetch()
+        is_stream = isinstance(self._dataset, IterableDataset)
+        has_ended = True
+        try:
+            batch = contents.watch_fetch(fetch)
+            has_ended = False
+            return batch
+        finally:
+            if contents.is_random:
+                self._board.note_draw(self._worker)
+            if self._board.holds_states and (contents.is_random or is_stream):
+                self._post_latest(self._capture(contents, looks=has_ended))
+
+    def _post_latest(self, state: bytes | None) -> None:
+        if state != self._posted:
+            self._posted = state
+            self._board.post(self._worker, AT_END, state)
+
+
+def shield_from_sigterm() -> None:
+    """A scheduler signals every process at once, and a loader worker that dies first takes its rank down unsaved."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    parent = os.getppid()
+
+    def obey_parent_only() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    # Threads that were started before the mask would still run torch's handler.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    threading.Thread(target=obey_parent_only, daemon=True).start()

@@ -1,0 +1,463 @@
+"""A lost worker and its replacement are played in this process, one after the other."""
+
+import gc
+import itertools
+import pickle
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data._utils import fetch, signal_handling
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from samestep._snapshots.serialization import deserialize, serialize_if_plain
+from samestep._worker.state import iterators, loaders, rng
+from samestep._worker.state.known_loader import Shared
+from samestep._worker.state.sources import Source
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+LOADED = torch.zeros((), dtype=torch.int64).share_memory_()
+MODULE_GENERATOR = np.random.default_rng()
+
+
+@pytest.fixture(autouse=True)
+def said(monkeypatch):
+    """Tracks loaders for one test, and gives what samestep would tell the user."""
+    patched = {
+        DataLoader: "__init__ __iter__ _get_iterator",
+        StatefulDataLoader: "__init__ __iter__ _get_iterator",
+        _BaseDataLoaderIter: "__init__ __next__",
+        fetch._MapDatasetFetcher: "fetch",
+        fetch._IterableDatasetFetcher: "fetch",
+        signal_handling: "_set_worker_signal_handlers",
+    }
+    for owner, names in patched.items():
+        for name in names.split():
+            monkeypatch.setattr(owner, name, getattr(owner, name))
+    said = SimpleNamespace(inexact=[], uncarried=[])
+    monkeypatch.setattr(loaders, "_shared", Shared())
+    monkeypatch.setattr(iterators._context, "on_inexact", said.inexact.append)
+    gc.freeze()  # or each search of the heap would take long
+    loaders.track(said.inexact.append, said.uncarried.append)
+    yield said
+    new_process()
+    gc.unfreeze()
+
+
+def new_process():
+    loaders._known.clear()
+    loaders._shared.random_sites.clear()
+    loaders._shared.unwrapped_sites.clear()
+    loaders.enter_iteration(None)
+    iterators._followed.clear()
+    gc.collect()
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    MODULE_GENERATOR.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    LOADED.zero_()
+
+
+def capture():
+    return serialize_if_plain((rng.capture(), loaders.capture()))
+
+
+def restore(blob):
+    random_states, states = deserialize(blob)
+    loaders.restore(states)
+    rng.restore(random_states)
+
+
+def train(batch):
+    """Draws as dropout does, and changes the batch in place."""
+    torch.rand(3)
+    values = batch.tolist()
+    batch.zero_()
+    return values
+
+
+class Samples(Dataset):
+    def __init__(self, noise=lambda index: 0, size=24):
+        self.noise = noise
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        LOADED.add_(1)
+        return index + float(self.noise(index))
+
+
+class Jitter:
+    def __init__(self, generator):
+        self.options = {"inner": [SimpleNamespace(generator=generator)]}
+
+    def __call__(self, index):
+        generator = self.options["inner"][0].generator
+        return torch.rand((), generator=generator) if isinstance(generator, torch.Generator) else generator.random()
+
+
+class LazyCollator:
+    """Makes its generator at the first batch, as Hugging Face's does."""
+
+    generator = None
+
+    def __call__(self, samples):
+        if self.generator is None:
+            self.generator = torch.Generator().manual_seed(5)
+        return torch.tensor(samples) + torch.rand((), generator=self.generator)
+
+
+class Counting(Samples):
+    calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return float(self.calls)
+
+
+class Cached(Samples):
+    """Its counter is true only together with a shard that is too large to carry."""
+
+    def __init__(self):
+        super().__init__()
+        self.number = None
+        self.shard = None
+
+    def __getitem__(self, index):
+        if self.number != index // 12:
+            self.number = index // 12
+            self.shard = np.arange(100_000.0) + 1000 * self.number
+        return self.shard[index]
+
+
+class Epochs(IterableDataset):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return (self.epoch * 100 + index + random.random() for index in range(12))
+
+
+class Reshuffled(Sampler):
+    def __init__(self, size=24):
+        self.order = list(range(size))
+        self.generator = random.Random(3)
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        self.generator.shuffle(self.order)
+        return (index % 24 for index in self.order[:24])
+
+
+class CountsPasses:
+    """As Fabric's loader does."""
+
+    def __init__(self, loader):
+        self.loader = loader
+        self.passes = 0
+
+    def __iter__(self):
+        self.loader.sampler.set_epoch(self.passes)
+        self.passes += 1
+        yield from self.loader
+
+
+def sharded(data, **options):
+    return DataLoader(data, 2, sampler=DistributedSampler(data, 1, 0), **options)
+
+
+def closure_over(generator):
+    return lambda index: generator.random()
+
+
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+LOADERS = {
+    "numpy": lambda: DataLoader(Samples(Jitter(np.random.default_rng(1))), 2, shuffle=True),
+    "legacy numpy": lambda: DataLoader(Samples(Jitter(np.random.RandomState(1))), 2),
+    "torch": lambda: DataLoader(Samples(Jitter(torch.Generator().manual_seed(1))), 2),
+    "closure": lambda: DataLoader(Samples(closure_over(random.Random(1))), 2),
+    "module": lambda: DataLoader(Samples(lambda index: MODULE_GENERATOR.random()), 2),
+    "collator": lambda: DataLoader(Samples(), 2, collate_fn=LazyCollator()),
+    "counter": lambda: DataLoader(Counting(), 2),
+    "cache": lambda: DataLoader(Cached(), 2),
+    "sampler": lambda: DataLoader(Samples(), 2, sampler=Reshuffled()),
+    "wrapper": lambda: CountsPasses(sharded(Samples())),
+    "workers": lambda: DataLoader(Samples(Jitter(random.Random(1))), 2, num_workers=2),
+    "late draw": lambda: DataLoader(Samples(lambda index: index > 20 and random.random()), 1, num_workers=2),
+    "persistent": lambda: DataLoader(Samples(Jitter(np.random.default_rng(1))), 2, shuffle=True, **PERSISTENT),
+    "persistent and global": lambda: DataLoader(Samples(lambda index: random.random()), 2, **PERSISTENT),
+    "persistent and pure": lambda: DataLoader(Samples(), 2, shuffle=True, **PERSISTENT),
+    "persistent stream": lambda: DataLoader(Epochs(), 2, **PERSISTENT),
+    "stateful": lambda: StatefulDataLoader(Samples(Jitter(random.Random(1))), 2, shuffle=True),
+}
+
+
+def run_epochs(make, epochs, limit=None, resume=None):
+    """As `job.iterate` does. Returns each step's batch, and what a replacement would be given before it."""
+    new_process()
+    loader = make()
+    steps = []
+    if resume:
+        restore(resume.moment)
+    for epoch in range(resume.epoch if resume else 0, epochs):
+        source = Source(loader, "here")
+        if resume and resume.index:
+            start, opened = resume.start, resume.opened
+            restore(start)
+            source.seek(opened, resume.index, resume.place, None)
+            assert [item.tolist() for item in source.previous_item] in ([], [resume.previous])
+            restore(resume.moment)
+        else:
+            if resume:
+                restore(resume.start)
+            start = capture()
+            opened = source.open()
+        resume = None
+        while source.index != limit:
+            step = SimpleNamespace(epoch=epoch, index=source.index, start=start, opened=opened, moment=capture())
+            step.place = source.place()
+            step.previous = steps[-1].batch if steps else None
+            try:
+                step.batch = train(source.take())
+            except StopIteration:
+                break
+            steps.append(step)
+        else:
+            source.leave_unfinished()
+    return steps
+
+
+def batches_of(steps):
+    return [step.batch for step in steps]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_replacement_gets_the_same_batches(name, said):
+    steps = run_epochs(LOADERS[name], 3)
+    length = len(steps) // 3
+    for number in (length * 2 // 3 + 1, length, length + 9):
+        assert batches_of(run_epochs(LOADERS[name], 3, resume=steps[number])) == batches_of(steps[number:])
+    assert not said.inexact and not said.uncarried
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_persistent_workers_go_on_after_many_passes_without_repeating_them(limit, said):
+    steps = run_epochs(LOADERS["persistent"], 40, limit)
+    assert batches_of(run_epochs(LOADERS["persistent"], 40, limit, steps[-2])) == batches_of(steps[-2:])
+    assert LOADED < 60
+    assert not said.inexact
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_loader_is_skipped_by_index_unless_one_sample_drew(workers, wrapped, draws):
+    def make():
+        data = Samples(lambda index: draws and index in (37, 97) and random.random(), size=100)
+        loader = sharded(data, num_workers=workers)
+        return CountsPasses(loader) if wrapped else loader
+
+    steps = run_epochs(make, 1)
+    assert batches_of(run_epochs(make, 1, resume=steps[48])) == batches_of(steps[48:])
+    assert (LOADED > 60) == draws
+
+
+def test_a_large_change_is_named_unless_a_replacement_repeats_it(said):
+    new_process()
+    data = Samples()
+    loader = DataLoader(data, 12, sampler=Reshuffled(5000))
+    epochs = Source(range(3), "here")
+    epochs.open()
+    for _ in range(3):
+        data.at_head = np.full(100_000, epochs.take())
+        capture()
+        list(loader)
+        data.at_tail = np.zeros(100_000)
+        capture()
+    assert [text.split("`")[1] for text in said.uncarried] == ["Reshuffled.order", "Samples.at_tail"]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_hugging_face_stream_keeps_its_rows(shuffled):
+    datasets = pytest.importorskip("datasets")
+
+    def make():
+        stream = datasets.Dataset.from_dict({"id": list(range(32))}).to_iterable_dataset(num_shards=4)
+        stream = stream.shuffle(seed=1, buffer_size=8) if shuffled else stream
+        return StatefulDataLoader(stream, 2, collate_fn=lambda rows: torch.tensor([row["id"] for row in rows]))
+
+    steps = run_epochs(make, 3, limit=12)
+    for number in (5, 17):
+        assert batches_of(run_epochs(make, 3, 12, steps[number])) == batches_of(steps[number:])
+
+
+# Iterators that the script advances itself.
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def with_epochs(loader):
+    for epoch in itertools.count():
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+def ahead(batches):
+    held = next(batches)
+    for batch in batches:
+        yield held
+        held = batch
+
+
+def packed(batches):
+    """Uses more or fewer batches for an item, depending on what is in them."""
+    total = 0
+    for batch in batches:
+        total += batch.sum()
+        if total > 40:
+            yield total.reshape(1)
+            total = 0
+
+
+def mixed(*streams):
+    while True:
+        yield next(random.choice(streams))
+
+
+def shuffled(data=None, **options):
+    return DataLoader(data or Samples(), 2, shuffle=True, **options)
+
+
+ITERATORS = {
+    "endless": lambda: endless(shuffled()),
+    "workers": lambda: endless(shuffled(num_workers=1)),
+    "random": lambda: endless(shuffled(Samples(lambda index: torch.rand(())))),
+    "own generator": lambda: endless(shuffled(Samples(Jitter(random.Random(1))))),
+    "persistent": lambda: endless(LOADERS["persistent"]()),
+    "epochs": lambda: with_epochs(sharded(Samples())),
+    "wrapper": lambda: endless(CountsPasses(sharded(Samples()))),
+    "ahead": lambda: ahead(endless(shuffled())),
+    "cycle": lambda: (batch.clone() for batch in itertools.cycle(shuffled(Samples(size=100)))),
+    "packed": lambda: packed(endless(DataLoader(Samples(), 2))),
+    "mixed": lambda: mixed(endless(shuffled()), endless(DataLoader(Samples(size=10), 2))),
+    "no loader": lambda: (torch.randint(100, (2,)) for _ in itertools.count()),
+}
+
+
+def draw(followed, count):
+    return [
+        SimpleNamespace(moment=capture(), state=followed.capture(), batch=train(next(followed))) for _ in range(count)
+    ]
+
+
+def go_on(followed, step, count):
+    restore(step.moment)
+    followed.restore(pickle.loads(pickle.dumps(step.state)))
+    return batches_of(draw(followed, count))
+
+
+@pytest.mark.parametrize("name", ITERATORS)
+def test_an_iterator_goes_back_for_a_redo_and_forward_in_a_replacement(name, said):
+    new_process()
+    plain = ITERATORS[name]()
+    expected = [train(next(plain)) for _ in range(104)]
+    del plain
+
+    new_process()
+    followed = iterators.follow(ITERATORS[name]())
+    steps = []
+    while len(steps) < 104:
+        with iterators.keeping():
+            tried = draw(followed, 4)
+            assert go_on(followed, tried[0], 4) == batches_of(tried)
+        steps += tried
+    assert batches_of(steps) == expected
+
+    for number in (30, 72, 73, 89):
+        del followed
+        new_process()
+        followed = iterators.follow(ITERATORS[name]())
+        followed.restore(steps[-1].state)
+        assert go_on(followed, steps[number], 104 - number) == expected[number:]
+    assert not said.inexact and not said.uncarried
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_the_earlier_passes_of_an_endless_iterator_are_not_loaded(follows):
+    make = ITERATORS["endless"]
+    if follows:
+        new_process()
+        steps = draw(iterators.follow(make()), 1200)
+        new_process()
+        assert go_on(iterators.follow(make()), steps[-3], 3) == batches_of(steps[-3:])
+        assert len(pickle.dumps(steps[-1].state)) < 40_000
+    else:
+        steps = run_epochs(make, 1, limit=1200)
+        assert batches_of(run_epochs(make, 1, 1200, steps[-3])) == batches_of(steps[-3:])
+    assert LOADED < 60
+
+
+def test_an_iterator_that_cannot_be_repeated_is_named(said):
+    def walk():
+        total = torch.zeros(1)
+        while True:
+            total = total + torch.rand(1)
+            yield total.clone()
+
+    new_process()
+    steps = draw(iterators.follow(walk()), 20)
+    new_process()
+    go_on(iterators.follow(walk()), steps[15], 1)
+    assert len(said.inexact) == 1 and "walk" in said.inexact[0]
+
+
+@pytest.mark.parametrize("name", ["numpy", "wrapper", "persistent", "persistent and pure"])
+def test_an_iterator_that_was_made_in_mid_run_is_rebuilt(name, said):
+    def draw_on(loader, followed, count):
+        steps = []
+        for _ in range(count):
+            step = SimpleNamespace(moment=capture(), state=followed.capture())
+            try:
+                batch = next(followed)
+            except StopIteration:
+                iterator = iter(loader)
+                batch = next(iterator)
+                followed = iterators.follow(iterator)
+            step.batch = train(batch)
+            steps.append(step)
+        return steps
+
+    new_process()
+    loader = LOADERS[name]()
+    steps = draw_on(loader, iterators.follow(iter(loader)), 50)
+    for number in (25, 31, 36):
+        new_process()
+        loader = LOADERS[name]()
+        restore(steps[number].moment)
+        rebuilt = iterators.rebuild(steps[number].state)
+        assert batches_of(draw_on(loader, rebuilt, 50 - number)) == batches_of(steps[number:])
+    assert not said.inexact
+
+
+def test_a_warm_up_step_leaves_the_iterator_alone():
+    new_process()
+    followed = iterators.follow(ITERATORS["endless"]())
+    with iterators.recording() as drawn:
+        expected = batches_of(draw(followed, 2))
+    new_process()
+    followed = iterators.follow(ITERATORS["endless"]())
+    with iterators.playing(drawn.blob):
+        assert batches_of(draw(followed, 2)) == expected
+    assert LOADED == 0
