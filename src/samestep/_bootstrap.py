@@ -80,6 +80,7 @@ def _report_and_exit(worker: runtime.Runtime, error: BaseException) -> NoReturn:
     if worker.assignment.stderr or worker.assignment.start != m.Start.FIRST:
         with suppress(OSError), open(worker.assignment.stderr or worker.assignment.muted_log, "a") as log:
             log.write(text)
+    worker.files.abandon()
     worker.control.report_and_exit(report)
 
 

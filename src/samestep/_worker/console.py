@@ -1,7 +1,8 @@
-"""Where a worker's standard output and error go."""
+"""Where a worker's output goes."""
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 
@@ -18,9 +19,16 @@ def redirect(fd: int, path: str) -> None:
 
 
 class Console:
-    """While muted, output goes to a file: a replacement repeats what the lost rank has already printed."""
+    """While muted, output goes to a file: a replacement repeats what the lost rank has already printed.
 
-    def __init__(self, muted_log: str) -> None:
+    The same holds for what it writes to files, so `on_mute` and `on_unmute` hear of each call.
+    """
+
+    def __init__(
+        self, muted_log: str, on_mute: Callable[[], None] = lambda: None, on_unmute: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_mute = on_mute
+        self._on_unmute = on_unmute
         self._muted_log = muted_log
         self._saved: dict[int, int] = {}
 
@@ -34,9 +42,11 @@ class Console:
                 redirect(fd, self._muted_log)
             except OSError:
                 redirect(fd, os.devnull)
+        self._on_mute()
 
     def unmute(self) -> None:
         _flush()
+        self._on_unmute()
         for fd, saved in self._saved.items():
             # A script that has pointed its output elsewhere since then keeps it there.
             if os.path.realpath(f"/proc/self/fd/{fd}") in (os.path.realpath(self._muted_log), os.devnull):

@@ -5,11 +5,15 @@ import random
 import signal
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from samestep._compat import probe
 from samestep._compat.process import bind_to_numa_node
@@ -18,11 +22,16 @@ from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
+from samestep._worker.files.guard import FileGuard
+from samestep._worker.files.overlay import Overlay, SetupMarks
+from samestep._worker.kept import KeptValues
 
 if TYPE_CHECKING:
     from samestep._worker.driver import Driver
 
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_SETUP_MARKS = "set-up marks"  # checkpoints store it
+_CLOCK_TICK_S = 0.01  # of the clock that stamps files
 
 current: "Runtime | None" = None  # None under plain Python or torchrun
 
@@ -41,7 +50,9 @@ class Runtime:
     def __init__(self, assignment: m.Assignment, control: Control, secret: str) -> None:
         self.assignment = assignment
         self.control = control
-        self.console = Console(assignment.muted_log)
+        self.kept = KeptValues(assignment.snapshot_store, is_first=assignment.start == m.Start.FIRST)
+        self.files = FileGuard(self._place_in_replay, control.warn)
+        self.console = Console(assignment.muted_log, self._guard_files, self._release_files)
         self.uses_samestep = assignment.uses_samestep
         self.has_native_groups = False
         self.is_forked_child = False
@@ -52,6 +63,7 @@ class Runtime:
         self._environment = dict(os.environ)
         self._reported_modules: set[str] = set()
         self._torch_refusal = ""
+        self._has_marked_setup = assignment.start == m.Start.FROM_SNAPSHOT
         self._at_end: list[Callable[[], None]] = []
 
     def install(self) -> None:
@@ -73,8 +85,42 @@ class Runtime:
 
             self.control.send(m.UsesSamestep())
             self.started_driver = Driver(self.assignment, self.control, self.console, self._secret)
-            self.started_driver.start()
+            with nullcontext() if self.is_catching_up else self.kept.outlasting_clear():
+                self.started_driver.start()
         return self.started_driver
+
+    @property
+    def is_catching_up(self) -> bool:
+        if self.started_driver:
+            return self.started_driver.machine.is_catching_up
+        return self.assignment.start == m.Start.FROM_SNAPSHOT
+
+    def _guard_files(self) -> None:
+        """Not while the job is in its set-up: the lost worker may have got only half way through that."""
+        if self.assignment.start != m.Start.FROM_SNAPSHOT:
+            return
+        marks = msgspec.json.decode(self.kept.get(_SETUP_MARKS) or b"{}", type=SetupMarks)
+        folder = Path(self.assignment.muted_log).parent
+        ours = (folder, folder.with_name("once"), self.assignment.stdout, self.assignment.stderr)
+        exempt = [os.path.realpath(path) for path in ours if path]
+        self.files.begin(Overlay(marks, lambda: self._save_marks(marks), exempt))
+
+    def _release_files(self) -> None:
+        self.files.end()
+        if not self._has_marked_setup:
+            self._has_marked_setup = True
+            self._save_marks(SetupMarks(time.time_ns()))
+            time.sleep(_CLOCK_TICK_S)  # so that whatever training writes is stamped later
+
+    def _save_marks(self, marks: SetupMarks) -> None:
+        with suppress(OSError):  # without them, a replacement leaves every file as it is
+            self.kept.put(_SETUP_MARKS, msgspec.json.encode(marks))
+
+    def _place_in_replay(self) -> Hashable:
+        driver = self.started_driver
+        if driver is None or (driver.machine.is_in_setup and not driver.machine.is_warming_up):
+            return None
+        return driver.progress.counters.loops, driver.progress.counters.calls
 
     def _check_torch(self) -> None:
         release = import_module("torch").__version__
@@ -157,6 +203,7 @@ class Runtime:
 
     def _after_fork(self) -> None:
         self.is_forked_child = True
+        self.files.leave_in_child()
         if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
