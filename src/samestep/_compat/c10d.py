@@ -164,6 +164,7 @@ class GroupRequest:
     name: str
     ranks: tuple[int, ...]
     rank: int
+    backend: str  # as the script named it
     backends: dict[str, str]  # by device type
     options: Any
     device: torch.device | None
@@ -203,7 +204,8 @@ def replace_groups(prepare: Callable[[GroupRequest], GroupFactory]) -> None:
         # With no bound device, torch makes subgroups afresh instead of splitting a communicator that may be replaced.
         device = kw.pop("device_id", None)
         options = kw.pop("backend_options", None)
-        create = prepare(GroupRequest(group_name, tuple(ranks or range(size)), rank, backends, options, device))
+        members = tuple(ranks or range(size))
+        create = prepare(GroupRequest(group_name, members, rank, str(backend), backends, options, device))
         c10d.Backend._plugins[_BACKEND_NAME.upper()] = c10d.Backend._BackendPlugin(
             lambda prefixed, _rank, _size, timeout: create(prefixed, timeout), False
         )
@@ -295,3 +297,44 @@ def group_count() -> int:
 def catch_up_group_count(count: int) -> None:
     """Groups are named by a counter, which a replacement's skipped iterations would leave behind."""
     c10d._world.group_count = max(count, c10d._world.group_count)
+
+
+def open_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def make_group_alone(
+    name: str, ranks: tuple[int, ...], backend: str, timeout: timedelta, options: Any, description: str
+) -> Any:
+    """What `new_group` does in one of the group's members, without its barrier, and under `name` if that is free."""
+    if name.isdigit():
+        catch_up_group_count(int(name) + 1)
+    while name in c10d._world.pg_names.values():
+        name += "+"
+    _, store = c10d._world.pg_map[c10d._get_default_group()]
+    rank = ranks.index(dist.get_rank())
+    more = {"backend_options": options, "timeout": timeout, "group_desc": description}
+    group, _ = c10d._new_process_group_helper(len(ranks), rank, list(ranks), dist.Backend(backend), store, name, **more)
+    c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
+    return group
+
+
+def _related_meshes(mesh: Any) -> list[Any]:
+    root = mesh._root_mesh or mesh
+    related = {id(each): each for each in (mesh, root, *root._flatten_mapping.values())}
+    return [each for each in related.values() if hasattr(each, "_dim_group_names")]
+
+
+def groups_of_mesh(mesh: Any) -> list[Any]:
+    """With those of the mesh that it is a slice of."""
+    names = {name for each in _related_meshes(mesh) for name in each._dim_group_names}
+    return [group for group, name in c10d._world.pg_names.items() if name in names]
+
+
+def rename_groups_of_mesh(mesh: Any, names: dict[str, str]) -> None:
+    """For a mesh that another process has pickled."""
+    for each in _related_meshes(mesh):
+        state = each.__getstate__()
+        renamed = [names.get(name, name) for name in each._dim_group_names]
+        state |= {"_dim_group_names": renamed, "_hash": None}  # the hash of a string differs between processes
+        getattr(each, "__setstate__", vars(each).update)(state)

@@ -22,7 +22,7 @@ PRIVATE_NAMES = {
     "torch.nn:Module": "_buffers",
     "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
     _C10D: "_new_process_group_helper _check_p2p_op_list _get_default_group _set_pg_timeout BackendConfig",
-    f"{_C10D}:_world": "pg_map pg_backend_config group_count",
+    f"{_C10D}:_world": "pg_map pg_names pg_group_ranks pg_backend_config group_count",
     f"{_C10D}:Backend": "_plugins _BackendPlugin",
     "torch.distributed:ProcessGroup": (
         "_set_default_backend _register_backend _get_backend _set_group_name _set_group_desc _device_types "
@@ -34,6 +34,7 @@ PRIVATE_NAMES = {
     "torch.distributed:Reducer": "_check_reducer_finalized",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.utils": "_DistWrapper",
+    "torch.distributed.device_mesh:DeviceMesh": "_root_mesh _flatten_mapping _dim_group_names _hash",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec __create_chunk_list__",
     "torch.nn.parallel:DistributedDataParallel": (
         "_module_parameters _has_rebuilt_buckets _join_config require_forward_param_sync require_backward_grad_sync "

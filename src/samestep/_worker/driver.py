@@ -4,6 +4,8 @@ import logging
 from contextlib import suppress
 from typing import NoReturn, Protocol, assert_never
 
+import msgspec
+
 from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Address
@@ -12,8 +14,11 @@ from samestep._protocol.points import START
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
 from samestep._snapshots.store import SnapshotStore
 from samestep._worker.collectives import group, nccl
+from samestep._worker.collectives.board import Board
 from samestep._worker.collectives.dispatcher import Dispatcher
+from samestep._worker.collectives.identities import Identities
 from samestep._worker.collectives.ops import Op
+from samestep._worker.collectives.places import ScriptPlace, Stretch
 from samestep._worker.collectives.pool import CommunicatorPool
 from samestep._worker.collectives.specs import GroupSpec
 from samestep._worker.console import Console
@@ -28,6 +33,20 @@ from samestep._worker.transfers.channel import Context
 from samestep._worker.transfers.slow import SlowTransfers
 
 _log = logging.getLogger(__name__)
+_STRETCHES = {
+    State.SETUP: Stretch.SETUP,
+    State.PREPARING: Stretch.SETUP,
+    State.AT_ENTRY: Stretch.BEFORE_VOTE,
+    State.COMPUTING: Stretch.BEFORE_VOTE,
+    State.VOTING: Stretch.VOTING,
+    State.COMMITTED: Stretch.AFTER_COMMIT,
+}
+
+
+class _Comms(msgspec.Struct, omit_defaults=True):
+    """Checkpoints hold it, so add only fields that have defaults."""
+
+    groups: dict[str, int] = {}
 
 
 class ProtectedState(Protocol):
@@ -62,6 +81,8 @@ class Driver:
         self.pool = CommunicatorPool(assignment, secret, lambda: control.routes)
         self.recorder = ResultRecorder()
         self.dispatcher = Dispatcher(self.pool, self.recover, self.recorder.listen)
+        board = Board(self.pool, secret, lambda: control.routes, assignment.rank)
+        self._identities = Identities(self.pool, board, self._locate, lambda: self.dispatcher.try_count)
         is_one_node = assignment.node_size == assignment.world_size
         self.transfer_context = Context(
             secret, lambda: control.routes, is_one_node, self._uses_nccl, self.progress.tick
@@ -77,6 +98,11 @@ class Driver:
     def _uses_nccl(self) -> bool:
         return accelerator.is_in_use() and self.pool.has_nccl() and nccl.runs_communicators_side_by_side()
 
+    def _locate(self) -> ScriptPlace:
+        machine = self.machine
+        stretch = Stretch.WARM_UP if machine.is_warming_up else _STRETCHES.get(machine.base_state)
+        return ScriptPlace(self.progress.counters.calls, stretch or Stretch.BETWEEN_CALLS, machine.is_catching_up)
+
     def start(self) -> None:
         if self.assignment.start == m.Start.FROM_SNAPSHOT:
             results = [entry for entry in read_setup_log(self.snapshot_store) if isinstance(entry, RecordedResult)]
@@ -87,7 +113,7 @@ class Driver:
             self.run(self.machine.join(m.Restored()))
 
     def install_groups(self) -> None:
-        group.install(self.dispatcher)
+        group.install(self.dispatcher, self._identities)
 
     def stop_recording(self) -> None:
         """For training that we can't protect, which no replacement will repeat."""
@@ -101,6 +127,18 @@ class Driver:
         self.pool.add(self._vote_group)
         self.attached = state
         self.replicator.announce_server(state.donor_port)
+
+    # What snapshots carry of the script's communication.
+
+    def capture_comms(self) -> bytes:
+        return msgspec.msgpack.encode(_Comms(self._identities.latest))
+
+    def adopt_comms(self, stored: bytes) -> None:
+        comms = msgspec.msgpack.decode(stored, type=_Comms) if stored else _Comms()
+        self._identities.adopt(comms.groups)
+
+    def on_loop_head(self) -> None:
+        """Before each item of `job.iterate`, also in a replay."""
 
     # The script's thread.
 
@@ -275,6 +313,7 @@ class Driver:
 
     def _rejoin(self, go: m.Go) -> None:
         self._end_transfers()
+        self._identities.bind_replayed()
         if not self.pool.reconnect(go.generation):
             self.machine.on_superseded()
             return
@@ -291,7 +330,7 @@ class Driver:
         if self._vote_group is None:
             return True
         # A survivor may have groups that the replacement will never make, so it insists only on ours.
-        needed = self.pool.open_groups() if self.machine.is_new_to_job else [self._vote_group]
+        needed = self.pool.groups_of_setup() if self.machine.is_new_to_job else [self._vote_group]
         self._is_connecting = True
         error = self.pool.await_links(needed)
         self._is_connecting = False

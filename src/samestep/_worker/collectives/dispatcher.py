@@ -74,6 +74,7 @@ class Dispatcher:
         self.error = ""  # the latest since the last recovery
         self.issued_count = 0
         self.ticks = 0
+        self.try_count = 0  # of marked calls that can be dropped, and of warm-up steps
         self._recover = recover
         self._recorder = recorder
         self._listener = recorder
@@ -95,6 +96,7 @@ class Dispatcher:
     def use_droppable_mode(self, drops_at_once: bool) -> None:
         """A protected function may write files with what it gets, so it is unwound before it sees a placeholder."""
         self.mode = Mode.DROPPABLE
+        self.try_count += 1
         self._drops_at_once = drops_at_once
 
     def use_logged_mode(self, listener: OpHandler | None = None) -> None:
@@ -111,6 +113,7 @@ class Dispatcher:
     def offline(self, answer: OpHandler) -> Iterator[None]:
         mode_before = self.mode
         answer_before = self._answer
+        self.try_count += 1
         self.go_offline(answer)
         try:
             yield
@@ -143,7 +146,8 @@ class Dispatcher:
                 "replaces; keep collectives outside the graph"
             )
         if op.is_nccl:
-            op.send_through(self.pool.nccl_carrier(op.spec, op.device, op.peer))
+            peer = op.peer if op.spec.identity else None  # a group that was made offline has no name for a pair yet
+            op.send_through(self.pool.nccl_carrier(op.spec, op.device, peer))
         if self.mode is Mode.OFFLINE:
             self._answer(op)
             op.finish()
@@ -151,7 +155,7 @@ class Dispatcher:
         if is_foreign:
             # An asynchronous save, say. It has no place in the order of collectives, so a failure is its own.
             try:
-                op.run(self._link_for(op))
+                op.run(self.pool.link_for(op))
             except Aborted:
                 raise RuntimeError(_LOST_IN_A_THREAD) from None
             return
@@ -170,8 +174,16 @@ class Dispatcher:
             self.log.remove_if_last(op)
             raise
 
-    def _link_for(self, op: Op) -> Link:
-        return self.pool.connected_by_nccl(op.carrier) if op.is_nccl else self.pool.connected(op.spec)
+    def ask_peers(self, ask: Callable[[], None]) -> None:
+        """For what must be known before a collective can be issued. `ask` raises Aborted after a failure."""
+        while self.mode is not Mode.OFFLINE:
+            try:
+                with self.waiting():
+                    return ask()
+            except Aborted:
+                if self.mode is Mode.DROPPABLE or self._is_foreign_thread():
+                    return
+            self._recover()
 
     def _must_check(self, op: Op) -> bool:
         """Whether the host must know that an NCCL result is valid before the script gets it."""
@@ -191,7 +203,7 @@ class Dispatcher:
             self.stopwatch.pause(op)  # a synchronous collective runs on the caller's stream
             self._busy_streams.add(torch.accelerator.current_stream(op.device))
         try:
-            op.run(self._link_for(op))
+            op.run(self.pool.link_for(op))
         except Aborted:
             pass
         except RuntimeError as error:

@@ -3,8 +3,11 @@
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +17,11 @@ from samestep import _accelerator as accelerator
 from samestep._compat import c10d
 from samestep._protocol.errors import SamestepError
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
+from samestep._worker.collectives.identities import Identities, Identity
 from samestep._worker.collectives.ops import BATCH, LAYOUTS, Op
 from samestep._worker.collectives.specs import GroupSpec
+
+_carried: ContextVar[tuple[str, str, int, bool] | None] = ContextVar("carried", default=None)
 
 
 class StableWork(c10d.PythonWork):
@@ -64,14 +70,43 @@ class StableWork(c10d.PythonWork):
 class StableGroup(c10d.PythonGroup):
     """Turns each collective into an Op for the dispatcher. It never keeps a native backend, which may be replaced."""
 
-    def __init__(self, dispatcher: Dispatcher, spec: GroupSpec, store: dist.Store, device: torch.device | None) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        identities: Identities | None,
+        request: c10d.GroupRequest,
+        spec: GroupSpec,
+        store: dist.Store,
+    ) -> None:
+        """A job whose processes are never replaced needs no `identities`."""
         super().__init__(spec.rank, len(spec.ranks), list(spec.backends))
-        self.spec = spec
+        self.request = request
+        self.identity: Identity | None = None
+        if identities is None:
+            dispatcher.pool.add(spec)
+        elif carried := _carried.get():
+            self.identity = identities.for_carried_group(spec, *carried)
+        else:
+            self.identity = identities.for_new_group(spec, request.backends)
+        self._first_spec = spec
+        self._identities = identities
         self._dispatcher = dispatcher
         self._store = store
-        self._device = device
+        self._device = request.device
         self._coalesced: list[Op] | None = None
         self._batch: list[tuple[str, torch.Tensor, int, int]] = []
+
+    @property
+    def spec(self) -> GroupSpec:
+        return self.identity.spec if self.identity else self._first_spec
+
+    def _make_op(self, name: str, args: list[Any], kwargs: dict[str, Any], peer: int | None) -> Op:
+        identity = self.identity
+        if not (self._identities and identity and identity.site):
+            return Op(self.spec, name, args, kwargs)
+        if not identity.is_settled:
+            self._dispatcher.ask_peers(partial(self._identities.settle, identity, peer))
+        return Op(self.spec, name, args, kwargs, partial(self._identities.announce_use, identity))
 
     def _issue(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work | None:
         if self._coalesced is not None and name in ("send", "recv"):
@@ -81,7 +116,7 @@ class StableGroup(c10d.PythonGroup):
         if name == "barrier":
             kwargs = {"opts": self._barrier_options(*args, *kwargs.values())}
             args = ()
-        op = Op(self.spec, name, list(args), kwargs)
+        op = self._make_op(name, list(args), kwargs, args[1] if name in ("send", "recv") else None)
         outputs = op.outputs
         self._dispatcher.issue(op)
         if self._coalesced is not None:
@@ -129,7 +164,7 @@ class StableGroup(c10d.PythonGroup):
             received = [tensor for name, tensor, _, _ in batch if name == "recv"]
             sent = [tensor for name, tensor, _, _ in batch if name == "send"]
             plan = [(name, peer, tag) for name, _, peer, tag in batch]
-            ops.append(Op(self.spec, BATCH, [received, sent, plan], {}))
+            ops.append(self._make_op(BATCH, [received, sent, plan], {}, plan[0][1]))
             self._dispatcher.issue(ops[-1])
         return StableWork(self._dispatcher, ops, [])
 
@@ -180,7 +215,17 @@ def _usable_backends(backends: dict[str, str]) -> dict[str, str]:
     return {device: name for device, name in backends.items() if device in present}
 
 
-def install(dispatcher: Dispatcher) -> None:
+@contextmanager
+def carried_identity(family: str, site: str, number: int, is_open: bool) -> Iterator[None]:
+    """The group that is made in this block is one that the lost worker had."""
+    token = _carried.set((family, site, number, is_open))
+    try:
+        yield
+    finally:
+        _carried.reset(token)
+
+
+def install(dispatcher: Dispatcher, identities: Identities | None = None) -> None:
     """From here on, every process group that the script makes is a StableGroup."""
 
     def prepare(request: c10d.GroupRequest) -> c10d.GroupFactory:
@@ -191,8 +236,7 @@ def install(dispatcher: Dispatcher) -> None:
 
         def create(store: dist.Store, timeout: timedelta) -> StableGroup:
             spec = GroupSpec(request.name, request.ranks, request.rank, backends, request.options, timeout)
-            dispatcher.pool.add(spec)
-            return StableGroup(dispatcher, spec, store, request.device)
+            return StableGroup(dispatcher, identities, request, spec, store)
 
         return create
 

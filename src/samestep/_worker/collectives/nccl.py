@@ -20,6 +20,7 @@ from samestep._compat import c10d
 from samestep._protocol.nccl_variables import DEFAULTS, FORCED
 
 _BACKGROUND_THREAD_BLOCKS = 4
+_CONFIG_FIELDS = ("min_ctas", "max_ctas", "cga_cluster_size")
 
 
 @cache
@@ -39,6 +40,21 @@ def background_options() -> Any:
     options: Any = dist.ProcessGroupNCCL.Options()
     options.config.min_ctas = 1
     options.config.max_ctas = _BACKGROUND_THREAD_BLOCKS
+    return options
+
+
+def describe_options(options: Any) -> dict[str, int] | None:
+    """torch's object can't be pickled."""
+    if not isinstance(options, dist.ProcessGroupNCCL.Options):
+        return None
+    config = {name: getattr(options.config, name) for name in _CONFIG_FIELDS if hasattr(options.config, name)}
+    return {"is_high_priority_stream": options.is_high_priority_stream, **config}
+
+
+def make_options(described: dict[str, int]) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    for name, value in described.items():
+        setattr(options.config if name in _CONFIG_FIELDS else options, name, value)
     return options
 
 

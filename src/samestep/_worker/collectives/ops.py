@@ -63,7 +63,14 @@ class Op:
 
     link: Link  # of its latest run
 
-    def __init__(self, spec: GroupSpec, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        spec: GroupSpec,
+        name: str,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        on_first_use: Callable[[], None] | None = None,
+    ) -> None:
         self.spec = spec
         self.carrier = spec  # whose backend runs it: its own group, or on NCCL that of a pair of ranks
         self.name = name
@@ -83,6 +90,7 @@ class Op:
         self.is_logged = False
         self.has_future = False
         self.source_rank = -1
+        self.on_first_use = on_first_use  # of its group in a generation
         self._saved_inputs: list[torch.Tensor] = []
         self._on_result: Callable[[Op], None] | None = None
 
@@ -255,6 +263,6 @@ class Op:
                 args[at] = map_leaves(lambda layout: next(saved).to(layout.device, copy=True), args[at])
             else:
                 args[at] = map_leaves(_TensorLayout.allocate, args[at])
-        copy = Op(self.spec, self.name, args, self.kwargs)
+        copy = Op(self.spec, self.name, args, self.kwargs, self.on_first_use)
         copy.send_through(self.carrier)
         return copy

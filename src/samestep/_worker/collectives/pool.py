@@ -12,6 +12,7 @@ from samestep._protocol.cluster import Routes
 from samestep._protocol.messages import Assignment, Start
 from samestep._worker.collectives import gloo, nccl
 from samestep._worker.collectives.link import Aborted, Link, LinkSettings
+from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.specs import GroupSpec
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class CommunicatorPool:
     def __init__(self, assignment: Assignment, secret: str, routes: Callable[[], Routes]) -> None:
         self.generation = assignment.generation
         self.is_aborted = assignment.start != Start.FIRST
+        self.first_generation = None if self.is_aborted else self.generation  # the job's, if this process was in it
         self._lock = threading.RLock()
         is_one_node = assignment.node_size == assignment.world_size
         self._settings = LinkSettings(secret, routes, is_one_node, not self.outlives_peers, self._lock)
@@ -66,8 +68,11 @@ class CommunicatorPool:
             if not self.is_aborted:
                 self._links[spec] = Link(spec, self.generation, self._settings)
 
-    def open_groups(self) -> list[GroupSpec]:
-        return [spec for spec in self._specs if not (spec.is_closed or spec.is_pair)]
+    def holds(self, spec: GroupSpec) -> bool:
+        return spec in self._specs
+
+    def groups_of_setup(self) -> list[GroupSpec]:
+        return [spec for spec in self._specs if not (spec.is_closed or spec.is_pair or spec.is_late)]
 
     def nccl_carrier(self, spec: GroupSpec, gpu: torch.device, peer: int | None) -> GroupSpec:
         """The group whose backend runs an NCCL operation on `spec`. With a `peer`, that is a lone send or receive.
@@ -94,6 +99,11 @@ class CommunicatorPool:
         link = self.connected(spec)
         link.wait_for_nccl()
         return link
+
+    def link_for(self, op: Op) -> Link:
+        if op.on_first_use and not self.is_aborted and op.spec.note_use(self.generation):
+            op.on_first_use()
+        return self.connected_by_nccl(op.carrier) if op.is_nccl else self.connected(op.spec)
 
     def await_links(self, needed: list[GroupSpec]) -> RuntimeError | None:
         """Waits for those groups, and then for any whose members are all there. Returns the first error."""
@@ -152,6 +162,12 @@ class CommunicatorPool:
             threads = gloo.list_threads()
         _log.debug("aborted the %d groups of generation %d", len(links), self.generation)
         threading.Thread(target=_await_quiet, args=(links, threads), name="samestep-quiet", daemon=True).start()
+
+    def abort_generation(self, generation: int) -> None:
+        """For a thread that may hear of a failure only after the recovery from it."""
+        with self._lock:
+            if generation == self.generation:
+                self.abort()
 
     def abort_kernels(self) -> None:
         """Only for when every rank has called `abort`."""

@@ -22,6 +22,9 @@ class GroupSpec:
     gpu: torch.device | None = None  # set once this rank has used the group's NCCL communicator
     pairs: "dict[int, GroupSpec]" = field(default_factory=dict)  # by peer: for lone sends and receives on NCCL
     is_pair: bool = False
+    identity: str = ""  # of one of the script's groups: the same in every process, and in every replacement
+    is_late: bool = False  # it was made after the set-up, so a replacement may never make it
+    used_in: int | None = None  # the last generation in which this rank has used it
 
     @property
     def backend_timeout(self) -> timedelta:
@@ -42,6 +45,12 @@ class GroupSpec:
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout
 
+    def note_use(self, generation: int) -> bool:
+        """Returns whether it is the first in that generation."""
+        is_first = self.used_in != generation
+        self.used_in = generation
+        return is_first
+
     def note_nccl_use(self, gpu: torch.device) -> None:
         self.gpu = gpu
 
@@ -57,3 +66,8 @@ class GroupSpec:
         self.is_closed = True
         for pair in self.pairs.values():
             pair.close()
+
+    def reopen(self) -> None:
+        self.is_closed = False
+        for pair in self.pairs.values():
+            pair.reopen()
