@@ -13,7 +13,6 @@ from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Endpoint, Leader, Lease, Ports
 from samestep._protocol.points import Phase, Point
-from samestep._protocol.settings import History
 from tests.simulation.stores import SnapshotStore
 from tests.simulation.workers import Worker
 
@@ -64,7 +63,7 @@ class Term:
         self.world = node.world
         self.leader = leader
         membership = Membership(self.world.settings, leader.term, node.id, 0, self.world.now)
-        self.core = Coordinator(membership, History(), takeover)
+        self.core = Coordinator(membership, self.world.history, takeover)
         self.lines = {}
         self.beat = 0
         self.renewed_at = 0.0
@@ -214,6 +213,7 @@ class Node:
                 join,
                 nodes=(world.settings.nodes,) * 2,
                 spares=world.local_spares,
+                is_strict=world.settings.is_strict,
                 checkpoint_step=world.checkpoint,
                 is_fresh=self.layout is None,
                 group=self.group if self.layout and self.layout.is_placed else None,
@@ -391,7 +391,7 @@ class Node:
                 assert stores[rank].backups_for(order.point) is not None, "a rank has no backup to save"
                 needed = stores[rank].held_backups_for(order.point)
                 assert not needed or stores[world.holder_of(rank)].held.issuperset(needed), "a holder lacks the backup"
-        self.report(m.Saved(order.ticket, "checkpoint", is_last_place=is_last_place))
+        self.report(m.Saved(order.ticket, f"step-{order.steps}", is_last_place=is_last_place))
 
     def load(self, order):
         world = self.world

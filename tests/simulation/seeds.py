@@ -56,6 +56,7 @@ def simulate(seed, listener=None):
     world.slowest_s = chance.choice([0.002, 0.05, 0.3])
     world.keeps_checkpoint = chance.random() < 0.5
     world.uses_nccl = seed % 2 == 1
+    world.configure(is_strict=seed % 5 == 0)
     world.listeners += [listener] if listener else []
     oracle = world.oracle
     is_calm = chance.random() < 0.4

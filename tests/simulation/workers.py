@@ -49,6 +49,7 @@ class Worker:
         self.announced_generation = -1
         self.has_kernels = False  # its GPU may be waiting for a collective that only an abort can end
         self.is_waiting = False
+        self.work = m.Work.NONE  # what its agent sees of it
         self.vote = None  # while it waits for the sum
         self.total = None
         self.inbox = deque()
@@ -116,7 +117,7 @@ class Worker:
     def sign(self):
         silent_s = 0.0 if self.frozen_at is None else self.world.now - self.frozen_at
         activity = self.machine.activity(waiting=self.is_waiting)
-        return m.WorkerActivity(self.name, activity, silent_s, self.frozen_at is not None)
+        return m.WorkerActivity(self.name, activity, silent_s, self.frozen_at is not None, self.work)
 
     def obey(self, order):
         self.worker_record.on_order(order)

@@ -6,12 +6,13 @@ import random
 import signal
 import string
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Pace, holder_of
 from samestep._protocol.health import Action, HealthIssue, HealthPolicySettings, HealthVerdict
-from samestep._protocol.settings import JobSettings
+from samestep._protocol.settings import History, JobSettings
 from samestep._worker.machine.votes import Vote
 from tests.simulation.invariants import Oracle
 from tests.simulation.nodes import Node
@@ -37,6 +38,7 @@ class World:
             join_timeout_s=90,
             health_policy=HealthPolicySettings(**health_policy),
         )
+        self.history = History()
         self.pace = Pace(nodes)
         self.ranks = nodes * workers
         self.now = 0.0
@@ -52,6 +54,10 @@ class World:
         self._timers = []
         for index, name in enumerate(string.ascii_lowercase[: nodes + spares]):
             self.after(0.25 * index, lambda name=name: Node(self, name))
+
+    def configure(self, **settings):
+        """Before it runs."""
+        self.settings = replace(self.settings, **settings)
 
     def after(self, delay_s, action):
         heapq.heappush(self._timers, (self.now + delay_s, next(self.numbers), action))

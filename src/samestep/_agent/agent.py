@@ -63,6 +63,7 @@ class Agent:
         self._attempt = 0
         self._is_released = False
         self.is_stopping = False
+        self.last_line = ""  # the coordinator's verdict on the job
         self.layout: m.Layout | None = None
         self.signal = 0  # the last that this process got
         self._send: Callable[[m.FromAgent], None] | None = None  # None while there is no coordinator
@@ -186,6 +187,7 @@ class Agent:
                 spares=settings.spares,
                 uses_samestep=self._uses_samestep,
                 is_transparent=settings.is_transparent,
+                is_strict=settings.is_strict,
                 checkpoint_step=self._checkpoint_step(),
                 is_fresh=self.layout is None,
                 group=self._group if is_placed else None,
@@ -243,6 +245,7 @@ class Agent:
                 self._in_background(self._begin_attempt(order.attempt))
             case m.Shutdown():
                 self.is_stopping = True
+                self.last_line = order.last_line
                 self.pool.begin_closing()
                 self._in_background(self._shut_down(order))
 

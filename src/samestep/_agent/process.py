@@ -4,8 +4,12 @@ import signal
 import time
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from samestep._agent.children import cpu_time_s, is_stopped, signal_group
 from samestep._agent.devices import GpuView
+from samestep._agent.last_words import LastWords, count_oom_kills
+from samestep._agent.work_signs import WorkSigns
 from samestep._agent.worker_record import WorkerRecord
 from samestep._protocol import messages as m
 from samestep._snapshots.store import SnapshotStore
@@ -33,6 +37,9 @@ class Process:
     _snapshot_store: SnapshotStore | None = None
     _liveness_lock: LivenessLock | None = None
     _pending_warm_ups: int = 0
+    _last_words: LastWords | None = None
+    _oom_kills: int = 0  # when it got its rank
+    _work_signs: WorkSigns = field(default_factory=WorkSigns)
     _cpu_time_s: float = 0.0  # at the last sample, if it has been silent since
 
     @property
@@ -62,6 +69,10 @@ class Process:
         self._pending_warm_ups += 1
 
     def assign(self, assignment: m.Assignment, snapshot_store: SnapshotStore) -> None:
+        if assignment.start in (m.Start.FROM_SNAPSHOT, m.Start.FROM_TOP):
+            self._last_words = LastWords()
+            assignment = structs.replace(assignment, last_words=self._last_words.path)
+        self._oom_kills = count_oom_kills()
         self.assignment = assignment
         self._snapshot_store = snapshot_store
         self.heard_at = time.monotonic()
@@ -111,11 +122,20 @@ class Process:
         """Returns the report for the coordinator."""
         dying_s = self._liveness_lock.dying_s(self.heard_at) if self._liveness_lock else 0.0
         holdings = self._snapshot_store.holdings() if self._snapshot_store else None
-        exited = m.Exited(self.name, status, holdings, dying_s)
+        is_struck = status == -signal.SIGKILL and not self.is_killed
+        is_out_of_memory = is_struck and count_oom_kills() > self._oom_kills
+        exited = m.Exited(self.name, status, holdings, dying_s, self._take_last_words(), is_out_of_memory)
         self._snapshot_store = None
         if self.worker_record:
             self.worker_record.on_exit(exited)
         return exited
+
+    def _take_last_words(self) -> str:
+        last_words = self._last_words
+        self._last_words = None
+        if not (last_words and self.assignment):
+            return ""
+        return last_words.take(self.assignment.stderr if self.is_holder else self.assignment.muted_log)
 
     def sample_activity(self) -> m.WorkerActivity:
         stopped = False
@@ -126,4 +146,6 @@ class Process:
             self._cpu_time_s = cpu_time_s(self.pid)
             if before_s and before_s != self._cpu_time_s and not stopped:
                 self.heard_at = time.monotonic() - _QUIET_S
-        return m.WorkerActivity(self.name, self.activity, time.monotonic() - self.heard_at, stopped)
+        now = time.monotonic()
+        work = self._work_signs.sample(self.pid, self.activity, now) if self.pid else m.Work.NONE
+        return m.WorkerActivity(self.name, self.activity, now - self.heard_at, stopped, work)

@@ -45,6 +45,7 @@ class AgentSettings:
     numa_binding: str | None
     logs: LogSettings
     health: Config
+    is_strict: bool = False
     is_transparent: bool = False
 
     @property

@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from samestep._protocol import messages as m
 
 _LASTING = (m.UsesSamestep, m.ProtectionReport, m.Finished, m.AtBoundary, m.WantsMove, m.Raised)
+_MOST_REPORTS = 32
 
 
 @dataclass
 class WorkerRecord:
     is_holder: bool  # it has its rank's state, unlike a replacement that is still preparing
     running_in: int | None  # the generation that it trains in, or None while it is halted
-    reports_to_repeat: dict[type, m.Report] = field(default_factory=dict)  # the reports to repeat to a new coordinator
+    reports_to_repeat: dict[type | str, m.Report] = field(default_factory=dict)  # to a new coordinator
     exit: m.Exited | None = None
 
     @classmethod
@@ -22,6 +25,9 @@ class WorkerRecord:
     def on_report(self, report: m.Report) -> None:
         if isinstance(report, _LASTING):
             self.reports_to_repeat[type(report)] = report
+        elif isinstance(report, m.WorkerNotice) and (report.inexact or report.uncarried):
+            if len(self.reports_to_repeat) < _MOST_REPORTS:
+                self.reports_to_repeat[report.text] = structs.replace(report, is_repeat=True)
         elif isinstance(report, m.Restored):
             self.is_holder = True
         elif isinstance(report, m.Running):

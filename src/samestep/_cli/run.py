@@ -77,6 +77,11 @@ def make_parser() -> Parser:
         help="where checkpoints go: a path, or a URL that fsspec opens (default: RUN/checkpoints)",
     )
     parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="if a recovery is inexact, or state can't be carried, save the last exact step and exit with status 1",
+    )
+    parser.add_argument(
         "--clock-reference", metavar="NODE", help="whose time the job's events are on (default: the coordinator's)"
     )
     parser.add_argument(

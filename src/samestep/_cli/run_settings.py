@@ -42,6 +42,7 @@ def job_settings(options: Namespace, agent: AgentSettings) -> JobSettings:
         checkpoint_every_s=options.checkpoint_every,
         backup_every=options.backup_every,
         is_transparent=agent.is_transparent,
+        is_strict=agent.is_strict,
         hold_step=None if gate is None else int(gate),
         health_policy=agent.health.job,
         settle_s=2 * agent.health.every_s,
@@ -87,6 +88,7 @@ def agent_settings(options: Namespace, command: list[str]) -> AgentSettings:
         shutdown_timeout_s=_shutdown_timeout_s(options.shutdown_timeout),
         virtual_local_rank=options.virtual_local_rank,
         numa_binding=options.numa_binding,
+        is_strict=getattr(options, "strict", False),
         logs=_log_settings(options, workers),
         health=read_config(getattr(options, "health", None)),  # a drill has no such flag
     )

@@ -5,6 +5,8 @@ from itertools import zip_longest
 
 from msgspec import Struct, field
 
+from samestep._protocol.exactness import ExactnessRecord
+
 Address = tuple[str, int]
 MOST_SUCCESSORS = 3
 _STRIPE_NODES = 4
@@ -49,6 +51,7 @@ class JobRecord(Struct, frozen=True):
     path: int = 0
     gate: int | None = None  # the step that the ranks wait before, for a drill
     strikes: dict[str, int] = {}  # by node name: how often it had to be replaced
+    exactness: ExactnessRecord = ExactnessRecord()
 
 
 class Leader(Struct, frozen=True):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from samestep._protocol.exactness import ExactnessRecord
+
 FORMAT_VERSION = 1
 
 RecoveryLevel = Literal["live", "memory", "disk"]
@@ -62,6 +64,12 @@ class Inexact(Event, tag="inexact"):
     text: str
 
 
+class ExactnessChanged(Event, tag="exactness"):
+    """All that is known of whether the result is exact. It takes the place of any earlier such line."""
+
+    record: ExactnessRecord
+
+
 class Checkpointed(Event, tag="checkpoint"):
     """A checkpoint has been written."""
 
@@ -112,4 +120,5 @@ class RunEnded(Event, tag="ended"):
 
 AnyEvent = (
     RunStarted | RankAssigned | Progress | Incident | Inexact | Checkpointed | Notice | VerdictLogged | Fault | RunEnded
-)
+    | ExactnessChanged
+)  # fmt: skip

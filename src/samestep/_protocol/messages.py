@@ -19,6 +19,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from samestep._protocol.cluster import Address, Endpoint, Leader, Ports, Routes
+from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.health import HealthIssue, HealthVerdict
 from samestep._protocol.points import Holdings, Point, Position, Spans
 from samestep._protocol.urls import without_credentials
@@ -45,6 +46,17 @@ class Region(StrEnum):
     FINISHED = "finished"
 
 
+SLOW_REGIONS = (Region.SETUP, Region.FIRST_STEPS, Region.PROTECTED, Region.BETWEEN)  # they compile, evaluate and save
+
+
+class Work(IntEnum):
+    """What an agent sees of a worker that makes no progress."""
+
+    NONE = 0
+    BUSY = 1  # it uses the CPU or waits for a disk, as an endless loop or a hung server would also have it do
+    ADVANCING = 2  # it reads or writes, or computes in ever other functions
+
+
 class Activity(Message):
     """A worker's heartbeat to its agent: where it is in the script. The agent passes it on in `Heartbeat`."""
 
@@ -57,6 +69,7 @@ class Activity(Message):
     connecting: bool = False
     ran_out: bool = False  # a loop has ended since the last marked call
     longest_step_s: float = 0.0
+    stack_changes: int = 0  # rises while it makes no progress, if the script's Python stacks change
 
 
 class ProtectionReport(Message):
@@ -93,6 +106,8 @@ class Checksums(Struct, frozen=True, gc=False):
     unchecked_steps: int | None  # since it last saw all replicas agree
     is_replacement: bool = False
     has_tried: bool = False  # it has run this step's body, and dropped it
+    # The call of its last update, and for each set a checksum of the signs of some gradients then.
+    gradient_signs: tuple[int, tuple[tuple[Spans, int], ...]] | None = None
 
 
 class Halted(Message):
@@ -194,6 +209,7 @@ class WorkerNotice(Message):
     text: str
     inexact: bool = False  # it belongs in the record of the incident in which this worker got its rank
     uncarried: bool = False  # it names state that changes and that a replacement would not get
+    is_repeat: bool = False  # its agent has kept it for a new coordinator, and the last one may have had it
 
 
 # Under --transparent. An answer has its order's ticket.
@@ -486,6 +502,7 @@ class Assignment(Message):
     snapshot_store: tuple[str, ...]
     numa_binding: str | None
     line_pipe: str = ""  # where the agent takes stamped copies of what the script prints
+    last_words: str = ""  # where a replacement leaves its stack for the agent
     backup_every: int = 1
 
 
@@ -530,6 +547,7 @@ class Join(Message):
     spares: int = 0
     uses_samestep: bool = True
     is_transparent: bool = False
+    is_strict: bool = False
     checkpoint_step: int | None = None  # of the newest in its run directory
     is_fresh: bool = True  # it has never been in a job that had started
     group: int | None = None  # whose snapshot stores it has
@@ -595,6 +613,8 @@ class Exited(Message):
     status: int
     holdings: Holdings | None
     dying_s: float = 0.0  # how long before this its exit began
+    last_words: str = ""  # of a replacement: its last output and stack
+    is_out_of_memory: bool = False  # it got SIGKILL, and the kernel has killed for lack of memory since it started
 
 
 class WorkerActivity(Struct, frozen=True, gc=False):
@@ -604,6 +624,7 @@ class WorkerActivity(Struct, frozen=True, gc=False):
     activity: Activity
     silent_s: float
     stopped: bool
+    work: Work = Work.NONE
 
 
 class Heartbeat(Message):
@@ -666,6 +687,7 @@ class Loaded(Message):
     lost_a_node: bool = False
     is_unreadable: bool = False  # there may be a good checkpoint, which could not be read
     is_from_backup: bool = False  # the ranks go back to their periodic backups, and no checkpoint was read
+    exactness: ExactnessRecord = ExactnessRecord()  # from the manifest
 
 
 FromAgent = (
@@ -744,6 +766,8 @@ class Save(Message):
     donors: tuple[Donor, ...] = ()  # for a final save: the ranks that can give replicated state, or their own
     place: int = 0  # in the node's list of places
     patience_s: float = PATIENCE_S
+    exactness: ExactnessRecord = ExactnessRecord()  # for the manifest
+    kept_steps: tuple[int, ...] = ()  # their checkpoints are not deleted to make room
 
 
 class Load(Message):
@@ -754,6 +778,7 @@ class Load(Message):
     own_groups: tuple[int, ...] = ()
     patience_s: float = PATIENCE_S
     tries_backups: bool = False  # periodic ones, which come before any checkpoint
+    inexact_paths: tuple[str, ...] = ()  # checkpoints that --strict passes over
 
 
 class Help(Message):
@@ -776,6 +801,7 @@ class Shutdown(Message):
     signal: int
     reason: str = ""  # for this node's console
     is_final: bool = False  # the job is over, and starting it again would not help
+    last_line: str = ""  # for the console, once the workers can print no more
 
 
 ToAgent = (
@@ -902,6 +928,8 @@ class Status(Message):
     protection: str = ""
     coordinator: str = ""
     page: str = ""  # its address on the coordinator's node
+    inexact: tuple[str, ...] = ()  # why the result may differ from an undisturbed run's
+    uncarried: tuple[str, ...] = ()  # state that a recovery would lose
 
 
 class Outcome(Message):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from samestep._protocol.clock import Mode
+from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.health import HealthPolicySettings
 
 
@@ -27,6 +28,7 @@ class JobSettings:
     checkpoint_dir: str | None = field(default=None, repr=False)  # a URL may hold credentials
     backup_every: int = 1  # steps; 0 for never
     is_transparent: bool = False
+    is_strict: bool = False
     page: tuple[str, int] | None = None  # where the status page listens
     hold_step: int | None = None  # the ranks wait before it, for a drill
     health_policy: HealthPolicySettings = HealthPolicySettings()  # noqa: RUF009 (it is immutable)
@@ -41,3 +43,4 @@ class History:
 
     steps: int = 0
     incidents: int = 0
+    exactness: ExactnessRecord = field(default_factory=ExactnessRecord)

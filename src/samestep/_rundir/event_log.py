@@ -2,14 +2,16 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 import msgspec
 
 from samestep._protocol.errors import SamestepError
-from samestep._protocol.events import FORMAT_VERSION, AnyEvent, RunStarted
+from samestep._protocol.events import FORMAT_VERSION, AnyEvent, ExactnessChanged, Inexact, RunStarted
+from samestep._protocol.exactness import ExactnessRecord
 from samestep._text import piecewise_decoder
 
 _decoder: msgspec.json.Decoder[AnyEvent] = msgspec.json.Decoder(AnyEvent, strict=False)  # other tools write 7.0
@@ -95,6 +97,19 @@ class EventReader:
         if isinstance(event, RunStarted) and event.format > FORMAT_VERSION:
             raise SamestepError(f"{self._path} has format {event.format}, from a newer samestep; upgrade to read it")
         return event
+
+
+def fold_exactness(record: ExactnessRecord, event: AnyEvent) -> ExactnessRecord:
+    """What is known after one more event. The logs of older releases have only `Inexact` events."""
+    if isinstance(event, ExactnessChanged):
+        return event.record
+    if isinstance(event, Inexact) and not record.inexact:
+        return msgspec.structs.replace(record, inexact=(event.text,))
+    return record
+
+
+def exactness_of(events: Iterable[AnyEvent]) -> ExactnessRecord:
+    return reduce(fold_exactness, events, ExactnessRecord())
 
 
 def read_events(path: Path) -> list[AnyEvent]:

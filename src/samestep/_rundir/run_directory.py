@@ -16,7 +16,7 @@ from samestep._protocol.cluster import Endpoint
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.events import AnyEvent, Incident, Progress, RunEnded
 from samestep._protocol.settings import History
-from samestep._rundir.event_log import read_events
+from samestep._rundir.event_log import exactness_of, read_events
 from samestep._text import decode
 
 _log = logging.getLogger(__name__)
@@ -146,6 +146,7 @@ class RunDirectory:
         return History(
             steps=steps[-1] if steps else 0,
             incidents=max((event.number for event in events if isinstance(event, Incident)), default=0),
+            exactness=exactness_of(events),
         )
 
     def is_claimed(self) -> bool:

@@ -121,6 +121,8 @@ def attach(**state: Any) -> Job:
     elif worker.driver().attached:
         raise SamestepError("samestep.attach() was called twice; attach everything in one call")
     else:
+        if worker.assignment.last_words:
+            worker.control.stack_watch.leave_last_words_in(worker.assignment.last_words)
         job = Job(Session(worker, registry))
     folder = os.environ.get("SAMESTEP_DIGESTS")
     if folder:

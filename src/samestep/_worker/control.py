@@ -12,10 +12,13 @@ import time
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
+from msgspec import structs
+
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Routes
 from samestep._transport import liveness_lock
 from samestep._transport.blocking import Connection
+from samestep._worker.stack_watch import StackWatch
 
 HEARTBEAT_S = 0.2
 
@@ -48,6 +51,7 @@ class Control:
     def __init__(self, connection: Connection, routes: Routes) -> None:
         self.routes = routes
         self.is_terminating = False
+        self.stack_watch = StackWatch()
         self._connection = connection
         self._inbox: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         self._deferred: queue.SimpleQueue[m.FromWorker] = queue.SimpleQueue()
@@ -113,7 +117,11 @@ class Control:
     def _send_heartbeat(self) -> None:
         while not self._deferred.empty():
             self.send(self._deferred.get())
-        self.send(self._subscriber.on_heartbeat() if self._subscriber else m.Activity())
+        if self._subscriber is None:
+            self.send(m.Activity())
+            return
+        activity = self._subscriber.on_heartbeat()
+        self.send(structs.replace(activity, stack_changes=self.stack_watch.count_changes(activity)))
 
     def _receive(self, message: m.ToWorker) -> None:
         if isinstance(message, m.Reroute):

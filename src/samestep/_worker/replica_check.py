@@ -3,12 +3,14 @@
 import time
 from collections import defaultdict
 from contextlib import suppress
+from itertools import islice
 
+import torch
 import xxhash
 
 from samestep import _accelerator as accelerator
 from samestep._protocol import messages as m
-from samestep._protocol.points import CHECKSUM_SLICES, Phase, ranks_in, to_spans
+from samestep._protocol.points import CHECKSUM_SLICES, Phase, Spans, ranks_in, to_spans
 from samestep._snapshots import digests, tensors
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.slots import Corrupt
@@ -19,9 +21,17 @@ from samestep._worker.transfers.client import copy_live_units
 
 FULL_CHECKSUM_SHARE = 0.001  # of the time
 _SAMPLED_ELEMENTS = 1024
+_SAMPLED_GRADIENTS = 3
 _HASH_MASK = (1 << 32) - 1  # so that a sum over any number of ranks fits
 
 Ranks = tuple[int, ...]
+
+
+def _sample_signs(units: list[Unit]) -> list[torch.Tensor]:
+    gradients = (unit.param.grad for unit in reversed(units))
+    dense = (tensors.local(gradient) for gradient in gradients if gradient is not None and not gradient.is_sparse)
+    flat = (gradient.view(-1) for gradient in dense if gradient.is_contiguous() and gradient.is_floating_point())
+    return [values[:: len(values) // _SAMPLED_ELEMENTS + 1] > 0 for values in islice(flat, _SAMPLED_GRADIENTS)]
 
 
 class ReplicaCheck:
@@ -37,6 +47,7 @@ class ReplicaCheck:
         self._sets: dict[Ranks, list[Unit]] = {}
         self._affordable_at = 0.0
         self._was_repaired = False
+        self._gradient_signs: tuple[int, dict[Ranks, list[torch.Tensor]]] | None = None
 
     def _shared(self) -> dict[Ranks, list[Unit]]:
         """By set of replicas. Under ZeRO they share a parameter, but not its optimizer state."""
@@ -59,6 +70,21 @@ class ReplicaCheck:
             data = tensors.local(units[call % len(units)].param)
             samples[ranks] = reads.add([data.view(-1)[:_SAMPLED_ELEMENTS] if data.is_contiguous() else data[:1]])
         return lambda: sum(self._weigh(ranks, xxhash.xxh3_64_intdigest(read())) for ranks, read in samples.items())
+
+    def before_update(self) -> None:
+        """After a recovery, keeps the signs of a few gradients. They stay on the device unless there is a halt.
+
+        Replicas that differ although their gradients agree have lost state, and are not trained apart on purpose.
+        """
+        if self._driver.machine.recovered_at_call is not None and self._progress.trusts_replicas:
+            signs = {ranks: _sample_signs(units) for ranks, units in self._shared().items()}
+            self._gradient_signs = self._progress.at.call, signs
+
+    def _digest_signs(self) -> tuple[int, tuple[tuple[Spans, int], ...]] | None:
+        if self._gradient_signs is None:
+            return None
+        call, by_set = self._gradient_signs
+        return call, tuple((to_spans(ranks), tensors.digest(signs)) for ranks, signs in by_set.items() if signs)
 
     def full_checksum(self, reads: DeviceReads) -> Later[int]:
         began_at = time.monotonic()
@@ -96,7 +122,7 @@ class ReplicaCheck:
         sets = tuple((to_spans(ranks), self._slices(units)) for ranks, units in self._shared().items())
         checked_at = machine.steps_at_last_full_checksum
         unchecked_steps = None if checked_at is None else progress.committed_steps - checked_at
-        return m.Checksums(sets, unchecked_steps, machine.is_new_to_job, has_tried)
+        return m.Checksums(sets, unchecked_steps, machine.is_new_to_job, has_tried, self._digest_signs())
 
     def _slices(self, units: list[Unit]) -> tuple[int, ...]:
         entries = self._registry.entries(units)

@@ -88,6 +88,8 @@ async def _run_agent(
             return await _Follower(agent, leader_endpoint, search, run, scheduler).run(leader, settings.node)
         finally:
             await agent.close()
+            if agent.last_line:
+                say(agent.last_line)
     except (SamestepError, OSError) as error:
         if leader_endpoint.own_term:
             leader_endpoint.own_term.record_failure(error)

@@ -25,11 +25,13 @@ class RankEvent(Enum):
 @dataclass(frozen=True)
 class WorkerExited:
     status: int
+    is_out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
 class WorkerRaised:
     summary: str
+    is_unfit: bool = False  # it gave up through no fault of the script's
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class Ending:
     signal: int = 0
     traceback: str = ""
     is_incident: bool = False
+    is_refusal: bool = False  # by --strict; its reason says what is inexact
 
 
 JobCause = JobEvent | CollectiveBroke | NodesLost | PathLost | Ending

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from samestep._coordinator.core.exactness import Exactness
 from samestep._coordinator.core.members import Node
 from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
@@ -89,8 +90,9 @@ class BackgroundCheckpoints:
     No wait here is without a limit, so a lost message delays the next checkpoint and does not prevent it.
     """
 
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, exactness: Exactness) -> None:
         self._membership = membership
+        self._exactness = exactness
         self._last_at: float | None = None  # when the last try ended
         self._covered_at: float | None = None  # when the newest was written, or else when the first was wanted
         self._save_s = 0.0  # how long the last one took
@@ -198,7 +200,12 @@ class BackgroundCheckpoints:
         self.final.on_try()
         is_hurried = self.final.rounds == 0 or self.final.path
         patience_s = max(LEAST_PATIENCE_S, timeout_s / 3) if is_hurried else m.PATIENCE_S
-        self._save(point, committed, steps, donors, patience_s)
+        self._save(point, committed, steps, donors, patience_s, is_background=False)
+
+    def save_before_recovery(self, point: Point, committed: int, steps: int, donors: tuple[m.Donor, ...]) -> int:
+        """For --strict. It reads from the halted workers, as a final save does. Returns its ticket."""
+        self._save(point, committed, steps, donors, is_background=False)
+        return self._ticket
 
     def _save(
         self,
@@ -207,6 +214,7 @@ class BackgroundCheckpoints:
         steps: int,
         donors: tuple[m.Donor, ...] = (),
         patience_s: float = m.PATIENCE_S,
+        is_background: bool = True,
     ) -> None:
         membership = self._membership
         self._ticket += 1
@@ -216,13 +224,15 @@ class BackgroundCheckpoints:
             point,
             committed,
             steps,
-            is_background=self.final is None,
+            is_background=is_background,
             generation=membership.generation,
             store_addresses=membership.store_addresses(),
             own_groups=groups_on(membership, membership.coordinator_id),
             donors=donors,
             place=self.final.place if self.final else 0,
             patience_s=patience_s,
+            exactness=self._exactness.record,
+            kept_steps=self._exactness.kept_steps(),
         )
         membership.send(membership.coordinator_id, self._saving)
 
@@ -253,7 +263,8 @@ class BackgroundCheckpoints:
             self._is_overdue = False
             membership.nodes[membership.coordinator_id].on_checkpoint_written(request.steps)
             membership.record(Checkpointed(request.steps, saved.path))
-        elif request.is_background:
+            self._exactness.on_checkpoint_written(request.steps, saved.path)
+        elif request.is_background or not self.final:
             self._on_failure(saved.error)
         if self.final and not request.is_background:
             self.final.on_answer(request.steps, saved, membership.now)

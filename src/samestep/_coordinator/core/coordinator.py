@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from msgspec import structs
+
 from samestep._coordinator.core import (
     checkpoints,
     departures,
@@ -11,6 +13,7 @@ from samestep._coordinator.core import (
     losses,
     nodes,
     requests,
+    strict,
     wording,
 )
 from samestep._coordinator.core.causes import CollectiveBroke, Ending
@@ -22,7 +25,7 @@ from samestep._coordinator.core.joining import Admission
 from samestep._coordinator.core.links import LinkMonitor
 from samestep._coordinator.core.members import Node, RankSlot, Worker
 from samestep._coordinator.core.membership import Membership
-from samestep._coordinator.core.recovery import AllParked, ReadyToSave, Recovered, Recovery
+from samestep._coordinator.core.recovery import AllParked, ReadyToKeep, ReadyToLoad, ReadyToSave, Recovered, Recovery
 from samestep._coordinator.core.replicas import ReplicaChecker, record_possible_damage
 from samestep._coordinator.core.resume import Plan
 from samestep._coordinator.core.stragglers import StragglerDetector
@@ -30,7 +33,7 @@ from samestep._coordinator.core.watchdog import JobWatchdog
 from samestep._protocol import events
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import JobRecord
-from samestep._protocol.points import Phase
+from samestep._protocol.points import START, Phase
 from samestep._protocol.settings import History
 
 MOST_REGROUPS_IN_A_STEP = 3
@@ -231,8 +234,11 @@ class Coordinator:
                 losses.on_raised(job, worker, report)
             case m.WantsMove():
                 job.moves.on_worker_signalled(worker)
+            case m.WorkerNotice(uncarried=True):
+                job.exactness.on_uncarried(report.text.removeprefix("warning: "))
             case m.WorkerNotice(inexact=True):
-                job.note_inexact(worker, report.text)
+                if not (report.is_repeat and job.exactness.has_heard(report.text)):
+                    job.note_inexact(worker, report.text)
             case m.WorkerNotice():
                 job.say_once(report.text)
 
@@ -252,7 +258,9 @@ class Coordinator:
         membership = self._membership
         if not (membership.rank_slots or job.ended):
             self._admission.start_if_gathered()
+        strict.enforce(job)
         self._advance_recovery()
+        strict.enforce(job)
         if job.recovery or job.is_over_here or membership.missing or not membership.rank_slots:
             return
         if job.is_launching:
@@ -276,11 +284,23 @@ class Coordinator:
                 pass
             case AllParked():
                 self._replicas.compare_survivors(job.recovery)
+                strict.enforce(job)
                 self._advance_recovery()
             case Recovered(plan):
                 self._on_recovered(job.recovery, plan)
             case ReadyToSave(plan, donors):
                 endings.save_and_end(job, plan, donors)
+            case ReadyToKeep(plan, donors):
+                newest = job.exactness.last_exact_checkpoint
+                if newest and newest.step == plan.steps:
+                    job.recovery.skip_keeping()
+                    self._advance_recovery()
+                else:
+                    ticket = job.checkpoints.save_before_recovery(plan.point, plan.committed, plan.steps, donors)
+                    job.recovery.await_keeping(ticket)
+            case ReadyToLoad(order, leader):
+                inexact_paths = job.exactness.inexact_paths() if self._membership.settings.is_strict else ()
+                self._membership.send(leader, structs.replace(order, inexact_paths=inexact_paths))
 
     def _advance_moves(self) -> None:
         job = self.job
@@ -308,26 +328,30 @@ class Coordinator:
         job = self.job
         incident = recovery.incident
         job.close_recovery(plan.steps)
-        steps_lost = max(0, recovery.steps_before - plan.steps) if incident.may_lose_steps else 0
-        if incident.level == "disk" and not incident.rank_causes:
-            self._membership.notice(f"resumed from the checkpoint of step {plan.steps}")
-            if not steps_lost:
-                return
-        elif not incident.rank_causes:
-            if incident.is_planned:
-                return  # a move that failed half way, or another halt that was no failure
-            if job.count_regroup(plan.steps) >= MOST_REGROUPS_IN_A_STEP:
-                cause = wording.describe_job_cause(incident.job_cause)
-                where = hangs.describe_workers(self._membership.holders())
-                job.begin_ending(Ending(1, f"{cause} again with new groups: {where}"))
-        step = plan.steps - 1 if self._failed_after_commit(recovery, plan) else plan.steps + steps_lost
-        job.moves.on_recovered(job.record_incident(incident, step, steps_lost))
-        for worker in self._membership.holders():
-            if worker.start != m.Start.FIRST and not worker.incident:
-                worker.on_incident_recorded(job.incidents)
-                for text in worker.inexact_notes:
-                    job.note_inexact(worker, text)
+        if self._is_incident(recovery, plan):
+            steps_lost = _steps_lost(recovery, plan)
+            step = plan.steps - 1 if self._failed_after_commit(recovery, plan) else plan.steps + steps_lost
+            job.moves.on_recovered(job.record_incident(incident, step, steps_lost))
+        # A replacement that runs the script from its top makes all of its state itself.
+        job.record_recovery(recovery, plan.steps, is_exact=plan.point == START)
+        self._replicas.on_recovered(recovery)
         record_possible_damage(job, recovery)
+
+    def _is_incident(self, recovery: Recovery, plan: Plan) -> bool:
+        job = self.job
+        incident = recovery.incident
+        if incident.rank_causes:
+            return True
+        if incident.level == "disk":
+            self._membership.notice(f"resumed from the checkpoint of step {plan.steps}")
+            return _steps_lost(recovery, plan) > 0
+        if incident.is_planned:
+            return False  # a move that failed half way, or another halt that was no failure
+        if job.count_regroup(plan.steps) >= MOST_REGROUPS_IN_A_STEP:
+            cause = wording.describe_job_cause(incident.job_cause)
+            where = hangs.describe_workers(self._membership.holders())
+            job.begin_ending(Ending(1, f"{cause} again with new groups: {where}"))
+        return True
 
     def _failed_after_commit(self, recovery: Recovery, plan: Plan) -> bool:
         """A rank that died after its commit was still in the step before the one that the job goes on with."""
@@ -335,6 +359,10 @@ class Coordinator:
         if incident.is_planned or incident.may_lose_steps or plan.point.phase != Phase.COMMIT:
             return False
         return any(self._membership.rank_slots[rank].holdings.steps < plan.steps for rank in incident.rank_causes)
+
+
+def _steps_lost(recovery: Recovery, plan: Plan) -> int:
+    return max(0, recovery.steps_before - plan.steps) if recovery.incident.may_lose_steps else 0
 
 
 def _is_settled(slot: RankSlot) -> bool:

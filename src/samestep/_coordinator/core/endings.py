@@ -9,6 +9,7 @@ from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.resume import NoPlan, Plan
 from samestep._protocol import events
 from samestep._protocol import messages as m
+from samestep._protocol.exactness import describe_result
 from samestep._protocol.points import START
 
 EXIT_NO_SPARE = 75
@@ -41,6 +42,8 @@ def on_loaded(job: JobModel, loaded: m.Loaded) -> None:
         recovery.on_loaded(loaded.holdings, loaded.path)
         if loaded.is_from_backup:
             recovery.incident.on_periodic_backups_loaded()
+        else:
+            job.exactness.on_loaded(loaded.path, loaded.exactness, job.incidents)
     elif loaded.is_unreadable:
         end(job, Ending(1, "the job can't go on without its checkpoint; run the same command once that can be read"))
     elif recovery.incident.rank_causes or job.has_trained:
@@ -98,6 +101,8 @@ def watch_saves(job: JobModel) -> None:
 def on_saved(job: JobModel, saved: m.Saved) -> None:
     request = job.checkpoints.on_saved(saved)
     final = job.checkpoints.final
+    if job.recovery:
+        job.recovery.on_saved(saved.ticket)
     if request is None or final is None or request.is_background:
         return
     if final.retry_at is None:
@@ -127,7 +132,7 @@ def _end_after_saving(job: JobModel, final: FinalSave) -> None:
         )
     else:
         membership.notice(f"step {final.steps} is saved in {final.path}; the same command and --run-dir go on from it")
-    if final.path and job.ending.is_incident:
+    if final.path and (job.ending.is_incident or (job.ending.is_refusal and job.recovery.incident.rank_causes)):
         job.recovery.incident.fall_back_to("disk")
         job.record_incident(job.recovery.incident, final.steps, 0, say=False)
     end(job, job.ending)
@@ -136,6 +141,8 @@ def _end_after_saving(job: JobModel, final: FinalSave) -> None:
 def end(job: JobModel, ending: Ending | None) -> None:
     """Ends the job at once. With no `ending`, its script has finished."""
     membership = job.membership
+    if job.recovery and job.recovery.has_let_ranks_go and job.waiting_notes:
+        job.record_unfinished_recovery()
     job.on_ended(ending)
     if ending is None:
         if not (_has_protected_a_rank(job) or membership.settings.is_transparent):
@@ -143,19 +150,28 @@ def end(job: JobModel, ending: Ending | None) -> None:
         membership.record(events.RunEnded("finished", 0, membership.step))
     else:
         text = f"{ending.reason}:\n{ending.traceback.rstrip()}" if ending.traceback else ending.reason
-        membership.say(text)
+        if not ending.is_refusal:  # that is the last line
+            membership.say(text)
         membership.record(events.RunEnded("failed", ending.status, membership.step, text))
     for node_id in membership.nodes:
         tell_end(job, node_id)
+
+
+def _last_line(job: JobModel) -> str:
+    if job.ending and job.ending.is_refusal:
+        return job.ending.reason
+    reasons = job.exactness.record.inexact
+    return describe_result(reasons) if reasons else ""
 
 
 def tell_end(job: JobModel, node_id: str) -> None:
     if not job.ended:
         return
     ending = job.ending or Ending(0, "")
-    reason = "" if node_id == job.membership.coordinator_id else ending.reason  # its console has shown it already
+    is_shown = node_id == job.membership.coordinator_id or ending.is_refusal
+    reason = "" if is_shown else ending.reason
     is_final = not ending.is_incident and ending.status != EXIT_NO_SPARE
-    job.membership.send(node_id, m.Shutdown(ending.status, ending.signal, reason, is_final))
+    job.membership.send(node_id, m.Shutdown(ending.status, ending.signal, reason, is_final, _last_line(job)))
 
 
 def _has_protected_a_rank(job: JobModel) -> bool:

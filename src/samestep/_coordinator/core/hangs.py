@@ -16,6 +16,8 @@ SLOW_WORK_FACTOR = 10  # set-up, first steps and protected functions compile, ev
 SHORTEST_LIMIT_S = 0.5  # heartbeats come five times a second, so a shorter silence says nothing
 SHORTEST_SETUP_LIMIT_S = 60.0  # starting Python alone can take tens of seconds on a busy file system
 LONGEST_STEP_FACTOR = 10
+BUSY_FACTOR = 10  # for a worker that only uses the CPU, as an endless loop does too
+ADVANCING_FACTOR = 100
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,15 @@ class HangLimits:
         deaths = self.rank_slots[worker.rank].deaths
         return min(self.silent_s(worker.activity.region) * 2.0**deaths, self.at_most_s)
 
+    def deadline(self, worker: Worker, quiet_since: float) -> float:
+        """A sign of work starts the limit anew, up to a bound that depends on the kind of sign."""
+        limit_s = self.stuck_s(worker)
+        return min(
+            max(quiet_since, worker.busy_at) + limit_s,
+            max(quiet_since, worker.advancing_at) + BUSY_FACTOR * limit_s,
+            quiet_since + min(ADVANCING_FACTOR * limit_s, self.at_most_s),
+        )
+
 
 def find_frozen(workers: Sequence[Worker], ranks: int, limits: HangLimits, now: float) -> list[Hang]:
     """The workers that are stopped, or send nothing at all."""
@@ -67,11 +78,11 @@ def find_frozen(workers: Sequence[Worker], ranks: int, limits: HangLimits, now: 
 
 
 def find_stuck(suspects: Iterable[Worker], quiet_since: float, limits: HangLimits, now: float) -> list[Hang]:
-    """The workers that are alive, but make no progress."""
+    """The workers that are alive, but make no progress, and show no sign of work or have shown it for too long."""
     return [
         Hang(worker, causes.WorkerStuck(worker.activity.region), worker.progress_at)
         for worker in suspects
-        if now - max(quiet_since, worker.progress_at) > limits.stuck_s(worker)
+        if now > limits.deadline(worker, max(quiet_since, worker.progress_at))
     ]
 
 

@@ -34,6 +34,7 @@ class OpenIncident:
         self.noticed_at = now
         self.prepared_at = 0.0
         self.restored_at = 0.0
+        self.is_recorded = False
         self._is_from_periodic_backups = False
         self._copied_bytes = 0
         self._copy_s = 0.0
@@ -120,6 +121,9 @@ class OpenIncident:
         self._is_from_periodic_backups = True
 
     # The result.
+
+    def on_recorded(self) -> None:
+        self.is_recorded = True
 
     @property
     def may_lose_steps(self) -> bool:

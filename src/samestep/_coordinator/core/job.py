@@ -7,6 +7,7 @@ from samestep._coordinator.core import placement
 from samestep._coordinator.core.causes import Ending, JobCause, JobEvent
 from samestep._coordinator.core.checkpoints import BackgroundCheckpoints
 from samestep._coordinator.core.criu_migration import CriuMigrations
+from samestep._coordinator.core.exactness import Exactness
 from samestep._coordinator.core.incidents import OpenIncident
 from samestep._coordinator.core.members import Node, Worker
 from samestep._coordinator.core.membership import Membership
@@ -14,7 +15,6 @@ from samestep._coordinator.core.moves import Moves, PlannedMove
 from samestep._coordinator.core.recovery import Recovery
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import JobRecord
-from samestep._protocol.events import Inexact
 from samestep._protocol.settings import History
 
 _MOST_SILENT_FAULTS = 64
@@ -39,6 +39,14 @@ class SilentFault:
     rank: int | None
     text: str
     since: float  # the last sign of life
+
+
+@dataclass(frozen=True)
+class InexactNote:
+    """A worker's reason why a recovery that is not over yet is inexact."""
+
+    worker: Worker
+    text: str
 
 
 class JobModel:
@@ -67,7 +75,9 @@ class JobModel:
         self.moves = Moves(membership)
         if membership.settings.is_transparent:
             self.moves = CriuMigrations(membership, self.record_incident)
-        self.checkpoints = BackgroundCheckpoints(membership)
+        self.exactness = Exactness(membership, history.exactness)
+        self.waiting_notes: dict[tuple[str, str], InexactNote] = {}  # by worker and text
+        self.checkpoints = BackgroundCheckpoints(membership, self.exactness)
         self.incidents = history.incidents  # how many have been recorded
         self.hold_step = membership.settings.hold_step  # all ranks wait before it, for a drill
         self.hang_timer_at = membership.now  # a lack of progress before this is not a hang
@@ -108,6 +118,7 @@ class JobModel:
             path=membership.path,
             gate=self.hold_step,
             strikes=dict(membership.node_failures),
+            exactness=self.exactness.record,
         )
 
     # Starting and taking over.
@@ -133,6 +144,7 @@ class JobModel:
         self.membership.inherit(record, last_heard_at, self.takeover.is_predecessor_gone)
         self.is_taking_over = True
         self.incidents = max(self.incidents, record.incidents)
+        self.exactness.inherit(record.exactness, self.incidents)
         self.hold_step = record.gate
         self.has_trained = record.has_committed
         self.has_announced_protection = record.has_committed
@@ -172,6 +184,8 @@ class JobModel:
             self.record_incident(self.recovery.incident, step=steps, steps_lost=steps)
         self.moves.fail_all("the script starts again")
         self.recovery = None
+        self.waiting_notes = {}
+        self.exactness.start_over(keeps_uncarried=True)
         self._recovered_at_step = 0
         self.membership.begin_attempt()
         self.begin_launch({node.id for node in self.membership.groups})
@@ -298,20 +312,41 @@ class JobModel:
             self.membership.notice(text)
 
     def note_inexact(self, worker: Worker, text: str) -> None:
-        """The note goes with the incident in which the worker got its rank, and waits until that is recorded."""
-        if worker.incident:
-            self.record_inexact(worker.incident, worker.rank, text)
+        """The note goes with the incident in which the worker got its rank, or else with the latest recovery."""
+        if self.recovery or not self.membership.is_holder(worker):
+            self.waiting_notes.setdefault((worker.name, text), InexactNote(worker, text))
+        elif worker.incident or self.exactness.record.recoveries:
+            self.exactness.on_inexact(worker.incident or self.incidents, worker.rank, text)
         else:
-            worker.hold_inexact_note(text)
+            self.exactness.on_uncarried(text)  # nothing has been lost yet
 
-    def record_inexact(self, incident: int, rank: int, text: str) -> None:
-        text = f"on rank {rank}, {text}"
-        self.membership.record(Inexact(incident, text))
-        self.membership.say(f"warning: {text}")
+    def record_recovery(self, recovery: Recovery, step: int, is_exact: bool = False) -> None:
+        """Once its incident is recorded, if it has one. `is_exact` if it can't have lost any state."""
+        membership = self.membership
+        new = [worker for worker in membership.holders() if worker.start != m.Start.FIRST and worker.incident is None]
+        if not is_exact:
+            self.exactness.on_recovered(self.incidents, step, (worker.rank for worker in new))
+        for worker in new:
+            worker.on_incident_recorded(self.incidents, step)
+        for key, note in list(self.waiting_notes.items()):
+            if membership.is_successor(note.worker):
+                continue  # its move is still to come
+            del self.waiting_notes[key]
+            if note.worker.name in recovery.trained_workers or membership.is_holder(note.worker):
+                self.exactness.on_inexact(self.incidents, note.worker.rank, note.text)
+
+    def record_unfinished_recovery(self) -> None:
+        """The job is about to end, and some ranks may already train on from this recovery."""
+        assert self.recovery
+        step = self.recovery.planned_steps
+        if not self.recovery.incident.is_recorded:
+            self.record_incident(self.recovery.incident, step, 0, say=False)
+        self.record_recovery(self.recovery, step)
 
     def record_incident(self, incident: OpenIncident, step: int, steps_lost: int, say: bool = True) -> str:
         """Returns its console line."""
         self.incidents += 1
+        incident.on_recorded()
         event = incident.to_event(self.incidents, step, steps_lost, self.membership.now)
         text = incident.describe(event)
         self.membership.record(event)

@@ -72,6 +72,7 @@ class Admission:
             ("samestep version", join.version, settings.version),
             ("--rdzv-id", join.run_id, settings.run_id),
             ("--transparent", "on" if join.is_transparent else "off", "on" if settings.is_transparent else "off"),
+            ("--strict", "on" if join.is_strict else "off", "on" if settings.is_strict else "off"),
             ("--nproc-per-node", join.workers, settings.workers),
             ("--nnodes", "{}:{}".format(*join.nodes), f"{settings.nodes}:{settings.most_nodes}"),
         ):
@@ -174,6 +175,7 @@ class Admission:
         if membership.has_committed:
             job.resume_from_checkpoint()
             return
+        job.exactness.start_over(keeps_uncarried=False)
         if job.history.steps:
             membership.notice(f"the earlier run saved nothing, so its {job.history.steps} steps are done again")
         if not job.uses_samestep:

@@ -2,6 +2,7 @@
 
 from samestep._coordinator.core import endings, hangs, wording
 from samestep._coordinator.core.causes import Ending, JobCause, RankCause, WorkerExited, WorkerRaised
+from samestep._coordinator.core.crash_loops import SHORT_LIFE_STEPS
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.members import Node, RankSlot, Worker
 from samestep._coordinator.core.recovery import Recovery, Stage
@@ -15,6 +16,9 @@ def on_exit(job: JobModel, node: Node, exited: m.Exited) -> None:
     membership = job.membership
     node.on_process_exited(exited.worker)
     worker = membership.workers.get(exited.worker)
+    rank = worker.rank if worker else membership.leaving.get(exited.worker)
+    if rank is not None:
+        membership.rank_slots[rank].short_lives.on_last_words(exited.last_words)
     if worker:
         slot = membership.rank_slots[worker.rank]
         if exited.holdings and slot.worker is worker:
@@ -22,7 +26,7 @@ def on_exit(job: JobModel, node: Node, exited: m.Exited) -> None:
         if slot.worker is worker and not job.recovery and (exited.status == 0 or worker.is_finished):
             _on_exit_after_script(job, worker, slot, exited.status)
         else:
-            lose(job, worker, WorkerExited(exited.status), membership.now - exited.dying_s)
+            lose(job, worker, WorkerExited(exited.status, exited.is_out_of_memory), membership.now - exited.dying_s)
     membership.on_exited(exited)
 
 
@@ -49,7 +53,14 @@ def on_raised(job: JobModel, worker: Worker, raised: m.Raised) -> None:
         elif raised.kind == "bug":
             slot.on_first_exception(raised.traceback)
     if worker.name in job.membership.workers:
-        lose(job, worker, WorkerRaised(raised.summary), job.membership.now, committed=raised.committed)
+        slot.short_lives.on_last_words(raised.traceback)
+        lose(
+            job,
+            worker,
+            WorkerRaised(raised.summary, raised.kind == "unfit"),
+            job.membership.now,
+            committed=raised.committed,
+        )
 
 
 def lose(job: JobModel, worker: Worker, cause: RankCause, since: float, committed: int | None = None) -> None:
@@ -73,6 +84,7 @@ def lose(job: JobModel, worker: Worker, cause: RankCause, since: float, committe
     if committed is None:
         committed = max(slot.holdings.committed, worker.activity.calls - 1 if was_holder else -1)
     slot.on_death(committed)
+    slot.short_lives.on_death(cause, _steps_lived(worker, slot))
     recovery = job.open_recovery()
     recovery.incident.on_worker_lost(slot.rank, cause, since)
     if was_holder:
@@ -83,8 +95,28 @@ def lose(job: JobModel, worker: Worker, cause: RankCause, since: float, committe
     if slot.deaths >= MOST_DEATHS_IN_A_STEP and not job.ending:
         where = hangs.describe_workers([*membership.holders(), worker])
         reason = f"rank {slot.rank} died {slot.deaths} times in a row in one step, last {text} ({where})"
-        job.begin_ending(Ending(1, reason, traceback=slot.first_traceback or ""))
+        job.begin_ending(Ending(1, reason, traceback=slot.first_traceback or slot.short_lives.last_words))
+    elif slot.short_lives.is_crash_loop and not job.ending:
+        job.begin_ending(Ending(1, _describe_crash_loop(slot, cause), traceback=slot.short_lives.last_words))
     recovery.halt()
+
+
+def _steps_lived(worker: Worker, slot: RankSlot) -> int | None:
+    if worker.start == m.Start.FIRST or (worker.incident is not None and worker.joined_at_step is None):
+        return None  # it is no replacement, or it joined under an earlier coordinator
+    if worker.joined_at_step is None:
+        return 0
+    return max(worker.activity.steps, slot.holdings.steps) - worker.joined_at_step
+
+
+def _describe_crash_loop(slot: RankSlot, cause: RankCause) -> str:
+    last = wording.describe_rank_cause(cause)
+    if isinstance(cause, WorkerExited) and cause.is_out_of_memory:
+        last += " when memory had run out"
+    return (
+        f"rank {slot.rank} is in a crash loop: {slot.short_lives.count} of its replacements in a row died within "
+        f"{SHORT_LIFE_STEPS} steps of joining, the last {last}"
+    )
 
 
 def on_failed_copy(job: JobModel, recovery: Recovery, successor: Worker, error: str) -> None:

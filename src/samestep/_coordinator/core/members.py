@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from samestep._coordinator.core.crash_loops import ShortLives
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Pace, merge_hosts
 from samestep._protocol.health import Action, HealthVerdict
@@ -32,8 +33,10 @@ class Worker:
     boundary_call: int | None = None  # the call before which it waits
     is_paused: bool = False  # it waits there for a move
     is_finished: bool = False
-    incident: int = 0  # the number of the one in which it got its rank
-    inexact_notes: list[str] = field(default_factory=list)  # for that incident's record
+    incident: int | None = None  # the number of the one in which it got its rank, once that is over
+    joined_at_step: int | None = None
+    busy_at: float = float("-inf")  # when its agent last saw it use the CPU or wait for a disk
+    advancing_at: float = float("-inf")  # when that last looked like work that gets somewhere
     verdict: HealthVerdict | None = None  # the coordinator's own, and not its agent's
 
     def on_started(self, pid: int) -> None:
@@ -46,6 +49,10 @@ class Worker:
             self.ticked_at = heard_at
         if heard_at > self.alive_at:
             self.alive_at = heard_at
+        if seen.work != m.Work.NONE:
+            self.busy_at = now
+        if seen.work == m.Work.ADVANCING:
+            self.advancing_at = now
         self.activity = seen.activity
         self.is_stopped = seen.stopped
         self.has_sent_heartbeat = True
@@ -93,11 +100,9 @@ class Worker:
         """This is the same process, restored by CRIU."""
         self.activity = dumped.activity
 
-    def hold_inexact_note(self, text: str) -> None:
-        self.inexact_notes.append(text)
-
-    def on_incident_recorded(self, number: int) -> None:
+    def on_incident_recorded(self, number: int, step: int | None = None) -> None:
         self.incident = number
+        self.joined_at_step = step
 
     def flag(self, verdict: HealthVerdict) -> None:
         """The health policy will try to move its rank."""
@@ -121,6 +126,7 @@ class RankSlot:
     first_traceback: str | None = None
     failing_since_call: int = -1  # the commit that those two count from
     repairs: int = 0
+    short_lives: ShortLives = field(default_factory=ShortLives)
 
     @property
     def is_finished(self) -> bool:

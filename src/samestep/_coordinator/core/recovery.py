@@ -7,6 +7,7 @@
     SPILLING ──▶ HALTING, with every rank slot vacant (the `memory` recovery level)
        └─ no plan from memory either ──▶ LOADING (the `disk` recovery level) ──▶ HALTING
 
+Under --strict, KEEPING comes between HALTING and RESTORING: it saves the step that the recovery starts from.
 With NCCL, HALTING has two parts: every rank hears of the halt, and only then are the ranks told to abort.
 HALTING lasts until every group has a node that can be reached, with its snapshot stores filled.
 A loss in any stage starts HALTING again under a new generation. Survivors stand still until JOINING, so the point
@@ -34,6 +35,7 @@ class Stage(Enum):
     SPILLING = auto()
     LOADING = auto()
     SAVING = auto()
+    KEEPING = auto()
     RESTORING = auto()
     JOINING = auto()
 
@@ -54,7 +56,22 @@ class ReadyToSave:
     donors: tuple[m.Donor, ...]
 
 
-Milestone = AllParked | Recovered | ReadyToSave  # where the coordinator must act before the recovery can go on
+@dataclass(frozen=True)
+class ReadyToKeep:
+    """Under --strict: the state may be exact for the last time."""
+
+    plan: Plan
+    donors: tuple[m.Donor, ...]
+
+
+@dataclass(frozen=True)
+class ReadyToLoad:
+    order: m.Load
+    leader: str  # a node's id
+
+
+# Where the coordinator must act before the recovery can go on.
+Milestone = AllParked | Recovered | ReadyToSave | ReadyToKeep | ReadyToLoad
 
 
 @dataclass(frozen=True)
@@ -87,6 +104,12 @@ class Recovery:
         self.policy = 0  # what the coordinator has learned, and no vote yet
         self.repair_rounds = 0
         self.repaired: dict[int, int | None] = {}  # by rank: the steps since its replicas last agreed, if known
+        self.trained_workers: set[str] = (
+            set()
+        )  # the names of those that were told to go on, also if another loss followed
+        self.planned_steps = 0  # done at the point that they were first told to go on from
+        self._keep_ticket: int | None = None
+        self._has_kept = not membership.settings.is_strict
         self._plan: Plan | None = None
         self._unaware: set[int] = set()  # ranks that may not have heard of the halt yet
         self._copying_own_units: set[int] = set()
@@ -94,7 +117,7 @@ class Recovery:
         self._failed_vote_call: int | None = None  # the call whose vote showed that replicas differ
         self._are_checksums_compared = False
         self._is_loading = False
-        self._loading_ended_at = float("-inf")
+        self._excused_until = float("-inf")
         self._shared_positions: dict[Position, Position] = {}
         self._donors: dict[Spans, tuple[list[int], bool]] = {}
 
@@ -104,9 +127,15 @@ class Recovery:
         return self._unaware if self._owes_abort and self.stage == Stage.HALTING else self.awaited
 
     @property
+    def has_let_ranks_go(self) -> bool:
+        return bool(self.trained_workers)
+
+    @property
     def waiting_since(self) -> float:
-        """What --spare-timeout counts from. Loading a checkpoint or copying state is not a wait for a spare."""
-        return max(self.incident.noticed_at, self._loading_ended_at, self._membership.transfers.moved_at)
+        """What --spare-timeout counts from. Loading, saving or copying state is not a wait for a spare."""
+        if self.stage == Stage.KEEPING:
+            return self._membership.now
+        return max(self.incident.noticed_at, self._excused_until, self._membership.transfers.moved_at)
 
     def copying_workers(self) -> list[Worker]:
         """The replacements that are fetching their state, and the survivors that are copying theirs to their node."""
@@ -131,8 +160,8 @@ class Recovery:
 
     def _halt(self) -> None:
         membership = self._membership
-        if self.stage == Stage.LOADING:
-            self._loading_ended_at = membership.now
+        if self.stage in (Stage.LOADING, Stage.KEEPING):
+            self._excused_until = membership.now
         membership.begin_generation()
         self.stage = Stage.HALTING
         self._plan = None
@@ -167,6 +196,23 @@ class Recovery:
         self.incident.fall_back_to("disk")
         self.stage = Stage.LOADING
         self.awaited = set()
+
+    def await_keeping(self, ticket: int) -> None:
+        self._keep_ticket = ticket
+
+    def skip_keeping(self) -> None:
+        self._has_kept = True
+        self._excused_until = self._membership.now
+        self.stage = Stage.HALTING
+
+    def on_saved(self, ticket: int) -> None:
+        """The recovery goes on even if the save failed, since the state is still exact and only here."""
+        if self.stage == Stage.KEEPING and ticket == self._keep_ticket:
+            self.skip_keeping()
+
+    def on_rank_busy(self) -> None:
+        """It can't halt before its evaluation or save is over."""
+        self._excused_until = self._membership.now
 
     def hand_group_to(self, group: int, target: Node) -> None:
         self.handover = Handover(group, target)
@@ -295,7 +341,8 @@ class Recovery:
             slot.on_holdings(holdings)
         self.stage = Stage.HALTING
         self.loaded_from = path
-        self._loading_ended_at = self._membership.now
+        self._has_kept = True
+        self._excused_until = self._membership.now
         self._is_loading = False
 
     # The stages.
@@ -312,7 +359,7 @@ class Recovery:
             case Stage.SPILLING:
                 return self._after_spill()
             case Stage.LOADING if not (self._is_loading or self._membership.leaving):
-                self._start_loading()
+                return self._start_loading()
             case Stage.RESTORING:
                 self._after_restore()
             case Stage.JOINING:
@@ -362,6 +409,8 @@ class Recovery:
         plan = self._choose(survivors, snapshot_stores)
         if isinstance(plan, NoPlan):
             self._start_spilling(plan)
+        elif not (self._has_kept or self.has_let_ranks_go) and (keep := self._start_keeping()):
+            return keep
         else:
             self._start_restoring(plan, snapshot_stores.keys(), has_survivors=bool(survivors))
         return self.advance()
@@ -478,6 +527,9 @@ class Recovery:
             self.stage = Stage.JOINING
             self.incident.on_all_restored(membership.now)
             self._await(range(len(membership.rank_slots)))
+            if not self.trained_workers:
+                self.planned_steps = self._plan.steps
+            self.trained_workers.update(worker.name for worker in membership.holders())
             membership.tell_holders(m.Go(membership.generation, self._plan.point, self._plan.policy))
 
     def _complete_handover(self, handover: Handover) -> None:
@@ -489,8 +541,18 @@ class Recovery:
         placement.hand_over(self._membership, handover.group, handover.target)
 
     def _start_saving(self) -> ReadyToSave:
-        """A halted worker gives its units straight from its tensors, as if its snapshot store had them."""
         self.stage = Stage.SAVING
+        return self._plan_save()
+
+    def _start_keeping(self) -> ReadyToKeep | None:
+        ready = self._plan_save()
+        if isinstance(ready.plan, NoPlan) or ready.plan.point == START:
+            return None
+        self.stage = Stage.KEEPING
+        return ReadyToKeep(ready.plan, ready.donors)
+
+    def _plan_save(self) -> ReadyToSave:
+        """A halted worker gives its units straight from its tensors, as if its snapshot store had them."""
         by_rank = {}
         live = {}  # by rank: the commit that its weights are of
         for slot in self._membership.rank_slots:
@@ -532,11 +594,11 @@ class Recovery:
             self.load_checkpoint()
         return self.advance()
 
-    def _start_loading(self) -> None:
+    def _start_loading(self) -> ReadyToLoad:
         membership = self._membership
         self._is_loading = True
         membership.begin_generation()
         membership.forget_backups()
         leader = membership.node_with_newest_checkpoint().id
         load = m.Load(membership.generation, membership.store_addresses(), checkpoints.groups_on(membership, leader))
-        membership.send(leader, structs.replace(load, tries_backups=membership.settings.backup_every > 1))
+        return ReadyToLoad(structs.replace(load, tries_backups=membership.settings.backup_every > 1), leader)

@@ -98,6 +98,8 @@ def status(job: JobModel) -> m.Status:
         incidents=job.incidents,
         protection=protection,
         coordinator=own_node.name if own_node else "",
+        inexact=job.exactness.record.inexact,
+        uncarried=job.exactness.record.uncarried,
     )
 
 

@@ -10,6 +10,7 @@ from samestep._protocol import messages as m
 from samestep._protocol.points import Holdings
 
 PROGRESS_EVERY_S = 1.0
+BUSY_LATELY_S = 2.0
 
 
 class JobWatchdog:
@@ -100,6 +101,8 @@ class JobWatchdog:
             return []
         awaited = recovery.holding_up
         late = [w for w in holders if w.rank in awaited and not (w.activity.connecting or w.is_stopped)]
+        if recovery.stage == Stage.HALTING and any(now - worker.busy_at < BUSY_LATELY_S for worker in late):
+            recovery.on_rank_busy()
         return hangs.find_stuck(late, max(self._job.hang_timer_at, recovery.asked_at), limits, now)
 
     def _find_stuck_in_training(self, holders: list[Worker], limits: hangs.HangLimits, now: float) -> list[hangs.Hang]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samestep._protocol import events as e
-from samestep._rundir.event_log import EventReader
+from samestep._protocol.exactness import ExactnessRecord
+from samestep._rundir.event_log import EventReader, fold_exactness
 from samestep._tools.report.causes import first_causes
 
 EVIDENCE_S = 600.0  # how long before an incident a verdict on its node still bears on it
 _MOST_POINTS = 4000
 # These don't show that the job ran: they also come while its nodes gather, and after its end.
-_ANNOTATIONS = (e.Notice, e.VerdictLogged, e.Fault, e.Inexact, e.Checkpointed)
+_ANNOTATIONS = (e.Notice, e.VerdictLogged, e.Fault, e.Inexact, e.Checkpointed, e.ExactnessChanged)
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class RunHistory:
         self.torn_lines = 0
         self.first_step: int | None = None
         self.steps_dropped = 0  # by a resumed run that began behind, with no incident to say so
+        self.exactness = ExactnessRecord()
         self.attempts: list[RunAttempt] = []
         self.records: list[IncidentRecord] = []
         self.points: list[tuple[float, int]] = []  # when, and the step
@@ -177,11 +179,12 @@ class RunHistory:
                 self.points.append((at, self.step))
 
     def _add_annotation(self, event: e.AnyEvent, at: float) -> None:
+        self.exactness = fold_exactness(self.exactness, event)
         match event:
             case e.Inexact(number, text):
                 for record in reversed(self.records):
                     if record.incident.number == number:
-                        record.inexact.append(text)
+                        record.inexact += [] if text in record.inexact else [text]
                         break
             case e.Fault():
                 self._faults[event.incident].add(event)

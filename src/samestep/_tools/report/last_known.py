@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from samestep._protocol import messages as m
 from samestep._protocol.events import AnyEvent, Incident, Progress, RankAssigned, RunEnded, RunStarted
+from samestep._rundir.event_log import exactness_of
 
 _FRESH_S = 2.0
 
@@ -21,4 +22,6 @@ def final_status(events: Sequence[AnyEvent], is_claimed: bool) -> m.Status:
         state = "running" if time.time() - progress_at[-1] < _FRESH_S else "recovering"
     incidents = sum(isinstance(event, Incident) for event in events)
     step = next((e.step for e in reversed(events) if isinstance(e, Progress | RunEnded)), 0)
-    return m.Status(state, step, tuple(ranks[rank] for rank in sorted(ranks)), incidents=incidents)
+    exactness = exactness_of(events)
+    holders = tuple(ranks[rank] for rank in sorted(ranks))
+    return m.Status(state, step, holders, incidents=incidents, inexact=exactness.inexact, uncarried=exactness.uncarried)

@@ -74,6 +74,8 @@ def _totals(runs: cost_estimate.Runs) -> dict[str, Any]:
         "no_loss_share": sum(not failure.steps_lost for failure in failures) / len(failures) if failures else 1.0,
         "failures": len(failures),
         "training_s": round(training_s, 3),
+        "inexact": list(dict.fromkeys(text for history, _ in runs for text in history.exactness.inexact)),
+        "uncarried": list(dict.fromkeys(text for history, _ in runs for text in history.exactness.uncarried)),
     }
 
 

@@ -63,7 +63,8 @@ def show_status(status: m.Status, report: dict[str, Any] | None = None) -> Rende
         heading.append(f", goodput {words.share(report['goodput'])}" if report["training_s"] else "")
         heading.append(f", {words.counted(len(report['incidents']), 'incident')}")
     protection = plain(status.protection, "yellow" if any(rank.unprotected for rank in status.ranks) else "")
-    notes = [protection, plain(status.page and f"status page on {status.coordinator}: {status.page}")]
+    doubts = [plain(text, "yellow") for text in words.exactness(status.inexact, status.uncarried)]
+    notes = [*doubts, protection, plain(status.page and f"status page on {status.coordinator}: {status.page}")]
     latest = [show_incidents(report["incidents"][-_LATEST:]), Text()] if report and report["incidents"] else []
     return Group(heading, *filter(None, notes), *latest, _show_rank_slots(status))
 

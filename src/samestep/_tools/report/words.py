@@ -92,9 +92,16 @@ def no_loss(report: Report) -> str:
     )
 
 
+def exactness(inexact: Sequence[str], uncarried: Sequence[str], subject: str = "The result") -> list[str]:
+    texts = [f"{subject} is inexact: {clip(reason, 2000)}" for reason in inexact]
+    return texts + [f"A recovery would lose state: {clip(text, 2000)}" for text in uncarried if text not in inexact]
+
+
 def warnings(report: Report) -> list[str]:
     texts = []
     for run in report["runs"]:
+        subject = f"The result of {run['name']}" if len(report["runs"]) > 1 else "The result"
+        texts += exactness(run["inexact"], run["uncarried"], subject)
         if run["state"] == "failed":
             texts.append(f"The run {run['name']} did not finish: {clip(run['reason'], 2000)}")
             if run["first_cause"]:

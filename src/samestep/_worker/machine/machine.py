@@ -56,6 +56,7 @@ class WorkerMachine:
         self.step_requests: set[m.StepRequest] = set()  # that a vote has announced to all ranks
         self.is_full_checksum_due = False
         self.steps_at_last_full_checksum: int | None = None
+        self.recovered_at_call: int | None = None  # where the last recovery went on from
         self._world_size = world_size
         self._halted_for: int | None = None  # the generation of the recovery under way, once it knows of one
         self._hold_at_step: int | None = None
@@ -228,6 +229,9 @@ class WorkerMachine:
             self.is_full_checksum_due = False
             self.steps_at_last_full_checksum = progress.committed_steps
         self.is_full_checksum_due |= total.can_afford_full_checksum == self._world_size
+        if self.recovered_at_call is not None:
+            # Lost state may take effect late, so replicas are compared 1, 2, 4, 8 and so on calls after a recovery.
+            self.is_full_checksum_due |= (progress.at.call + 1 - self.recovered_at_call).bit_count() == 1
         self.is_new_to_job = False
         return effects
 
@@ -355,5 +359,6 @@ class WorkerMachine:
                 self.progress.learn(order.policy)
                 self.step_requests.clear()
                 self.is_full_checksum_due = True
+                self.recovered_at_call = order.point.call
                 return [e.Rejoin(order)]
         return []

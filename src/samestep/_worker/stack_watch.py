@@ -1,0 +1,76 @@
+"""Watches the script's Python stacks while a worker makes no progress, to tell work from a hang, and to explain one."""
+
+import faulthandler
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from types import CodeType
+
+from samestep._protocol.messages import Activity
+
+_MOST_FRAMES = 25
+_OUR_THREADS = "samestep"
+
+Stack = list[tuple[CodeType, int]]  # with line numbers, the innermost call first
+
+
+def _take_stacks() -> list[Stack]:
+    """The main thread's first. No frame is kept, since that would keep the script's variables alive."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    threads = [threading.main_thread(), *(thread for thread in others if not thread.name.startswith(_OUR_THREADS))]
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # this very frame, which would make a cycle
+    starts = [frames.get(thread.ident or 0) for thread in threads]
+    return [[(frame.f_code, line) for frame, line in traceback.walk_stack(start)] if start else [] for start in starts]
+
+
+def _without_last_line(stack: Stack) -> Stack:
+    """So that a loop which calls no Python function counts as standing still."""
+    return [(code, line if depth else 0) for depth, (code, line) in enumerate(stack)]
+
+
+def _describe(stack: Stack) -> str:
+    lines = [f'  File "{code.co_filename}", line {line} in {code.co_name}\n' for code, line in stack[:_MOST_FRAMES]]
+    return "".join(["It was last seen at (most recent call first):\n", *lines])
+
+
+class StackWatch:
+    """Used by the control thread, at each heartbeat."""
+
+    def __init__(self) -> None:
+        self._ticks = -1
+        self._stacks: list[Stack] | None = None
+        self._changes = 0
+        self._fd: int | None = None
+        self._written = ""
+
+    def leave_last_words_in(self, path: str) -> None:
+        """The agent reads that file after this process has died. It gets the stack of a crash, or of a stall."""
+        with suppress(OSError):
+            self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(self._fd, all_threads=False)
+
+    def count_changes(self, activity: Activity) -> int:
+        is_stalled = activity.ticks == self._ticks and not activity.waiting
+        self._ticks = activity.ticks
+        if not is_stalled:
+            self._stacks = None
+            self._write("")
+            return self._changes
+        stacks = _take_stacks()
+        calls = [_without_last_line(stack) for stack in stacks]
+        self._changes += self._stacks is not None and calls != self._stacks
+        self._stacks = calls
+        if self._fd is not None:
+            self._write(_describe(stacks[0]))
+        return self._changes
+
+    def _write(self, text: str) -> None:
+        if self._fd is not None and text != self._written:
+            self._written = text
+            with suppress(OSError):
+                os.ftruncate(self._fd, 0)
+                os.write(self._fd, text.encode(errors="replace"))
