@@ -13,17 +13,20 @@ from samestep._cli import run as run_command
 from samestep._cli import run_settings, torchrun_flags
 from samestep._cli.parsing import Parser, count
 from samestep._import_hooks import mentions_samestep, mentions_trainer
+from samestep._protocol.drill import FaultMoment
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._protocol.messages import Status
 from samestep._protocol.nccl_variables import ARITHMETIC
 from samestep._rundir.run_directory import RunDirectory
 from samestep._tools.drill.plan import KINDS, PlannedFault, plan_faults
 from samestep._tools.drill.runs import FaultInjector, ScriptRun
+from samestep._tools.drill.traces import find_first_difference, read_outline
 from samestep._tools.drill.view import DrillView
 from samestep._tools.report.summary import summarize
 from samestep._tools.report.views import plain, show_outline
 
 _OWN_OPTIONS = ("spares", "node_name", "hang_timeout", "spare_timeout", "checkpoint_every")
+_Digests = dict[str, dict[str, str | int]]  # by rank
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class _Result:
     differing_ranks: list[str]
     faults_planned: int
     faults_injected: int
+    diagnosis: str
 
     @property
     def has_passed(self) -> bool:
@@ -43,10 +47,7 @@ class _Result:
         if self.has_passed:
             return f"SAME BITS: weights and optimizer state equal the undisturbed run's on all {self.ranks} ranks"
         if self.differing_ranks:
-            return (
-                f"DIFFERENT BITS on rank {', '.join(self.differing_ranks)}. Either the script does not repeat itself "
-                "(seed it; use deterministic kernels), or it has state that is not attached."
-            )
+            return f"DIFFERENT BITS on rank {', '.join(self.differing_ranks)}. {self.diagnosis}"
         return (
             f"INCOMPLETE: only {self.faults_injected} of {self.faults_planned} faults were injected; "
             f"see {directory.path}"
@@ -98,22 +99,61 @@ def main(arguments: list[str]) -> int:
         torchrun = [sys.executable, "-m", "torch.distributed.run", *torchrun_flags.write(options)]
         if run_settings.chooses_a_port(options):
             torchrun.append("--standalone")  # torch 2.11 would take port 29500, which another job may have
-        expected = _run_plain([*torchrun, *_with_digests(command)], directory, view)
+        torchrun += _with_digests(command)
+        folder = directory.path / "drill"
+        expected = _run_undisturbed(torchrun, folder / "plain", view)
         first, last = (min(int(rank[name]) for rank in expected.values()) for name in ("first_step", "steps"))
         if last <= first:
             raise SamestepError("the script made no step; mark its step function with @job.step")
-        faults = plan_faults(options.faults, first, last, ranks, kinds, options.seed)
-        view.begin(f"2/2  samestep, with {len(faults)} faults")
-        ours = [sys.executable, "-P", "-m", "samestep", "run", f"--run-dir={directory.path}", *own, *shared]
-        found = _run_with_faults(ours, directory, view, faults, last, options.spares)
+        faults = plan_faults(options.faults, first, last, ranks, kinds, options.seed, read_outline(folder / "plain"))
+        view.begin(f"2/2  samestep, with {len(faults)} faults{_name_moments(faults)}")
+        ours = [sys.executable, "-P", "-m", "samestep", "run", *own]
+        with_faults = [*ours, f"--run-dir={directory.path}", *shared]
+        found = _run_with_faults(with_faults, directory, view, faults, last, options.spares)
+        differing = _differing_ranks(expected, found)
+        without_faults = [*ours, f"--run-dir={folder / 'run'}", *shared]
+        diagnosis = _diagnose(torchrun, without_faults, folder, expected, view) if differing else ""
     report = summarize(directory.events())
     console.print(show_outline(report), soft_wrap=False)
-    differing = [
-        rank.removeprefix("rank") for rank in expected if found.get(rank, {}).get("digest") != expected[rank]["digest"]
-    ]
-    result = _Result(len(expected), differing, len(faults), len(report["incidents"]))
+    suspects = list(dict.fromkeys([*report["uncarried"], *report["inexact"]]))
+    for text in suspects:
+        console.print(plain(f"{'Suspected' if differing else 'Warning'}: {text}", "yellow"))
+    if differing and not suspects:
+        console.print(plain("samestep noticed no state that it can't carry, and no inexact recovery"))
+    result = _Result(len(expected), differing, len(faults), len(report["incidents"]), diagnosis)
     console.print(plain(result.describe(directory), "bold green" if result.has_passed else "bold red"))
     return 0 if result.has_passed else 1
+
+
+def _name_moments(faults: list[PlannedFault]) -> str:
+    named = [f"{fault.moment} after step {fault.step}" for fault in faults if fault.moment != FaultMoment.STEP]
+    return f", with kills aimed at {', '.join(named)}" if named else ""
+
+
+def _differing_ranks(expected: _Digests, found: _Digests) -> list[str]:
+    differing = (rank for rank in expected if found.get(rank, {}).get("digest") != expected[rank]["digest"])
+    return [rank.removeprefix("rank") for rank in differing]
+
+
+def _diagnose(torchrun: list[str], without_faults: list[str], folder: Path, expected: _Digests, view: DrillView) -> str:
+    def locate(reference: str, other: str) -> str:
+        first = find_first_difference(folder / reference, folder / other, len(expected))
+        return f" They first differ after {first.describe()}." if first else ""
+
+    view.begin("The bits differ: plain torchrun again, to see whether the script repeats itself")
+    if _differing_ranks(expected, _run_undisturbed(torchrun, folder / "again", view)):
+        return (
+            "The script does not repeat itself: two plain runs end with different bits."
+            f"{locate('plain', 'again')} Seed it, and use deterministic kernels."
+        )
+    reference = "plain"
+    if not read_outline(folder / reference).loading_s:
+        reference = "undisturbed"
+        view.begin("samestep with no fault, since a Trainer's plain run leaves no digests of its steps")
+        if _differing_ranks(expected, _run_undisturbed(without_faults, folder / reference, view)):
+            return "The plain run repeats itself, and samestep changes its bits even with no fault; please report this."
+    where = locate(reference, "faults") or " They agree after every step, so what follows the last one differs."
+    return f"The plain run repeats itself, and the run with faults does not match it.{where} Attach what is lost."
 
 
 def _with_digests(command: list[str]) -> list[str]:
@@ -123,7 +163,7 @@ def _with_digests(command: list[str]) -> list[str]:
     return ["-m", "samestep._integrations.plain_run", *command] if needs_one else command
 
 
-def _results(run: ScriptRun, name: str) -> dict[str, dict[str, str | int]]:
+def _results(run: ScriptRun, name: str) -> _Digests:
     status = run.wait()
     if status:
         output = "\n".join(run.last_lines(40))
@@ -134,19 +174,19 @@ def _results(run: ScriptRun, name: str) -> dict[str, dict[str, str | int]]:
     return digests
 
 
-def _run_plain(command: list[str], directory: RunDirectory, view: DrillView) -> dict[str, dict[str, str | int]]:
+def _run_undisturbed(command: list[str], folder: Path, view: DrillView) -> _Digests:
     def draw() -> None:
         if view.is_due():
             view.draw(run.last_lines(3))
 
     variables = {name: os.environ.get(name, value) for name, value in ARITHMETIC.items()}
-    with ScriptRun(command, directory.path / "drill" / "plain", variables, draw) as run:
-        return _results(run, "under torchrun")
+    with ScriptRun(command, folder, variables, draw) as run:
+        return _results(run, "with no fault")
 
 
 def _run_with_faults(
     command: list[str], directory: RunDirectory, view: DrillView, faults: list[PlannedFault], steps: int, spares: int
-) -> dict[str, dict[str, str | int]]:
+) -> _Digests:
     def draw() -> None:
         if view.is_due():
             injector.refresh()

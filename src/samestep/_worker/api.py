@@ -1,8 +1,6 @@
 """The names that a training script uses."""
 
-import atexit
 import functools
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.messages import Start
 from samestep._worker import runtime
+from samestep._worker.drill_probe import DrillProbe
 from samestep._worker.loop import Loop
 from samestep._worker.machine.progress import RankProgress
 from samestep._worker.marked import Marked, name_of
@@ -30,7 +29,7 @@ class Job:
         self._session = _session
         self._progress = _session.driver.progress if _session else RankProgress()
         self._in_plain_step = False
-        self._first_step = 0
+        self._probe: DrillProbe | None = None
 
     @property
     def steps_done(self) -> int:
@@ -41,7 +40,8 @@ class Job:
     def steps_done(self, count: int) -> None:
         if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
             raise ValueError(f"job.steps_done must be a whole number from 0, not {count!r}")
-        self._first_step = int(count)
+        if self._probe:
+            self._probe.on_first_step(int(count))
         self._progress.count_steps_from(int(count))
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
@@ -61,6 +61,8 @@ class Job:
     def iterate(self, iterable: Iterable[T]) -> Iterator[T]:
         """Yields the iterable's items. On a replacement it goes on from where the lost rank was."""
         if self._session is None:
+            if self._probe:
+                self._probe.on_loop_begun()
             return _PlainLoop(iterable)
         return Loop(self._session, iterable, sys._getframe(1))
 
@@ -73,7 +75,11 @@ class Job:
 
         @functools.wraps(marked.body)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return session.run(marked, args, kwargs) if session else self._run_plain(marked, args, kwargs)
+            run = session.run if session else self._run_plain
+            if self._probe is None:
+                return run(marked, args, kwargs)
+            with self._probe.watching(marked):
+                return run(marked, args, kwargs)
 
         return call
 
@@ -126,7 +132,8 @@ def attach(**state: Any) -> Job:
         job = Job(Session(worker, registry))
     folder = os.environ.get("SAMESTEP_DIGESTS")
     if folder:
-        atexit.register(_write_digest, Path(folder), registry, job, os.getpid())
+        machine = job._session.driver.machine if job._session else None
+        job._probe = DrillProbe(Path(folder), registry, job._progress, machine)
     return job
 
 
@@ -134,10 +141,3 @@ def is_replacement() -> bool:
     """Whether the script is running from its top for other than this rank's first time."""
     worker = runtime.current
     return worker is not None and (worker.assignment.start != Start.FIRST or worker.assignment.is_rerun)
-
-
-def _write_digest(folder: Path, registry: Registry, job: Job, pid: int) -> None:
-    """For `samestep drill`, which compares two runs by these."""
-    if os.getpid() == pid:
-        result = {"digest": registry.final_digest(), "first_step": job._first_step, "steps": job.steps_done}
-        (folder / f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))

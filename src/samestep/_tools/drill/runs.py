@@ -1,4 +1,4 @@
-"""The two runs of a drill."""
+"""The runs of a drill."""
 
 import ctypes
 import json
@@ -13,10 +13,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+import msgspec
+
 from samestep._coordinator.client import ask
 from samestep._protocol import messages as m
+from samestep._protocol.drill import FaultMoment, Strike, strike_name
 from samestep._protocol.errors import SamestepError
-from samestep._rundir.run_directory import RunDirectory
+from samestep._rundir.run_directory import RunDirectory, write_atomically
 from samestep._tools.drill.plan import PlannedFault
 
 _log = logging.getLogger(__name__)
@@ -73,6 +76,9 @@ class ScriptRun:
             log.seek(max(0, self.log.stat().st_size - _READ_BYTES))
             return log.read().decode(errors="replace").splitlines()[-count:]
 
+    def order_strike(self, rank: int, strike: Strike) -> None:
+        write_atomically(self._folder / strike_name(rank), msgspec.json.encode(strike))
+
     def digests(self) -> dict[str, dict[str, str | int]]:
         return {path.stem: json.loads(path.read_text()) for path in sorted(self._folder.glob("rank*.json"))}
 
@@ -126,6 +132,10 @@ class FaultInjector:
             outcome = ask(self._directory, m.AskMove(fault.rank))
             if isinstance(outcome, m.Outcome) and not outcome.ok:
                 return False
+        elif fault.moment != FaultMoment.STEP:
+            next_gate = max(next_gate, fault.step + 1)
+            strike = Strike(fault.moment, fault.step, fault.fraction * fault.moment_s, next_gate)
+            self._run.order_strike(fault.rank, strike)
         else:
             if self._step_s and fault.step + 1 < self._last_step:  # or the job might finish before the fault lands
                 ask(self._directory, m.HoldAtStep(fault.step + 1))
