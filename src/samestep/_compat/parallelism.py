@@ -34,6 +34,12 @@ def track_ddp() -> None:
     DistributedDataParallel.__init__ = init  # type: ignore[method-assign]
 
 
+def forget_other_ddps(objects: Iterable[object]) -> None:
+    """The wrapper of an earlier training may live on around the same parameters."""
+    modules = (module for obj in objects if isinstance(obj, torch.nn.Module) for module in obj.modules())
+    _live_ddps[:] = [weakref.ref(module) for module in modules if isinstance(module, DistributedDataParallel)]
+
+
 def why_refused(obj: object) -> str | None:
     for part in obj.modules() if isinstance(obj, torch.nn.Module) else [obj]:
         for base in type(part).__mro__:

@@ -29,6 +29,7 @@ class Counters(Struct):
     wants_undo: bool = False
     gradients_pending: bool = False  # the last step left its gradients for a later one
     changes_weights_late: bool = False  # the script was seen to change weights after an update
+    comms: bytes = b""  # from `Driver.capture_comms`
 
     @property
     def turn(self) -> int:

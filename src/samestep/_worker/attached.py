@@ -6,7 +6,7 @@ import torch
 from msgspec import structs
 
 from samestep import _accelerator as accelerator
-from samestep._compat import c10d
+from samestep._compat import c10d, parallelism
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Address
 from samestep._snapshots import replay_log
@@ -19,6 +19,7 @@ from samestep._worker.marked import MarkedFunctions
 from samestep._worker.recorded_results import GAP_BYTES
 from samestep._worker.replica_check import ReplicaCheck
 from samestep._worker.snapshot_writer import SnapshotWriter
+from samestep._worker.state.bulk import Unit
 from samestep._worker.state.registry import Registry, SmallState
 from samestep._worker.transfers.server import TransferServer
 from samestep._worker.workload import Workload
@@ -39,15 +40,30 @@ class Attached:
         self.writer = SnapshotWriter(driver, registry, self.replay_log)
         self.replica_check = ReplicaCheck(driver, registry)
         self.workload = Workload(driver, registry)
+        self._earlier_units: dict[str, Unit] = {}
         host = driver.control.routes.host
         self._server = TransferServer(
             host if is_loopback(host) else EVERYWHERE,
             driver.transfer_context,
             driver.pool,
             driver.snapshot_store,
-            lambda: registry.units,
+            lambda: self._earlier_units | registry.units,
         )
         driver.attach(self)
+
+    def replace(self, state: dict[str, Any]) -> None:
+        """Until a call has committed with the new state, a replacement may still ask for the units of the old."""
+        self.writer.thread.finish()
+        self._earlier_units = self.registry.units
+        parallelism.forget_other_ddps(state.values())
+        self.registry.replace(state)
+        self.registry.scan_sharded()
+        self.claim_gpu()
+        self.functions = MarkedFunctions()
+        self.object_ids = {id(obj) for obj in state.values()}
+
+    def drop_earlier_units(self) -> None:
+        self._earlier_units = {}
 
     def claim_gpu(self) -> None:
         params = [unit.param for unit in self.registry.units.values()]
@@ -63,12 +79,14 @@ class Attached:
     ) -> tuple[RankState, SmallState]:
         """The counters and the small state as they are now. What was added to `reads` before shares their wait."""
         small = self.registry.capture(reads, checksums_large)
-        counters = structs.replace(self.progress.counters, groups=c10d.group_count(), **changed_counters)
+        changed_counters |= {"groups": c10d.group_count(), "comms": self.driver.capture_comms()}
+        counters = structs.replace(self.progress.counters, **changed_counters)
         return RankState(counters, small.blob), small
 
     def adopt_counters(self, moment: RankState) -> None:
         self.progress.adopt(moment.counters)
         c10d.catch_up_group_count(moment.counters.groups)
+        self.driver.adopt_comms(moment.counters.comms)
 
     def restore(self, moment: RankState) -> None:
         self.registry.restore(moment.own)

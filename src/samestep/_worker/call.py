@@ -219,6 +219,7 @@ class Call:
 
     def _begin_update(self, optimizer: Any, has_closure: bool) -> None:
         self._updates.begin(optimizer, has_closure)
+        self._attached.replica_check.before_update()
         if not (self._machine.has_committed or self._machine.plan.commits_at_end):
             self._commit_before_update()
         if self._machine.has_committed:

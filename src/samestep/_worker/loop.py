@@ -78,6 +78,7 @@ class Loop:
                 f"the loop from job.iterate() at {self._line} was advanced inside a marked function or another "
                 "thread, where a redo would lose items; take them out first, and pass them as arguments"
             )
+        self._driver.on_loop_head()
         if session.replacement and self._driver.machine.is_catching_up:
             return self._replay(session.replacement)
         return self._advance()

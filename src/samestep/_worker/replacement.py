@@ -22,6 +22,7 @@ from samestep._worker.state.arguments import Arguments
 from samestep._worker.state.bulk import Unit
 from samestep._worker.warm_up import WarmUp
 
+NEW_STATE = "_attach_again"  # the call that follows a change of what is attached; checkpoints store it
 _PAUSE_AFTER_FAILURE_S = 0.1
 _CHANGED_AGAIN = "the script changed weights after the last update, perhaps a second time"
 
@@ -67,12 +68,17 @@ class Replacement:
         self._ahead = deque(events)
         self._attached.replay_log.extend(events if isinstance(self._last, Returned | Advanced) else events[:-1])
         self._restorer = Restorer(self._driver, self._attached.writer.slots, label)
-        # Already now, since the loops' heads may read the state or save it.
+        self._copy_if_attached()
+        self._play_next_results()
+
+    def _copy_if_attached(self) -> None:
+        """As soon as the lost worker's objects are attached, since the loops' heads may read the state or save it."""
+        if any(isinstance(event, Called) and event.function == NEW_STATE for event in self._ahead):
+            return
         here, _ = self._attached.capture()
         self._until_it_works(lambda reader: self._registry.restore(self._state.own, reader.refill))
         self._copy_weights()
         self._attached.restore(here)
-        self._play_next_results()
 
     def _until_it_works(self, copy: Callable[[SlotReader], None]) -> None:
         while True:
@@ -134,6 +140,9 @@ class Replacement:
         event = self._next_event()
         if not isinstance(event, Called) or event.function != marked.name:
             raise _mismatch(f"called {marked.name}()", event)
+        if event.function == NEW_STATE:
+            self._warm_up.run_early(self._plan.committed)
+            self._copy_if_attached()
         if event.fingerprint != arguments.fingerprint and not self._has_warned:
             self._has_warned = True
             self._driver.control.report_inexact(
@@ -202,6 +211,10 @@ class Replacement:
         names = {unit.name for unit in shared + updated}
         others = [unit for name, unit in self._registry.units.items() if name not in names]
         return _UnitChecksums(self._checksum(shared), self._checksum(updated), self._checksum(others))
+
+    def forget_takeover(self) -> None:
+        """Its checksums are of units that are no longer attached."""
+        self._at_takeover = None
 
     def check_before_entry(self) -> None:
         """The script may change weights after the update, and the backup may have given them to us changed."""

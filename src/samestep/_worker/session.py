@@ -13,7 +13,7 @@ from samestep._worker.call import Call
 from samestep._worker.committed_call import CommittedCall
 from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import GAP_BYTES
-from samestep._worker.replacement import Replacement
+from samestep._worker.replacement import NEW_STATE, Replacement
 from samestep._worker.runtime import Runtime
 from samestep._worker.state.arguments import Arguments
 from samestep._worker.state.registry import Registry
@@ -39,6 +39,7 @@ class Session:
         self._call: Call | None = None
         self._is_retired = False
         self._pre_hook_ids: list[tuple[Any, int]] = []
+        self._hooks: list[Any] = []
         for part in registry.optimizers:
             self._hook(part.optimizer)
         self.driver.dispatcher.bind_to_this_thread()
@@ -56,6 +57,26 @@ class Session:
         post_hook = optimizer.register_step_post_hook(torch.compiler.disable(self._after_update))
         internals.run_post_hook_first(optimizer, post_hook.id)
         self._pre_hook_ids.append((optimizer, pre_hook.id))
+        self._hooks += [pre_hook, post_hook]
+
+    def reattach(self, state: dict[str, Any]) -> None:
+        """For a later training, on all ranks, with other keywords. Mark its functions, then call `commit_new_state`."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+        self._pre_hook_ids = []
+        self.attached.replace(state)
+        for part in self.attached.registry.optimizers:
+            self._hook(part.optimizer)
+        if self.replacement:
+            self.replacement.forget_takeover()
+
+    def commit_new_state(self) -> None:
+        """No recovery goes back beyond this call, and a replacement copies the weights only when it gets here."""
+        self.run(Marked(lambda: None, NEW_STATE, is_step=False), (), {})
+        self.attached.drop_earlier_units()
+        if not self._machine.is_catching_up:
+            self.attached.writer.report()
 
     @property
     def running_call(self) -> Call | None:
@@ -87,6 +108,7 @@ class Session:
         self.attached.claim_gpu()
         self._runtime.report_imports(attached=True)
         if self.replacement:
+            self._runtime.files.end_setup()
             self.replacement.prepare()
             return
         self.driver.dispatcher.wait_for_all()

@@ -59,7 +59,9 @@ class WarmUp:
                 self._pending[entry.call] = entry
         for step in list(self._pending.values()):
             marked = attached.functions.get(step.function)
-            if marked is None or step.arguments is None or step.function in self._needs_real_call:
+            if marked is None:  # it is marked later
+                continue
+            if step.arguments is None or step.function in self._needs_real_call:
                 self._needs_real_call.add(step.function)
                 continue
             try:

@@ -57,6 +57,10 @@ class Registry:
         for key, part in self.parts.items():
             check_picklable(key, part)
 
+    def replace(self, attached: dict[str, Any]) -> None:
+        """In place, since all that protects the state holds this object."""
+        Registry.__init__(self, attached)
+
     def scan(self) -> None:
         """Looks again at what the attached objects are made of."""
         for part in self._modules.values():
