@@ -124,15 +124,16 @@ class CheckpointDirectory(ABC):
         self.write(mark, b"")
         return draft, mark
 
-    def publish(self, term: int, draft: str, step: int, manifest: bytes) -> str:
+    def publish(self, term: int, draft: str, step: int, manifest: bytes, kept_steps: tuple[int, ...] = ()) -> str:
         """Makes the draft appear whole or not at all, and only then drops older checkpoints. Returns its name."""
         self._check_term(term)
         name = self._commit(term, draft, step, manifest)
         _log.info("published the checkpoint %s", self.describe(name))
         with suppress(OSError):  # the next save tries again
             for stale in [other for other in self.checkpoints() if order_of(other) <= order_of(name)][KEPT:]:
-                self._check_term(term)
-                self.remove(stale)
+                if order_of(stale)[0] not in kept_steps:
+                    self._check_term(term)
+                    self.remove(stale)
         return name
 
     def _unused_name(self, step: int) -> str:

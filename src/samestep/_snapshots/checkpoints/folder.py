@@ -2,6 +2,7 @@
 
 import msgspec
 
+from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.points import Spans
 from samestep._snapshots.checkpoints.directory import MANIFEST, CheckpointDirectory
 from samestep._snapshots.store import SnapshotLabel, TensorRecord
@@ -34,6 +35,7 @@ class CheckpointManifest(msgspec.Struct):
     # These let a node read its own part without the metadata. A checkpoint that one process wrote has neither.
     images: list[list[Extent]] = []  # by rank: its RankImage
     shared: list[tuple[Spans, list[Extent]]] = []  # for each set of replicas: its SharedState
+    exactness: ExactnessRecord = ExactnessRecord()  # as far as it was known when this was written
 
 
 class StoredTensor(msgspec.Struct, array_like=True):

@@ -22,17 +22,23 @@ def load_newest(context: PartContext, team: Team, request: Load) -> Loaded:
     refusals: list[str] = []
     for place, name in places.find_checkpoints(context.places):
         path = open_directory(context.places[place]).describe(name)
+        if path in request.inexact_paths:
+            refusals.append(f"the checkpoint {path} is refused by --strict: it was written after an inexact recovery")
+            continue
         _log.info("loading the checkpoint %s", path)
         try:
-            return Loaded(request.generation, _load(context, team, request, place, name), tuple(refusals), path)
+            manifest = folder.read_manifest(open_directory(context.places[place]), name)
+            holdings = _load(context, team, request, place, name, manifest)
+            return Loaded(request.generation, holdings, tuple(refusals), path, exactness=manifest.exactness)
         except UnusableCheckpoint as reason:
             refusals.append(f"the checkpoint {path} is refused: {reason}")
     return Loaded(request.generation, None, tuple(refusals))
 
 
-def _load(context: PartContext, team: Team, request: Load, place: int, name: str) -> tuple[Holdings, ...]:
+def _load(
+    context: PartContext, team: Team, request: Load, place: int, name: str, manifest: folder.CheckpointManifest
+) -> tuple[Holdings, ...]:
     directory = open_directory(context.places[place])
-    manifest = folder.read_manifest(directory, name)
     world_size = len(request.store_addresses) * context.workers
     if manifest.format > folder.FORMAT_VERSION:
         raise UnusableCheckpoint(f"it has format {manifest.format}, from a newer samestep; upgrade to read it")

@@ -40,7 +40,7 @@ def save(context: PartContext, team: Team, request: Save, term: int) -> str:
         ranks = [written for part in team.run(order_for) for written in part.ranks]
         manifest = _finish_draft(context, directory, draft, request, ranks, shared)
         directory.remove_file(mark)
-        name = directory.publish(term, draft, request.steps, msgspec.json.encode(manifest))
+        name = directory.publish(term, draft, request.steps, msgspec.json.encode(manifest), request.kept_steps)
     except Exception:
         team.dismiss()
         if isinstance(directory, LocalDirectory):  # a server that has just failed would hold up the answer
@@ -87,6 +87,7 @@ def _finish_draft(
     files = {written.file: written.fingerprint for written in ranks}
     images = [written.image.chunks for written in ranks]
     manifest = CheckpointManifest(folder.FORMAT_VERSION, request.steps, len(ranks), files, images)
+    manifest.exactness = request.exactness
     if shared:
         with DataFile.create(directory, draft, _SHARED_FILE, context.tick) as file:
             for replicas, state in _merge_shares(ranks, shared).items():
