@@ -3,6 +3,7 @@
 import json
 
 from tests.harness import Job, fault, samestep
+from tests.hosts import Cluster, Loopback
 
 TRAIN = "train_forgetful.py"
 SPARE = ["--spares", 1]
@@ -53,3 +54,13 @@ def test_a_busy_rank_is_left_alone_and_a_sleep_or_an_endless_loop_is_not(oracle,
         (9, "stuck (between steps)"),
         (11, "stuck (between steps)"),
     ]
+
+
+def test_strict_keeps_a_sharded_step_on_several_nodes_and_changes_no_bit(oracle, tmp_path):
+    flags = ["--strict", "--checkpoint-dir", tmp_path / "checkpoints"]
+    options = {"nodes": 2, "flags": flags, "plan": [fault("tail", 1, 5)], "shared": False}
+    with Cluster(tmp_path, Loopback("ab"), "train_layout.py", "fsdp", 3, **options) as job:
+        job.start("a", "b")
+        job.wait()
+    job.assert_same_as(oracle("train_layout.py", "fsdp", 3, ranks=2))
+    assert [path.name for path in (tmp_path / "checkpoints").glob("step-*")] == ["step-000000006"]

@@ -1,6 +1,7 @@
 """The job's verdict on its own result, --strict, replicas that part after a recovery, and crash loops."""
 
 import signal
+from itertools import pairwise
 
 import pytest
 from msgspec import structs
@@ -17,6 +18,7 @@ from samestep._tools.report.history import RunHistory
 from samestep._tools.report.last_known import final_status
 from samestep._tools.report.page import render_report
 from samestep._tools.report.summary import build_report, summarize
+from samestep._worker.machine.votes import is_checked_after_recovery
 from tests.simulation.workers import Worker
 from tests.simulation.world import CHECKPOINT_STEP, World
 
@@ -282,7 +284,7 @@ def test_ranks_that_stop_averaging_their_gradients_after_a_recovery_are_left_alo
     world = WatchedWorld(nodes=nodes).train(3)
     world.lose(1)
     world.signs = {1: 1, 2: 2}
-    world.train(1).part({1: APART, 2: FAR_APART})
+    world.train(4).part({1: APART, 2: FAR_APART})
     assert not world.sent(m.Repair) and world.finish() == {""}
 
 
@@ -294,7 +296,27 @@ def test_strict_stops_when_replicas_part_after_a_recovery():
     assert_stopped_with_step(world, save.steps, "differ after it")
 
 
-# Crash loops.
+def test_replicas_are_compared_soon_after_lost_state_takes_effect_and_rarely_in_all():
+    checked = [calls for calls in range(1, 10**5) if is_checked_after_recovery(calls)]
+    assert all(later - earlier <= max(1, earlier / 16) for earlier, later in pairwise(checked))
+    assert len(checked) < 250
+
+
+# Crash loops and busy ranks.
+
+
+def test_a_recovery_waits_beyond_the_spare_timeout_for_a_rank_that_is_busy():
+    world = WatchedWorld().train(3)
+    busy = world.holder(0)
+    world.run(5, until=lambda: busy.is_computing)
+    busy.work = m.Work.ADVANCING
+    busy.wake = lambda: None
+    world.lose(1)
+    world.run(2 * world.settings.spare_timeout_s)
+    del busy.wake
+    busy.wake()
+    world.train(3)
+    assert [incident.ranks for incident in world.oracle.incidents] == [(1,)] and not world.oracle.endings
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ class WorkerNotice(Message):
     """From a worker: a line for the console and the event log."""
 
     text: str
-    inexact: bool = False  # it belongs in the record of the incident in which this worker got its rank
+    inexact: bool = False  # it says why the recovery under way, or else the latest, is inexact
     uncarried: bool = False  # it names state that changes and that a replacement would not get
     is_repeat: bool = False  # its agent has kept it for a new coordinator, and the last one may have had it
 

@@ -80,7 +80,7 @@ class Control:
         self.send(m.WorkerNotice(f"warning: {text}"))
 
     def report_inexact(self, text: str) -> None:
-        """Says why this replacement may not continue with the same bits."""
+        """Says why the job may not go on with the same bits after the recovery under way, or else the latest."""
         self.send(m.WorkerNotice(text, inexact=True))
 
     def report_uncarried(self, text: str) -> None:

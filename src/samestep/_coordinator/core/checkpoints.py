@@ -236,6 +236,10 @@ class BackgroundCheckpoints:
         )
         membership.send(membership.coordinator_id, self._saving)
 
+    @property
+    def step_being_saved(self) -> int | None:
+        return self._saving.steps if self._saving else None
+
     def abandon_save(self) -> None:
         """A node that it reads from may be lost, so its answer is ignored."""
         self._saving = None

@@ -156,6 +156,13 @@ class Exactness:
     def inexact_paths(self) -> tuple[str, ...]:
         return tuple(one.path for one in self.record.checkpoints if one.is_inexact)
 
+    def on_save_left_running(self, step: int) -> None:
+        """It may yet be published beside the last exact checkpoint, and no one will hear of that."""
+        exact = self.last_exact_checkpoint
+        if exact and step > exact.step:
+            path = f"{exact.path.rpartition('/')[0]}/step-{step:09d}"
+            self._change(checkpoints=(*self.record.checkpoints, PastCheckpoint(step, path, is_inexact=True)))
+
     def on_checkpoint_written(self, step: int, path: str) -> None:
         earlier = [one for one in self.record.checkpoints if one.path != path]
         if self._membership.settings.is_strict:

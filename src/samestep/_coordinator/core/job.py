@@ -312,13 +312,18 @@ class JobModel:
             self.membership.notice(text)
 
     def note_inexact(self, worker: Worker, text: str) -> None:
-        """The note goes with the incident in which the worker got its rank, or else with the latest recovery."""
+        """The note goes with the recovery under way, or else with the latest."""
         if self.recovery or not self.membership.is_holder(worker):
             self.waiting_notes.setdefault((worker.name, text), InexactNote(worker, text))
         elif worker.incident or self.exactness.record.recoveries:
-            self.exactness.on_inexact(worker.incident or self.incidents, worker.rank, text)
+            self.exactness.on_inexact(self._incident_noted_by(worker), worker.rank, text)
         else:
             self.exactness.on_uncarried(text)  # nothing has been lost yet
+
+    def _incident_noted_by(self, worker: Worker) -> int:
+        """A replacement may still be checking its own recovery when the next one comes."""
+        is_new = worker.joined_at_step is not None and self._recovered_at_step <= worker.joined_at_step + 1
+        return worker.incident if worker.incident and is_new else self.incidents
 
     def record_recovery(self, recovery: Recovery, step: int, is_exact: bool = False) -> None:
         """Once its incident is recorded, if it has one. `is_exact` if it can't have lost any state."""
@@ -333,7 +338,7 @@ class JobModel:
                 continue  # its move is still to come
             del self.waiting_notes[key]
             if note.worker.name in recovery.trained_workers or membership.is_holder(note.worker):
-                self.exactness.on_inexact(self.incidents, note.worker.rank, note.text)
+                self.exactness.on_inexact(self._incident_noted_by(note.worker), note.worker.rank, note.text)
 
     def record_unfinished_recovery(self) -> None:
         """The job is about to end, and some ranks may already train on from this recovery."""

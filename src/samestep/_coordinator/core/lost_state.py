@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from samestep._protocol.exactness import PastRecovery
 from samestep._protocol.points import ranks_in
 
-SOON_STEPS = 8  # the replicas last agreed no later than this after the recovery
+SOON_STEPS = 16  # the replicas last agreed no later than this after the recovery
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ def _blame_replacements(
     if len(older) > 1 or difference.gradients_agree:
         return LostState(recovery, older)
     # A script that trains its ranks apart from some step on also leaves one rank that agrees with itself.
-    return LostState(recovery, []) if difference.gradients_agree is None else None
+    is_at_once = difference.agreed_at <= recovery.step + 1
+    return LostState(recovery, []) if is_at_once or difference.gradients_agree is None else None
 
 
 def _is_soon(difference: Difference, recovery: PastRecovery) -> bool:

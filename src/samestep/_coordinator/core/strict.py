@@ -45,6 +45,8 @@ def enforce(job: JobModel) -> None:
 
 
 def _end_unsaved(job: JobModel, reasons: Sequence[str]) -> None:
+    if job.checkpoints.step_being_saved is not None:
+        job.exactness.on_save_left_running(job.checkpoints.step_being_saved)
     exact = job.exactness.last_exact_checkpoint
     saved = f"The last exact step, {exact.step}, is saved in {exact.path}" if exact else "No exact step is saved"
     cause = f"--strict stops the job, because a recovery was inexact: {name_reasons(reasons)}"

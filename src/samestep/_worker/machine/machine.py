@@ -15,7 +15,7 @@ from samestep._worker.machine.states import (
     State,
     Trigger,
 )
-from samestep._worker.machine.votes import Vote
+from samestep._worker.machine.votes import Vote, is_checked_after_recovery
 
 Effects = list[e.WorkerEffect]
 
@@ -199,10 +199,12 @@ class WorkerMachine:
 
     def _stop_trusting_replicas(self) -> Effects:
         was_trusting = self.progress.trusts_replicas
+        had_agreed = self.progress.at.call > 0 and Policy.REPLICAS_DIFFER not in self.progress.policy
         self.progress.learn(Policy.REPLICAS_DIFFER)
-        # In a replacement this means that it was given wrong state.
-        text = _REPLICAS_DIFFER if self.is_new_to_job else f"warning: {_REPLICAS_DIFFER}"
-        return [e.Report(m.WorkerNotice(text, inexact=self.is_new_to_job))] if was_trusting else []
+        # Right after a recovery this means that it has lost state.
+        if had_agreed and (self.is_new_to_job or self.recovered_at_call == self.progress.at.call):
+            return [e.Report(m.WorkerNotice(_REPLICAS_DIFFER, inexact=True))]
+        return [e.Report(m.WorkerNotice(f"warning: {_REPLICAS_DIFFER}"))] if was_trusting else []
 
     def _commit(self) -> Effects:
         self._fire(Trigger.COMMIT)
@@ -230,8 +232,7 @@ class WorkerMachine:
             self.steps_at_last_full_checksum = progress.committed_steps
         self.is_full_checksum_due |= total.can_afford_full_checksum == self._world_size
         if self.recovered_at_call is not None:
-            # Lost state may take effect late, so replicas are compared 1, 2, 4, 8 and so on calls after a recovery.
-            self.is_full_checksum_due |= (progress.at.call + 1 - self.recovered_at_call).bit_count() == 1
+            self.is_full_checksum_due |= is_checked_after_recovery(progress.at.call + 1 - self.recovered_at_call)
         self.is_new_to_job = False
         return effects
 

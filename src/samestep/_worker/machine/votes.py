@@ -31,6 +31,11 @@ class Vote(NamedTuple):
         )
 
 
+def is_checked_after_recovery(calls_since: int) -> bool:
+    """Lost state may take effect late. So replicas are compared in 32 calls, and then 16 times as that age doubles."""
+    return calls_since % (1 << max(0, calls_since.bit_length() - 5)) == 0
+
+
 def call_id(call: int, function: str) -> int:
     """Equal on ranks that are in the same call of the same function."""
     return xxhash.xxh32_intdigest(f"{call} {function}".encode())
