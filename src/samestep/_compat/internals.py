@@ -1,6 +1,8 @@
 """Private attributes of tensors, modules, optimizers and streams."""
 
+import functools
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -35,6 +37,55 @@ def without_compile(module: torch.nn.Module) -> torch.nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def module_adds_to_state_dict(module: torch.nn.Module) -> bool:
+    """Whether code other than torch's takes part in its own share of `state_dict()`."""
+    kind = type(module)
+    functions = (
+        vars(module).get("state_dict", kind.state_dict),
+        kind._save_to_state_dict,
+        *module._state_dict_hooks.values(),
+        *module._state_dict_pre_hooks.values(),
+    )
+    return not all(map(_is_torchs, functions))
+
+
+def _is_torchs(function: Any) -> bool:
+    function = function.func if isinstance(function, functools.partial) else function
+    return (getattr(function, "__module__", None) or "").startswith("torch.")
+
+
+def optimizer_adds_to_state_dict(optimizer: Any) -> bool:
+    attributes = vars(optimizer)
+    return bool(
+        attributes.get("state_dict", type(optimizer).state_dict) is not torch.optim.Optimizer.state_dict
+        or attributes.get("_optimizer_state_dict_pre_hooks")
+        or attributes.get("_optimizer_state_dict_post_hooks")
+    )
+
+
+def hook_step(optimizer: Any, before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
+    """Has both called as step hooks, closer to the update than the script's own.
+
+    Returns a function that moves `before` behind the hooks that were added since.
+    """
+    if getattr(type(optimizer).step, "hooked", False) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        pre_hook = optimizer.register_step_pre_hook(before)
+        optimizer._optimizer_step_post_hooks.move_to_end(optimizer.register_step_post_hook(after).id, last=False)
+        return lambda: optimizer._optimizer_step_pre_hooks.move_to_end(pre_hook.id)
+    # It has skipped Optimizer.__init__, which makes step() call the hooks.
+    native = optimizer.step
+
+    @functools.wraps(native)
+    def step(_: Any, *args: Any, **kwargs: Any) -> Any:
+        before(optimizer, (optimizer, *args), kwargs)
+        result = native(*args, **kwargs)
+        after(optimizer, (optimizer, *args), kwargs)
+        return result
+
+    optimizer.step = MethodType(step, optimizer)  # a scheduler takes it for a method
+    return lambda: None
+
+
 def run_pre_hook_last(optimizer: Any, hook_id: int) -> None:
     optimizer._optimizer_step_pre_hooks.move_to_end(hook_id)
 
@@ -44,7 +95,7 @@ def run_post_hook_first(optimizer: Any, hook_id: int) -> None:
 
 
 def count_pre_hooks(optimizer: Any) -> int:
-    return len(optimizer._optimizer_step_pre_hooks)
+    return len(getattr(optimizer, "_optimizer_step_pre_hooks", ()))
 
 
 def scaler_state(scaler: Any) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """DDP, FSDP2 and ZeRO."""
 
+import gc
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -56,6 +58,27 @@ def is_zero(optimizer: object) -> bool:
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
+def is_comm_hook_state(obj: object) -> bool:
+    if any(kind.__module__.startswith("torch.distributed.algorithms.") for kind in type(obj).__mro__):
+        return True
+    # Not from `_live_ddps`, which is empty under plain torchrun.
+    ddps = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    return any(state is obj for ddp in ddps for state in _hook_states(ddp))
+
+
+def _hook_states(ddp: Any) -> list[object]:
+    """A hook that is a method may keep its state in its own object."""
+    found = [
+        each for hook, state in vars(ddp).get("_comm_hooks", ()) for each in (state, getattr(hook, "__self__", None))
+    ]
+    return [each for each in found if not isinstance(each, torch.distributed.ProcessGroup | type | None)]
+
+
+def is_local_sgd(obj: object) -> bool:
+    """Whether it is the optimizer or the hook's state of post-local SGD, under which DDP's ranks part on purpose."""
+    return any(kind.__name__ in ("PostLocalSGDOptimizer", "PostLocalSGDState") for kind in type(obj).__mro__)
+
+
 class Wrappers:
     """The DDP and FSDP wrappers around a set of parameters."""
 
@@ -65,7 +88,11 @@ class Wrappers:
         self._ddps = [ddp for ddp in live if any(id(param) in ids for param in ddp._module_parameters)]
         self._fsdps: list[Any] = [module for module in modules if hasattr(module, "_get_fsdp_state")]
         self._replicas: dict[int, tuple[int, ...]] = {}
+        parting = [ddp for ddp in self._ddps if any(map(is_local_sgd, _hook_states(ddp)))]
+        self.has_local_sgd = bool(parting)
         for ddp in self._ddps:
+            if ddp in parting:
+                continue
             ranks = tuple(sorted(getattr(getattr(ddp.process_group, "spec", None), "ranks", ())))
             self._replicas.update(dict.fromkeys(map(id, ddp._module_parameters), ranks))
         self._viewing = {id(p) for ddp in self._ddps if ddp.gradient_as_bucket_view for p in ddp._module_parameters}
@@ -87,6 +114,9 @@ class Wrappers:
     def has_bucket_view(self, param: torch.Tensor) -> bool:
         return id(param) in self._viewing
 
+    def hook_states(self) -> list[object]:
+        return [state for ddp in self._ddps for state in _hook_states(ddp)]
+
     def flags(self) -> list[tuple[bool, bool]]:
         return [(ddp.require_forward_param_sync, ddp.require_backward_grad_sync) for ddp in self._ddps]
 
@@ -97,9 +127,23 @@ class Wrappers:
 
     def unbuilt(self) -> int:
         """How many DDP wrappers have yet to settle their buckets, and with them the order of their sums."""
-        return sum(
-            not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters) for ddp in self._ddps
-        )
+        return sum(map(_is_unbuilt, self._ddps))
+
+    @contextmanager
+    def noting_reductions(self, as_before: list[list[bool]] | None = None) -> Iterator[list[list[bool]]]:
+        """For each DDP wrapper that has yet to settle its buckets: which forward passes were outside `no_sync()`.
+
+        It settles them in the forward pass after the first of those, with collectives that all ranks must join. With
+        `as_before`, the passes are as they were in that list, whatever the script asks for.
+        """
+        wanted = dict(enumerate(as_before or []))
+        spies = [_ReducerSpy(ddp, wanted.get(index, [])) for index, ddp in enumerate(self._ddps)]
+        with ExitStack() as stack:
+            for ddp, spy in zip(self._ddps, spies, strict=True):
+                if _is_unbuilt(ddp):
+                    stack.callback(setattr, ddp, "reducer", ddp.reducer)
+                    ddp.reducer = spy
+            yield [spy.reductions for spy in spies]
 
     def uses_join(self) -> bool:
         return any(ddp._join_config.enable for ddp in self._ddps)
@@ -124,6 +168,74 @@ class Wrappers:
         except RuntimeError:
             return False
         return True
+
+
+def _is_unbuilt(ddp: Any) -> bool:
+    return not ddp._has_rebuilt_buckets and bool(ddp.static_graph or not ddp.find_unused_parameters)
+
+
+class _ReducerSpy:
+    """Stands in for DDP's reducer, whose `_rebuild_buckets` is called in every forward pass that has gradients."""
+
+    def __init__(self, ddp: Any, wanted: list[bool]) -> None:
+        self.reductions: list[bool] = []
+        self._ddp = ddp
+        self._wanted = wanted
+        self._reducer = getattr(ddp, "reducer", None)
+        # As attributes, so that torch.compile finds no frame of ours to trace.
+        names = [name for name in dir(self._reducer) if not name.startswith("__")]
+        vars(self).update({name: getattr(self._reducer, name) for name in names})
+        self._rebuild_buckets = torch.compiler.disable(self._begin_pass)
+
+    def _begin_pass(self) -> Any:
+        assert self._reducer
+        if len(self.reductions) < len(self._wanted):
+            reduces = self._wanted[len(self.reductions)]
+            if reduces and not self._ddp.require_backward_grad_sync:
+                self._reducer.prepare_for_forward()
+            self._ddp.require_backward_grad_sync = reduces
+        self.reductions.append(bool(self._ddp.require_backward_grad_sync))
+        return self._reducer._rebuild_buckets()
+
+
+class UnreducedGradients:
+    """What FSDP has accumulated under `set_requires_gradient_sync(False)`. It is in no parameter's `grad`."""
+
+    def __init__(self, modules: Iterable[Any]) -> None:
+        states = [module._get_fsdp_state() for module in modules if hasattr(module, "_get_fsdp_state")]
+        self._groups = list(dict.fromkeys(group for state in states for group in _param_groups(state)))
+        self._params = [param for group in self._groups for param in group.fsdp_params]
+
+    def capture(self) -> dict[tuple[str, int], Any]:
+        found: dict[tuple[str, int], Any] = {}
+        for index, group in enumerate(self._groups):
+            if not (group.reduce_grads and group.all_reduce_grads):
+                found["switches", index] = group.reduce_grads, group.all_reduce_grads
+            if group._partial_reduce_output is not None:
+                found["partial", index] = group._partial_reduce_output
+        for index, param in enumerate(self._params):
+            whole = getattr(param, "_unsharded_param", None)
+            if whole is not None and whole.grad is not None:
+                found["whole", index] = whole.grad
+            if param.unsharded_accumulated_grad is not None:
+                found["cast", index] = param.unsharded_accumulated_grad
+        return found
+
+    def restore(self, saved: dict[tuple[str, int], Any]) -> None:
+        for index, group in enumerate(self._groups):
+            group.reduce_grads, group.all_reduce_grads = saved.get(("switches", index), (True, True))
+            group._partial_reduce_output = saved.get(("partial", index))
+        for index, param in enumerate(self._params):
+            whole = saved.get(("whole", index))
+            param.unsharded_accumulated_grad = saved.get(("cast", index))
+            if hasattr(param, "_unsharded_param"):
+                param._unsharded_param.grad = whole
+            elif whole is not None:  # there has been no forward pass yet, and FSDP adds to either in the same way
+                param.unsharded_accumulated_grad = whole
+
+
+def _param_groups(state: Any) -> Iterable[Any]:
+    return getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
 
 
 def is_syncing_only_counters() -> bool:
@@ -162,7 +274,7 @@ def _reset_fsdp(root: Any) -> None:
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
         state._training_state = idle
-        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+        for group in _param_groups(state):
             group._training_state = idle
             group._all_gather_result = None
             group._post_reduce_event = None

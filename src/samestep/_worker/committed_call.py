@@ -40,6 +40,7 @@ class CommittedCall(Call):
         self._number = event.moment.counters.calls
         self._carried = variables.Carried.from_stored(event.variables)
         self._updated = replacement.updated_units()
+        self._sent_outcomes: dict[str, Any] = {}  # by keyword
         self._hidden_gradients: list[torch.Tensor | None] = []
 
     def run(self) -> Any:
@@ -79,15 +80,25 @@ class CommittedCall(Call):
             unit.param.grad = None
 
     def _end_update(self, optimizer: Any) -> None:
+        self._apply_outcome(optimizer)
         super()._end_update(optimizer)
         for unit, gradient in zip(self._updated, self._hidden_gradients, strict=True):
             unit.param.grad = gradient
+
+    def _apply_outcome(self, optimizer: Any) -> None:
+        part = next(part for part in self._registry.optimizers if part.optimizer is optimizer)
+        sent = self._sent_outcomes.get(part.key)
+        if part.outcome and sent and not part.outcome.apply(sent):
+            self._driver.control.report_inexact(
+                f"{part.key} made large tensors of its own in the very update that the lost worker died in"
+            )
 
     def _take_over_at_commit(self) -> None:
         assert self.frame
         self._force_updates(False)
         variables.put(variables.frames_below(self.frame), self._carried)
         self._replacement.take_over()
+        self._sent_outcomes = {key: each.as_sent() for unit in self._updated for key, each in unit.outcomes.items()}
         self._updates.restart()
         self._machine.take_over_commit(self._kind)
         self._restart_log()

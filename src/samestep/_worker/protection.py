@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
+from samestep._compat.parallelism import is_zero
 from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_bytes, name_error
 from samestep._protocol.points import Policy, to_spans
@@ -220,7 +221,9 @@ class Protection:
         return self._are_weights_as_updated and self._has_separable_update()
 
     def _has_separable_update(self) -> bool:
-        optimizers = [part.local for part in self._registry.optimizers]
+        optimizers = [
+            layer for part in self._registry.optimizers for layer in part.layers.values() if not is_zero(layer)
+        ]
         return not self._progress.counters.changes_weights_late and all(map(_updates_each_by_itself, optimizers))
 
     # The cost.

@@ -33,6 +33,8 @@ from samestep._worker.protection import Protection, sections_of
 from samestep._worker.slot_writer import SlotWriter, stream_position
 from samestep._worker.snapshot_files import Needs, SnapshotFiles
 from samestep._worker.state.bulk import Unit, extras_of, own_share
+from samestep._worker.state.own_state import Surroundings
+from samestep._worker.state.parts import start_own_states
 from samestep._worker.state.registry import Registry, SmallState
 
 _NEVER_MET: Needs = ((SPILL_SLOT, Point(-1, Phase.RETURN)),)
@@ -60,6 +62,11 @@ class SnapshotWriter:
         self._progress = driver.progress
         self._replicator = driver.replicator
         self._registry = registry
+        control = driver.control
+        surroundings = Surroundings(
+            lambda: driver.dispatcher.issued_count, control.report_uncarried, control.report_inexact
+        )
+        start_own_states(registry.parts.values(), surroundings)
         self.slots = SlotWriter(driver.snapshot_store, driver.replicator, driver.progress.tick)
         self.protection = Protection(driver, registry)
         self.thread = BackupThread(driver, self.protection)

@@ -4,13 +4,41 @@ It is enough if the weights stand still until then, and the updates need nothing
 job changes over to committing at the step's end, with a copy to undo from.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from samestep._compat.internals import version
-from samestep._compat.parallelism import is_zero
+import torch
+
+from samestep._compat.internals import hook_step, version
+from samestep._compat.parallelism import is_local_sgd, is_zero
 from samestep._snapshots import digests
 from samestep._worker.collectives.dispatcher import Dispatcher
+from samestep._worker.state.optimizers import UpdateOutcome
 from samestep._worker.state.registry import Registry
+
+StepHook = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
+
+
+class StepHooks:
+    """Calls `before` and `after` around each `step()` of an attached optimizer, or of one that it wraps.
+
+    They get the attached optimizer in either case.
+    """
+
+    def __init__(self, registry: Registry, before: StepHook, after: StepHook) -> None:
+        def for_attached(hook: StepHook, optimizer: Any) -> Any:
+            return torch.compiler.disable(lambda _, args, kwargs: hook(optimizer, args, kwargs))
+
+        self._moves = [
+            hook_step(layer, for_attached(before, part.optimizer), for_attached(after, part.optimizer))
+            for part in registry.optimizers
+            for layer in part.layers.values()
+        ]
+
+    def run_last(self) -> None:
+        """The script's hooks may communicate."""
+        for move in self._moves:
+            move()
 
 
 def _gradient_versions(optimizer: Any) -> list[Any]:
@@ -63,7 +91,11 @@ class Updates:
             self.needs_peers |= has_communicated or has_new_gradients
         else:
             self._begin_first(optimizer)
-        self.needs_peers |= has_closure
+        # Local SGD averages only in some steps, and the first of those would be too late to find that out.
+        self.needs_peers |= has_closure or is_local_sgd(optimizer) or self._registry.wrappers.has_local_sgd
+        outcome = self._outcome_of(optimizer)
+        if outcome:
+            outcome.begin()
         self.begun.append(optimizer)
         self._issued_count = self._dispatcher.issued_count
 
@@ -79,6 +111,13 @@ class Updates:
         # ZeRO's broadcasts only spread finished weights, and can be repeated.
         self.needs_peers |= self._dispatcher.issued_count != self._issued_count and not is_zero(optimizer)
         self._issued_count = self._dispatcher.issued_count
+        outcome = self._outcome_of(optimizer)
+        if outcome:
+            outcome.end()
+            self.needs_peers |= outcome.is_too_large
+
+    def _outcome_of(self, optimizer: Any) -> UpdateOutcome | None:
+        return next(part.outcome for part in self._registry.optimizers if part.optimizer is optimizer)
 
     def note_need_of_peers(self) -> None:
         self.needs_peers = True

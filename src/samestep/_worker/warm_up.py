@@ -5,10 +5,10 @@ That is optimizer slots, DDP's final buckets (which set the order of its sums), 
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from samestep._snapshots.replay_log import Counters, RecordedStep, read_setup_log
-from samestep._snapshots.serialization import deserialize, try_serialize
+from samestep._snapshots.replay_log import Counters, RecordedResult, RecordedStep, read_setup_log
+from samestep._snapshots.serialization import deserialize, serialize, try_serialize
 from samestep._worker.attached import Attached
 from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.marked import Marked
@@ -16,6 +16,7 @@ from samestep._worker.recorded_results import RECORDED_STEP_BYTES, ResultPlayer
 from samestep._worker.state.arguments import Arguments
 
 ARGUMENT_BYTES = 64 << 20
+_ENTRY = "the entry"  # the signature of a recorded result that is no collective's; checkpoints hold it
 
 _log = logging.getLogger(__name__)
 
@@ -31,12 +32,19 @@ class WarmUp:
         self._needs_real_call: set[str] = set()
         self._arguments: bytes | None = None
         self._unbuilt = 0
+        self._noting = ExitStack()
+        self._reductions: list[list[bool]] = []
+        self._entry = b""
 
     # In the rank's first worker.
 
     def begin_recording(self, arguments: Arguments) -> None:
         self._driver.recorder.restart(RECORDED_STEP_BYTES, is_recorded_step=True)
-        self._unbuilt = self._attached.registry.wrappers.unbuilt()
+        wrappers = self._attached.registry.wrappers
+        self._unbuilt = wrappers.unbuilt()
+        self._noting.close()  # of a step that raised
+        self._reductions = self._noting.enter_context(wrappers.noting_reductions())
+        self._entry = self._attached.registry.capture().blob
         self._arguments = try_serialize((arguments.args, arguments.kwargs), ARGUMENT_BYTES, self._attached.refer_to)
 
     def end_recording(self, key: str, after: Counters) -> None:
@@ -46,8 +54,12 @@ class WarmUp:
         step = RecordedStep(before.calls, key, before.steps_done, self._arguments, self._driver.recorder.restart(None))
         self._arguments = None
         is_first = before.by_function.get(key, 0) < FIRST_CALLS
-        if is_first or after.stepped != before.stepped or attached.registry.wrappers.unbuilt() != self._unbuilt:
+        self._noting.close()
+        is_building = attached.registry.wrappers.unbuilt() != self._unbuilt or any(map(any, self._reductions))
+        if is_first or after.stepped != before.stepped or is_building:
+            step.replies.append(RecordedResult(_ENTRY, serialize((self._entry, self._reductions))))
             attached.extend_setup_log([step])
+        self._entry = b""
 
     # In a replacement.
 
@@ -103,7 +115,7 @@ class WarmUp:
         before, _ = self._attached.capture()
         self._driver.machine.begin_warm_up()
         try:
-            with self._driver.dispatcher.offline(ResultPlayer(step.replies)):
+            with self._driver.dispatcher.offline(ResultPlayer(step.replies)), self._as_recorded(step):
                 yield
             del self._pending[step.call]
             self._done.add(step.call)
@@ -111,3 +123,13 @@ class WarmUp:
             self._driver.machine.end_interruption()
             self._attached.progress.tick()
             self._attached.restore(before)
+
+    @contextmanager
+    def _as_recorded(self, step: RecordedStep) -> Iterator[None]:
+        """What a step builds depends on the state that it begins with, and on whether it is under `no_sync()`."""
+        stored = next((reply.outputs for reply in step.replies if reply.signature == _ENTRY), None)
+        entry, reductions = deserialize(stored) if stored else (None, None)
+        if entry:
+            self._attached.registry.restore(entry)
+        with self._attached.registry.wrappers.noting_reductions(reductions):
+            yield

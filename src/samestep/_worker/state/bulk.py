@@ -20,7 +20,10 @@ from samestep._snapshots.checkpoints.shares import share_out
 from samestep._snapshots.serialization import deserialize, serialize
 from samestep._snapshots.store import TensorRecord
 from samestep._snapshots.tensor_records import Entry, allocate, matches
-from samestep._worker.state.parts import ModulePart, OptimizerPart, TensorPart
+from samestep._worker.state.optimizers import OptimizerPart, UpdateOutcome
+from samestep._worker.state.parts import HookStatePart, ModulePart, StatefulPart, TensorPart
+
+_OUTCOME = ""  # in a unit's extras, in place of an optimizer's keyword
 
 
 @dataclass(eq=False)
@@ -30,6 +33,7 @@ class Unit:
     optimizers: list[tuple[str, Any]] = field(default_factory=list)  # by keyword: those that update it here
     param_replicas: tuple[int, ...] = ()  # the ranks that hold the same parameter
     is_zero: bool = False  # one rank alone updates it, and sends it to its replicas
+    outcomes: dict[str, UpdateOutcome] = field(default_factory=dict)  # by keyword: those that are sent with this unit
 
     @property
     def replicas(self) -> tuple[int, ...]:
@@ -56,6 +60,9 @@ class Unit:
             for key, value in optimizer.state.get(self.param, {}).items()
             if not isinstance(value, torch.Tensor)
         }
+        found |= {
+            (_OUTCOME, keyword): sent for keyword, outcome in self.outcomes.items() if (sent := outcome.as_sent())
+        }
         return serialize(found) if found else b""
 
     def reshape(self, records: list[TensorRecord], extras: bytes) -> list[torch.Tensor]:
@@ -63,6 +70,8 @@ class Unit:
         records = self._as_if_unmoved(records)
         targets: dict[str, torch.Tensor] = {self.name: self.param}
         loose = deserialize(extras) if extras else {}
+        for keyword, outcome in self.outcomes.items():
+            outcome.receive(loose.get((_OUTCOME, keyword)))
         for keyword, optimizer in self.optimizers:
             old = optimizer.state.get(self.param, {})
             new = {}
@@ -140,16 +149,38 @@ def find_units(parts: dict[str, Any], known: dict[str, Unit]) -> tuple[dict[str,
     modules = [module for part in parts.values() if isinstance(part, ModulePart) for module in part.modules.values()]
     wrappers = Wrappers(modules, params.values())
     updated_by: dict[int, list[tuple[str, Any]]] = defaultdict(list)
-    for keyword, part in optimizers.items():
+    for part in optimizers.values():
         part.learn_names(params)
-        for param in _params(part.local):
-            updated_by[id(param)].append((keyword, part.local))
+        for name, holder in part.state_holders():
+            for param in _params(holder):
+                updated_by[id(param)].append((name, holder))
     under_zero = {id(param) for part in optimizers.values() if part.is_zero for param in _params(part.optimizer)}
     units = {
         name: Unit(name, param, updated_by[id(param)], wrappers.replicas(param), id(param) in under_zero)
         for name, param in params.items()
     }
+    for keyword, part in optimizers.items():
+        _send_outcome_with_a_unit(keyword, part, units.values())
+    _carry_hook_states(parts, wrappers)
     return units, wrappers
+
+
+def _send_outcome_with_a_unit(keyword: str, part: OptimizerPart, units: Iterable[Unit]) -> None:
+    if part.outcome:
+        updated = set(map(id, _params(part.optimizer)))
+        own = [unit for unit in units if id(unit.param) in updated]
+        if own:
+            next((unit for unit in own if unit.replicas), own[0]).outcomes[keyword] = part.outcome
+
+
+def _carry_hook_states(parts: dict[str, Any], wrappers: Wrappers) -> None:
+    """With the first module, unless the script has attached them itself."""
+    first = next((part for part in parts.values() if isinstance(part, ModulePart)), None)
+    if first:
+        carriers = [part for part in parts.values() if isinstance(part, HookStatePart | StatefulPart)]
+        attached = {id(obj) for part in carriers for obj in part.covered()}
+        states = {id(state): state for state in wrappers.hook_states() if id(state) not in attached}
+        first.carry_hook_states([state for state in states.values() if not isinstance(state, nn.Module)])
 
 
 def _name_params(
@@ -165,9 +196,10 @@ def _name_params(
                 if not nn.parameter.is_lazy(param):
                     by_id.setdefault(id(param), (name, param))
     attached = {id(part.tensor): keyword for keyword, part in parts.items() if isinstance(part, TensorPart)}
-    for keyword, part in optimizers.items():
-        for index, param in enumerate(_params(part.optimizer)):
-            by_id.setdefault(id(param), (attached.get(id(param), f"{keyword}.param{index}"), param))
+    for part in optimizers.values():
+        for name, layer in part.layers.items():
+            for index, param in enumerate(_params(layer)):
+                by_id.setdefault(id(param), (attached.get(id(param), f"{name}.param{index}"), param))
     return dict(by_id.values())
 
 

@@ -4,7 +4,8 @@ Parameters and their optimizer state are large and stand still between updates, 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -15,8 +16,13 @@ from samestep._compat import internals, parallelism
 from samestep._protocol.errors import AttachError, SamestepError
 from samestep._snapshots import tensors
 from samestep._snapshots.serialization import serialize
+from samestep._worker.state import in_place
+from samestep._worker.state.in_place import restore_items
+from samestep._worker.state.optimizers import OptimizerPart as OptimizerPart
+from samestep._worker.state.own_state import ModuleOwnState, Surroundings
 
-_FUSED = ("grad_scale", "found_inf")  # what a GradScaler leaves on a fused optimizer during its step
+# They add no state to their `optimizer`.
+_THIN_WRAPPERS = frozenset({"AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"})
 
 
 class StatePart(Protocol):
@@ -24,33 +30,13 @@ class StatePart(Protocol):
     def restore(self, state: Any) -> None: ...
 
 
-def _fits(target: object, value: object) -> bool:
-    return (
-        isinstance(target, torch.Tensor)
-        and isinstance(value, torch.Tensor)
-        and (target.shape, target.dtype, target.device.type) == (value.shape, value.dtype, value.device.type)
-    )
-
-
-def _restore_items(target: dict[Any, Any], state: dict[Any, Any]) -> None:
-    """In place all the way down, for whoever else holds the list or the tensor."""
-    for key in target.keys() - state.keys():
-        del target[key]
-    for key, value in state.items():
-        current: Any = target.get(key)
-        if _fits(current, value):
-            tensors.assign(current, value)
-        elif type(current) is type(value) and isinstance(current, dict):
-            _restore_items(current, value)
-        elif type(current) is type(value) and isinstance(current, list):
-            current[:] = value
-        else:
-            target[key] = value
-
-
 class ModulePart:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, key: str = "") -> None:
         self.module = module
+        self._key = key
+        self._surroundings: Surroundings | None = None
+        self._own: dict[str, ModuleOwnState] = {}  # by path
+        self._hook_states: list[HookStatePart] = []
         self.is_ddp = isinstance(internals.without_compile(module), nn.parallel.DistributedDataParallel)
         self.scan()
 
@@ -59,6 +45,34 @@ class ModulePart:
         self._with_buffers = {name: module for name, module in self.modules.items() if internals.buffer_dict(module)}
         base = nn.Module.get_extra_state
         self._with_extra = {name: m for name, m in self.modules.items() if type(m).get_extra_state is not base}
+        self._unreduced = parallelism.UnreducedGradients(self.modules.values())
+        self._find_own_states()
+
+    def _find_own_states(self) -> None:
+        """A module's state_dict() includes those of its submodules, so only the outermost are asked."""
+        found: dict[str, ModuleOwnState] = {}
+        inside: str | None = None
+        for path, module in self.modules.items():  # each comes before its submodules
+            if (inside is None or not path.startswith(inside)) and internals.module_adds_to_state_dict(module):
+                inside = f"{path}." if path else ""
+                known = self._own.get(path)
+                name = f"{self._key}.{path}".rstrip(".")
+                found[path] = known if known and known.module is module else ModuleOwnState(name, module)
+                found[path].look_again()
+        self._own = found
+        if self._surroundings:
+            self.start(self._surroundings)
+
+    def start(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        for own in self._own.values():
+            own.start(surroundings)
+
+    def carry_hook_states(self, states: list[object]) -> None:
+        self._hook_states = list(map(HookStatePart, states))
+
+    def covered(self) -> Iterable[object]:
+        return [part.state for part in self._hook_states]
 
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         for path, module in self._with_buffers.items():
@@ -78,59 +92,62 @@ class ModulePart:
             for path, module in self._with_buffers.items()
         }
         extra = {path: module.get_extra_state() for path, module in self._with_extra.items()}
-        return bytes([module.training for module in self.modules.values()]), buffers, extra
+        common = bytes([module.training for module in self.modules.values()]), buffers, extra
+        own = {path: found for path, state in self._own.items() if (found := state.capture())}
+        hook_states = [part.capture() for part in self._hook_states]
+        more = own, hook_states, self._unreduced.capture()
+        return (*common, *more) if any(more) else common
 
     def restore(self, state: Any) -> None:
-        training, buffers, extra = state
+        training, buffers, extra, *more = state
         if len(training) != len(self.modules) or not buffers.keys() <= self.modules.keys():
             raise SamestepError("the saved state is from another model: its modules differ; use the same model")
         for module, flag in zip(self.modules.values(), training, strict=True):
             module.training = bool(flag)
         for path, saved in buffers.items():
-            _restore_items(internals.buffer_dict(self.modules[path]), saved)
+            restore_items(internals.buffer_dict(self.modules[path]), saved)
         for path, saved in extra.items():
             self.modules[path].set_extra_state(saved)
+        own, hook_states, unreduced = more or ({}, [], {})
+        self._unreduced.restore(unreduced)
+        for path in own.keys() & self._own.keys():
+            self._own[path].restore(own[path])
+        for part, saved in zip(self._hook_states, hook_states, strict=False):
+            part.restore(saved)
+        if self._surroundings and (len(hook_states) > len(self._hook_states) or own.keys() - self._own.keys()):
+            self._surroundings.report_inexact(
+                f"a hook with state was added to {self._key} in a part of the script that a replacement skips; "
+                "add it before the first loop"
+            )
 
 
-class OptimizerPart:
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.is_zero = parallelism.is_zero(optimizer)
-        self.local = optimizer.optim if self.is_zero else optimizer  # the one that holds this rank's state
-        self._names: dict[int, str] = {}
-        self._params: dict[str, torch.Tensor] = {}
-        self._groups_at_attach = len(optimizer.param_groups)
+class HookStatePart:
+    """The state of a DDP comm hook. Its process groups stay the replacement's own."""
 
-    def learn_names(self, params: dict[str, torch.Tensor]) -> None:
-        """A group that the script adds later is stored by its parameters' names."""
-        self._params = params
-        self._names = {id(param): name for name, param in params.items()}
+    def __init__(self, state: Any) -> None:
+        self.state = state
 
     def capture(self) -> Any:
-        # A scheduler's load_state_dict() does not set the learning rate: it lives here.
-        groups = self.optimizer.param_groups
-        added = [[self._names.get(id(p)) for p in group["params"]] for group in groups[self._groups_at_attach :]]
-        fused = {name: vars(self.optimizer)[name] for name in _FUSED if name in vars(self.optimizer)}
-        return _settings(self.optimizer), _settings(self.local) if self.is_zero else [], added, fused
+        state = self.state
+        if _is_stateful(state):
+            return state.state_dict()
+        if isinstance(state, dict):
+            return {key: value for key, value in state.items() if in_place.is_data(value)}
+        return state if in_place.is_data(state) else in_place.data_fields(state)
 
-    def restore(self, state: Any) -> None:
-        settings, local_settings, added, fused = state
-        for name in _FUSED:
-            vars(self.optimizer).pop(name, None)
-        vars(self.optimizer).update(fused)
-        if len(settings) - len(added) != self._groups_at_attach:
-            raise SamestepError("the saved state is from another optimizer: its groups differ; use the same one")
-        for names in added[len(self.optimizer.param_groups) - self._groups_at_attach :]:
-            self.optimizer.add_param_group({"params": [self._params[name] for name in names]})
-        for optimizer, groups in ((self.optimizer, settings), (self.local, local_settings)):
-            for group, saved in zip(optimizer.param_groups, groups, strict=False):
-                params = group.pop("params")
-                _restore_items(group, saved)
-                group["params"] = params
+    def restore(self, saved: Any) -> None:
+        state = self.state
+        if _is_stateful(state):
+            state.load_state_dict(saved)
+        elif isinstance(state, dict):
+            restore_items(state, {key: value for key, value in state.items() if not in_place.is_data(value)} | saved)
+        elif in_place.is_data(state):
+            in_place.merged(state, saved)
+        else:
+            in_place.restore_fields(state, saved)
 
-
-def _settings(optimizer: Any) -> list[dict[str, Any]]:
-    return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    def covered(self) -> Iterable[object]:
+        return [self.state]
 
 
 class ScalerPart:
@@ -169,6 +186,10 @@ class StatefulPart:
     def __init__(self, obj: Any) -> None:
         self.capture = obj.state_dict
         self.restore = obj.load_state_dict
+        self._obj = obj
+
+    def covered(self) -> Iterable[object]:
+        return [self._obj, *getattr(self._obj, "covered", tuple)()]
 
 
 class DictPart:
@@ -179,7 +200,7 @@ class DictPart:
         return dict(self._values) if isinstance(self._values, defaultdict) else self._values
 
     def restore(self, state: Any) -> None:
-        _restore_items(self._values, state)
+        restore_items(self._values, state)
 
 
 class TensorPart:
@@ -210,9 +231,17 @@ class AcceleratorPart:
 
 
 class GeneratorPart:
-    def __init__(self, generator: torch.Generator) -> None:
-        self.capture = generator.get_state
-        self.restore = generator.set_state
+    def __init__(self, generator: Any) -> None:
+        self.capture = partial(in_place.generator_state, generator)
+        self.restore = partial(in_place.set_generator_state, generator)
+        self._generator = generator
+
+    def covered(self) -> Iterable[object]:
+        return [self._generator]
+
+
+def _is_stateful(obj: object) -> bool:
+    return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
 
 
 def _is_plain(value: object) -> bool:
@@ -220,7 +249,8 @@ def _is_plain(value: object) -> bool:
         return all(map(_is_plain, value.values()))
     if isinstance(value, list | tuple | set):
         return all(map(_is_plain, value))
-    return not hasattr(value, "state_dict") and not isinstance(value, torch.Generator)
+    is_hook_state = type(value).__module__.startswith("torch.distributed.algorithms.")
+    return not (hasattr(value, "state_dict") or isinstance(value, torch.Generator) or is_hook_state)
 
 
 def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
@@ -235,30 +265,32 @@ def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
     if "accelerate.accelerator.Accelerator" in kinds:
         yield key, AcceleratorPart(obj)
         yield from make_parts(f"{key}.scaler", obj.scaler)
-    elif "accelerate.optimizer.AcceleratedOptimizer" in kinds:
+    elif any(kind.__name__ in _THIN_WRAPPERS for kind in type(obj).__mro__):
         yield from make_parts(key, obj.optimizer)
     elif isinstance(obj, list | tuple):
         for index, item in enumerate(obj):
             yield from make_parts(f"{key}.{index}", item)
     elif isinstance(obj, nn.Module):
-        yield key, ModulePart(obj)
+        yield key, ModulePart(obj, key)
     elif isinstance(obj, torch.optim.Optimizer):
-        yield key, OptimizerPart(obj)
+        yield key, OptimizerPart(obj, key)
     elif isinstance(obj, torch.amp.GradScaler):
         yield key, ScalerPart(obj)
     elif isinstance(obj, torch.Tensor):
         yield key, TensorPart(obj)
-    elif isinstance(obj, torch.Generator):
+    elif isinstance(obj, in_place.GENERATORS) and in_place.is_data(obj):
         yield key, GeneratorPart(obj)
     elif isinstance(obj, DataLoader) and hasattr(obj, "state_dict"):
         return  # job.iterate() keeps its place; loading its state as well would move it twice
-    elif callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None)):
+    elif _is_stateful(obj):
         yield key, StatefulPart(obj)
     elif isinstance(obj, dict) and _is_plain(obj):
         yield key, DictPart(obj)
     elif isinstance(obj, dict):
         for name, item in obj.items():
             yield from make_parts(f"{key}.{name}", item)
+    elif not isinstance(obj, int | float | str) and parallelism.is_comm_hook_state(obj):
+        yield key, HookStatePart(obj)
     else:
         cure = (
             f"put it in a dict, as in {keyword}={{'value': ...}}, and change it there"
@@ -268,6 +300,13 @@ def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
         raise AttachError(
             f"samestep.attach({keyword}=...): an object of type {type(obj).__name__} can't be restored in place; {cure}"
         )
+
+
+def start_own_states(parts: Iterable[object], surroundings: Surroundings) -> None:
+    """Under plain torchrun nothing needs them, and a user's state_dict() is not called."""
+    for part in parts:
+        if isinstance(part, ModulePart | OptimizerPart):
+            part.start(surroundings)
 
 
 def check_picklable(key: str, part: StatePart) -> None:
