@@ -17,6 +17,7 @@ from samestep._coordinator.core.causes import CollectiveBroke, Ending
 from samestep._coordinator.core.criu_migration import CriuMigrations
 from samestep._coordinator.core.effects import Effect
 from samestep._coordinator.core.health_policy import HealthPolicy
+from samestep._coordinator.core.holds import HoldRequests
 from samestep._coordinator.core.job import JobModel, Takeover
 from samestep._coordinator.core.joining import Admission
 from samestep._coordinator.core.links import LinkMonitor
@@ -53,6 +54,7 @@ class Coordinator:
         self._watchdog = JobWatchdog(self.job)
         self._stragglers = StragglerDetector(self.job)
         self._replicas = ReplicaChecker(self.job)
+        self._holds = HoldRequests(self.job)
         self._boundary_reached_at = membership.now  # by the last worker to report one
 
     def from_agent(self, node: str, message: m.FromAgent, now: float) -> list[Effect]:
@@ -74,7 +76,10 @@ class Coordinator:
 
     def from_client(self, client: int, request: m.Request, now: float) -> list[Effect]:
         self._advance_clock(now)
-        requests.answer(self.job, client, request)
+        if isinstance(request, m.HoldAtStep):
+            self._holds.on_request(client, request)
+        else:
+            requests.answer(self.job, client, request)
         self._advance()
         return self._membership.take_effects()
 
@@ -89,6 +94,7 @@ class Coordinator:
             partial(endings.watch_saves, self.job),
             self._stragglers.on_tick,
             self._health_policy.on_tick,
+            self._holds.on_tick,
         )
         for check in checks:
             if not self.job.is_over_here:
@@ -103,6 +109,7 @@ class Coordinator:
     def on_persisted(self, version: int, now: float) -> list[Effect]:
         self._advance_clock(now)
         self._membership.on_persisted(version)
+        self._holds.on_persisted(version)
         self._advance()
         return self._membership.take_effects()
 

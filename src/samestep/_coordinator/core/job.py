@@ -1,7 +1,9 @@
 """Where the job is in its life, and what the coordinator is doing about it."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from msgspec import structs
 
 from samestep._coordinator.core import placement
 from samestep._coordinator.core.causes import Ending, JobCause, JobEvent
@@ -204,6 +206,9 @@ class JobModel:
 
     def hold_at(self, order: m.HoldAtStep) -> None:
         self.hold_step = order.step
+        if self.takeover and self.takeover.job_record:  # which counts until a node with ranks has joined
+            record = structs.replace(self.takeover.job_record, gate=order.step)
+            self.takeover = replace(self.takeover, job_record=record)
         for worker in self.membership.workers.values():
             worker.leave_boundary()
         self.membership.tell(self.membership.workers.values(), order)

@@ -52,7 +52,8 @@ class Membership:
         self.transfers = TransferProgress()
         self.node_failures: Counter[str] = Counter()  # by node name: how often it had to be replaced
         self.placement: tuple[tuple[str, str], ...] = ()
-        self.version = 0  # of the placement
+        self.version = 0  # of the job's record in the lease
+        self._placement_version = 0  # the first that has the present placement
         self._persisted_version = 0
         self._effects: list[Effect] = []
         self._launches = 0
@@ -62,7 +63,7 @@ class Membership:
 
     @property
     def is_persisted(self) -> bool:
-        return self._persisted_version == self.version
+        return self._persisted_version >= self._placement_version
 
     def holders(self) -> list[Worker]:
         return [slot.worker for slot in self.rank_slots if slot.worker]
@@ -284,6 +285,10 @@ class Membership:
     def persist(self) -> None:
         """No rank trains under a placement that a later coordinator might not know of."""
         self.placement = tuple((node.id, node.name) for node in self.groups)
+        self.persist_record()
+        self._placement_version = self.version
+
+    def persist_record(self) -> None:
         self.version += 1
         self.emit(Persist())
 

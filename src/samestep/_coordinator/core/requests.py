@@ -9,15 +9,12 @@ from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
 
 
-def answer(job: JobModel, client: int, request: m.Request) -> None:
+def answer(job: JobModel, client: int, request: m.AskStatus | m.AskMove) -> None:
     """A move that is accepted is answered once it is over."""
     membership = job.membership
     match request:
         case m.AskStatus():
             membership.emit(Reply(client, status(job)))
-        case m.HoldAtStep():
-            job.hold_at(request)
-            membership.emit(Reply(client, m.Outcome(True, "")))
         case m.AskMove():
             what = _what_to_move(job, request)
             if isinstance(what, m.Outcome):
