@@ -40,9 +40,13 @@ class Run:
     def state_bytes(self):
         return 2 * self.gradient_bytes  # weights and momentum
 
-    @property
-    def backup_bytes(self):
-        return self.state_bytes + self.gradient_bytes if self.layout == "fsdp" else 0
+    def backup_bytes(self, rank):
+        """For each steady step. Gradients that were copied early, and changed before the commit, count twice."""
+        if self.layout == "ddp":
+            return [0] * len(STEADY_STEPS)
+        outdated = [notes(self.job, rank)["outdated bytes"][str(step)] for step in STEADY_STEPS]
+        assert max(outdated) <= self.gradient_bytes
+        return [self.state_bytes + self.gradient_bytes + nbytes for nbytes in outdated]
 
 
 @pytest.fixture(scope="module", params=["ddp on 1", "fsdp on 1", "ddp on 2", "fsdp on 2"])
@@ -94,15 +98,11 @@ def test_a_backup_goes_through_nccl_to_pinned_memory_and_leaves_out_a_constant_b
     for rank in range(RANKS):
         stored = run.added(rank, in_step("bytes to and from registered memory"))
         received = run.added(rank, in_step("bytes from peers"))
-        # A holder may store a step's first chunks before its own script begins that step, so steps don't count alone.
-        assert mean(stored) == pytest.approx(run.backup_bytes, abs=TABLE_BYTES / 2), stored
-        assert mean(received) == pytest.approx(run.backup_bytes * (run.nodes - 1), abs=TABLE_BYTES / 2), received
+        held = run.backup_bytes(rank if run.nodes == 1 else 1 - rank)
+        assert stored == held
+        assert received == pytest.approx([nbytes * (run.nodes - 1) for nbytes in held], abs=TABLE_BYTES / 2)
         for_the_cpu = run.added(rank, lambda notes, step: bytes_for_the_cpu(notes, step, step + 1))
         assert max(for_the_cpu) < run.state_bytes / 5, for_the_cpu  # the checksums of our small chunks
-
-
-def mean(values):
-    return sum(values) / len(values)
 
 
 def test_a_recovery_copies_from_gpu_to_gpu(run):

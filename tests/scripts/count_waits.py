@@ -13,9 +13,11 @@ from torch.distributed.fsdp import fully_shard
 
 import samestep
 from samestep._snapshots import packing
+from samestep._worker.gradient_backups import GradientBackups
 from samestep._worker.restoring import Restorer
 
 STEPS = 36
+FIRST_STEADY_STEP = 20
 WIDTH = 512
 layout = sys.argv[1]
 table_bytes = int(sys.argv[2])
@@ -39,12 +41,15 @@ job = samestep.attach(model=model, optimizer=optimizer, scaler=scaler, totals=to
 side_stream = torch.cuda.Stream(device)
 side_group = dist.new_group()
 open_group = dist.new_group()
+cpu_group = dist.new_group(backend="gloo")
 torch.manual_seed(1 + dist.get_rank())
 finished_at_update = {}
 counters = {}
 peak_bytes = {}
+outdated_bytes = {}
 read_counters = sys.modules["_simgpu"].counters
 install = Restorer.install
+write_gradients = GradientBackups.write
 
 
 def install_and_count(*args):
@@ -53,7 +58,16 @@ def install_and_count(*args):
     counters["after the copy"] = read_counters()
 
 
+def write_gradients_and_count(backups, *args):
+    """The scaler changes the gradients after the backward pass. How many were copied by then is up to a thread."""
+    early = [chunk for label in backups._sent.values() for chunk in label.chunks]
+    final = write_gradients(backups, *args)
+    outdated_bytes[job.steps_done] = sum(chunk.nbytes for chunk in early if chunk not in final.chunks)
+    return final
+
+
 Restorer.install = install_and_count
+GradientBackups.write = write_gradients_and_count
 
 
 def start_collectives(loss):
@@ -89,6 +103,8 @@ for step in job.iterate(range(STEPS)):
     counters[step] = read_counters()
     peak_bytes[step - 1] = torch.accelerator.max_memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
+    if step >= FIRST_STEADY_STEP:  # so that no rank sends this step's backup before its holder has read the counters
+        dist.all_reduce(torch.zeros(()), group=cpu_group)
     faults.strike("loop head", step)
     loss, total = train_step(torch.randn(4, 8, device=device))
     outcome.log(step, loss, total)
@@ -97,6 +113,7 @@ weight_bytes = sum(layouts.local(param).nbytes for param in model.parameters())
 notes = {
     "counters": counters,
     "peak bytes": peak_bytes,
+    "outdated bytes": outdated_bytes,
     "weight bytes": weight_bytes,
     "finished at the update": finished_at_update,
 }
