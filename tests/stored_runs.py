@@ -1,7 +1,8 @@
 """Jobs that a released samestep stopped half way. Their checkpoints are in samples/, and must always resume.
 
 The samples and their scripts never change: add new ones for each new format. To make one, start its job under that
-release with `STOP` as its plan.
+release with `STOP` as its plan. On the same machine, start it again with `from_sample`. That run stops for lack of the
+sample's file in samples/small-state/, if it needs one: make that a list of the ranks' `small-state-R.json`.
 """
 
 import json
@@ -20,27 +21,31 @@ COMMANDS = {
     "lightning": ["lightning_module.py"],
 }
 KINDS = [*COMMANDS, "torchtitan"]
-# The first steps ran on another machine, so no kernel may depend on what the processor offers.
-# The scripts see to the rest, with `portable_math` or a fused optimizer.
-ANY_PROCESSOR = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
 
 
 def start(kind, out, scripts=SAMPLES / "scripts", **options):
     if kind == "torchtitan":
         return start_torchtitan(out, **options)
     script, *arguments = COMMANDS[kind]
-    env = ANY_PROCESSOR | {"PYTHONPATH": launch.python_path(SCRIPTS)}
-    return Job(out, scripts / script, *arguments, ranks=RANKS, env=env, **options)
+    env = {"PYTHONPATH": launch.python_path(SCRIPTS)}
+    return _launch(out, scripts / script, *arguments, env=env, **options)
 
 
 def start_torchtitan(out, expert_ranks=RANKS, **options):
     assets = write_assets(out / "assets")
-    env = ANY_PROCESSOR | launch.environment("llama4", assets)
+    env = launch.environment("llama4", assets)
     env["PYTHONPATH"] = os.pathsep.join(map(str, [env["PYTHONPATH"], SCRIPTS, SAMPLES / "scripts"]))
     arguments = launch.arguments("llama4", assets.relative_to(out), "tiny_llama4")
     arguments += ["--training.seq_len", 8, "--training.local_batch_size", 2, "--training.steps", 12]
     arguments += ["--metrics.log_freq", 1, "--parallelism.expert_parallel_degree", expert_ranks]
-    return Job(out, "torchtitan.train", *arguments, flags=["-m"], ranks=RANKS, env=env, **options)
+    return _launch(out, "torchtitan.train", *arguments, flags=["-m"], env=env, **options)
+
+
+def _launch(out, *command, from_sample=None, flags=(), **options):
+    """With `from_sample`, it is a plain run that goes on from that sample's numbers."""
+    if from_sample:
+        return Job(out, "from_sample.py", from_sample, *command, ranks=RANKS, plain=True, **options)
+    return Job(out, *command, flags=flags, ranks=RANKS, **options)
 
 
 def write_assets(folder):

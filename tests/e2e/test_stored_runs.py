@@ -1,5 +1,6 @@
 """Checkpoints of each format, as its first release wrote them. Format 1 has one for each layout and integration."""
 
+import functools
 import json
 import shutil
 
@@ -10,14 +11,24 @@ from samestep._snapshots.checkpoints.folder import FORMAT_VERSION
 from tests import stored_runs
 
 
+@pytest.fixture(scope="module")
+def plain_from(tmp_path_factory):
+    """Plain torchrun, which takes over the sample's numbers at its step, since another processor computed them."""
+
+    @functools.cache
+    def run(kind, sample):
+        return stored_runs.start(kind, tmp_path_factory.mktemp("plain"), from_sample=sample).wait()
+
+    return run
+
+
 @pytest.mark.parametrize("kind", stored_runs.KINDS)
-def test_a_stored_run_resumes_to_the_same_bits(kind, tmp_path):
-    plain = stored_runs.start(kind, tmp_path / "plain", plain=True).wait()
+def test_a_stored_run_resumes_to_the_same_bits(kind, plain_from, tmp_path):
     samples = sorted(stored_runs.SAMPLES.glob(f"run-*-{kind}"))
     assert samples
     for sample in samples:
         shutil.copytree(sample, tmp_path / sample.name / "run")
-        assert_resumed(stored_runs.start(kind, tmp_path / sample.name).wait(), plain)
+        assert_resumed(stored_runs.start(kind, tmp_path / sample.name).wait(), plain_from(kind, sample))
 
 
 def test_the_newest_sample_has_the_layout_that_is_written_today(tmp_path):
@@ -31,12 +42,12 @@ def test_the_newest_sample_has_the_layout_that_is_written_today(tmp_path):
     assert layout_of(job.run.path) == layout_of(stored_runs.SAMPLES / f"run-{FORMAT_VERSION}-ddp")
 
 
-def test_a_comment_in_the_script_changes_no_data_order(tmp_path):
-    plain = stored_runs.start("ddp", tmp_path / "plain", plain=True).wait()
+def test_a_comment_in_the_script_changes_no_data_order(plain_from, tmp_path):
     (tmp_path / "loop.py").write_text("# A comment.\n" + (stored_runs.SAMPLES / "scripts" / "loop.py").read_text())
     for sample in ("run-1-ddp", "run-2-ddp"):
         shutil.copytree(stored_runs.SAMPLES / sample, tmp_path / sample / "run")
-        assert_resumed(stored_runs.start("ddp", tmp_path / sample, scripts=tmp_path).wait(), plain)
+        job = stored_runs.start("ddp", tmp_path / sample, scripts=tmp_path).wait()
+        assert_resumed(job, plain_from("ddp", stored_runs.SAMPLES / sample))
 
 
 def assert_resumed(job, plain):

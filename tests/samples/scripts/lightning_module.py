@@ -1,9 +1,9 @@
+# Stored checkpoints name lines of this file, so no line may move.
 """Lightning's Trainer under DDP, with a metric and a scheduler."""
 
 import faults
 import lightning as L
 import outcome
-import portable_math  # noqa: F401
 import torch
 from torch import nn
 from torch.utils.data import DataLoader

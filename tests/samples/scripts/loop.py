@@ -1,10 +1,10 @@
+# Stored checkpoints name lines of this file, so no line may move.
 """A loop of one's own, under DDP or FSDP2, with a loader that draws from its own generator and from the global one."""
 
 import sys
 
 import faults
 import outcome
-import portable_math  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn

@@ -1,6 +1,6 @@
+# Stored checkpoints name lines of this file, so no line may move.
 """TorchTitan 0.2.2 imports this, which gives it a Llama 4 that is small enough to store."""
 
-import portable_math  # noqa: F401
 import titan_plugin  # noqa: F401
 from torchtitan.models import llama4
 from torchtitan.models.moe import MoEArgs
