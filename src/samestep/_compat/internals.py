@@ -63,27 +63,43 @@ def optimizer_adds_to_state_dict(optimizer: Any) -> bool:
     )
 
 
-def hook_step(optimizer: Any, before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
-    """Has both called as step hooks, closer to the update than the script's own.
+class HookedStep:
+    """Has `before` and `after` called as an optimizer's step hooks, closer to the update than the script's own."""
 
-    Returns a function that moves `before` behind the hooks that were added since.
-    """
-    if getattr(type(optimizer).step, "hooked", False) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-        pre_hook = optimizer.register_step_pre_hook(before)
-        optimizer._optimizer_step_post_hooks.move_to_end(optimizer.register_step_post_hook(after).id, last=False)
-        return lambda: optimizer._optimizer_step_pre_hooks.move_to_end(pre_hook.id)
-    # It has skipped Optimizer.__init__, which makes step() call the hooks.
-    native = optimizer.step
+    def __init__(self, optimizer: Any, before: Callable[..., None], after: Callable[..., None]) -> None:
+        self._optimizer = optimizer
+        self._handles: list[Any] = []
+        self._is_removed = False
+        if getattr(type(optimizer).step, "hooked", False) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            self._handles = [optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)]
+            optimizer._optimizer_step_post_hooks.move_to_end(self._handles[1].id, last=False)
+        else:
+            self._wrap(before, after)
 
-    @functools.wraps(native)
-    def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-        before(optimizer, (optimizer, *args), kwargs)
-        result = native(*args, **kwargs)
-        after(optimizer, (optimizer, *args), kwargs)
-        return result
+    def _wrap(self, before: Callable[..., None], after: Callable[..., None]) -> None:
+        """For one that has skipped Optimizer.__init__, which is what makes step() call the hooks."""
+        native = self._optimizer.step
 
-    optimizer.step = MethodType(step, optimizer)  # a scheduler takes it for a method
-    return lambda: None
+        @functools.wraps(native)
+        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_removed:  # a scheduler may have wrapped it again, so it stays in place
+                return native(*args, **kwargs)
+            before(optimizer, (optimizer, *args), kwargs)
+            result = native(*args, **kwargs)
+            after(optimizer, (optimizer, *args), kwargs)
+            return result
+
+        self._optimizer.step = MethodType(step, self._optimizer)  # a scheduler takes it for a method
+
+    def run_last(self) -> None:
+        """Moves `before` behind the hooks that were added since."""
+        if self._handles:
+            self._optimizer._optimizer_step_pre_hooks.move_to_end(self._handles[0].id)
+
+    def remove(self) -> None:
+        self._is_removed = True
+        while self._handles:
+            self._handles.pop().remove()
 
 
 def run_pre_hook_last(optimizer: Any, hook_id: int) -> None:

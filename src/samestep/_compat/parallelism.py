@@ -62,7 +62,7 @@ def is_comm_hook_state(obj: object) -> bool:
     if any(kind.__module__.startswith("torch.distributed.algorithms.") for kind in type(obj).__mro__):
         return True
     # Not from `_live_ddps`, which is empty under plain torchrun.
-    ddps = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    ddps = (each for each in gc.get_objects() if DistributedDataParallel in type(each).__mro__)
     return any(state is obj for ddp in ddps for state in _hook_states(ddp))
 
 

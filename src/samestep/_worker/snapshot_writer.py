@@ -62,11 +62,7 @@ class SnapshotWriter:
         self._progress = driver.progress
         self._replicator = driver.replicator
         self._registry = registry
-        control = driver.control
-        surroundings = Surroundings(
-            lambda: driver.dispatcher.issued_count, control.report_uncarried, control.report_inexact
-        )
-        start_own_states(registry.parts.values(), surroundings)
+        self.start_own_states()
         self.slots = SlotWriter(driver.snapshot_store, driver.replicator, driver.progress.tick)
         self.protection = Protection(driver, registry)
         self.thread = BackupThread(driver, self.protection)
@@ -81,6 +77,15 @@ class SnapshotWriter:
         self._entry_begun: tuple[int, Policy] | None = None
         self._entry_arrived: tuple[int, Policy] | None = None
         self._commit_arrived: tuple[int, Policy] | None = None
+
+    def start_own_states(self) -> None:
+        """For the objects that are attached now."""
+        driver = self._driver
+        control = driver.control
+        surroundings = Surroundings(
+            lambda: driver.dispatcher.issued_count, control.report_uncarried, control.report_inexact
+        )
+        start_own_states(self._registry.parts.values(), surroundings)
 
     @property
     def _conditions(self) -> tuple[int, Policy]:

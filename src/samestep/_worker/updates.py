@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from samestep._compat.internals import hook_step, version
+from samestep._compat.internals import HookedStep, version
 from samestep._compat.parallelism import is_local_sgd, is_zero
 from samestep._snapshots import digests
 from samestep._worker.collectives.dispatcher import Dispatcher
@@ -29,16 +29,20 @@ class StepHooks:
         def for_attached(hook: StepHook, optimizer: Any) -> Any:
             return torch.compiler.disable(lambda _, args, kwargs: hook(optimizer, args, kwargs))
 
-        self._moves = [
-            hook_step(layer, for_attached(before, part.optimizer), for_attached(after, part.optimizer))
+        self._hooked = [
+            HookedStep(layer, for_attached(before, part.optimizer), for_attached(after, part.optimizer))
             for part in registry.optimizers
             for layer in part.layers.values()
         ]
 
     def run_last(self) -> None:
         """The script's hooks may communicate."""
-        for move in self._moves:
-            move()
+        for hooked in self._hooked:
+            hooked.run_last()
+
+    def remove(self) -> None:
+        for hooked in self._hooked:
+            hooked.remove()
 
 
 def _gradient_versions(optimizer: Any) -> list[Any]:
