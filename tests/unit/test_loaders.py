@@ -192,6 +192,7 @@ LOADERS = {
     "sampler": lambda: DataLoader(Samples(), 2, sampler=Reshuffled()),
     "wrapper": lambda: CountsPasses(sharded(Samples())),
     "workers": lambda: DataLoader(Samples(Jitter(random.Random(1))), 2, num_workers=2),
+    "spawned": lambda: DataLoader(Epochs(), 2, multiprocessing_context="spawn", num_workers=1, persistent_workers=True),
     "late draw": lambda: DataLoader(Samples(lambda index: index > 20 and random.random()), 1, num_workers=2),
     "persistent": lambda: DataLoader(Samples(Jitter(np.random.default_rng(1))), 2, shuffle=True, **PERSISTENT),
     "persistent and global": lambda: DataLoader(Samples(lambda index: random.random()), 2, **PERSISTENT),
@@ -244,7 +245,7 @@ def batches_of(steps):
 def test_a_replacement_gets_the_same_batches(name, said):
     steps = run_epochs(LOADERS[name], 3)
     length = len(steps) // 3
-    for number in (length * 2 // 3 + 1, length, length + 9):
+    for number in (length * 2 // 3 + 1, length, 2 * length + 3):
         assert batches_of(run_epochs(LOADERS[name], 3, resume=steps[number])) == batches_of(steps[number:])
     assert not said.inexact and not said.uncarried
 
@@ -284,6 +285,44 @@ def test_a_large_change_is_named_unless_a_replacement_repeats_it(said):
         data.at_tail = np.zeros(100_000)
         capture()
     assert [text.split("`")[1] for text in said.uncarried] == ["Reshuffled.order", "Samples.at_tail"]
+
+
+def test_two_loaders_over_one_data_set_leave_its_cache_alone(said):
+    def make():
+        data = Cached()
+        loader = DataLoader(data, 2)
+        loader.sibling = DataLoader(data, 4)
+        return loader
+
+    steps = run_epochs(make, 2)
+    assert batches_of(run_epochs(make, 2, resume=steps[12])) == batches_of(steps[12:])
+    assert not said.uncarried
+
+
+class Unending(IterableDataset):
+    def __init__(self):
+        self.rows = itertools.count()
+
+    def __iter__(self):
+        return itertools.islice(self.rows, 8)
+
+
+class OnePass:
+    """Keeps its workers from epoch to epoch, as timm's MultiEpochsDataLoader does."""
+
+    def __init__(self):
+        self.batches = iter(DataLoader(Samples(), 2))
+
+    def __iter__(self):
+        return (next(self.batches) for _ in range(4))
+
+
+@pytest.mark.parametrize(("make", "name"), [(lambda: DataLoader(Unending(), 2), "Unending.rows"), (OnePass, "OnePass")])
+def test_an_iterator_that_lasts_from_pass_to_pass_is_named(make, name, said):
+    run_epochs(make, 1)
+    assert not said.uncarried
+    run_epochs(make, 2)
+    assert [text.split("`")[1] for text in said.uncarried] == [name]
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

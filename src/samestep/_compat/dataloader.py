@@ -111,11 +111,11 @@ def link_iterators_to_loaders() -> None:
 
 
 def loader_of(iterator: object) -> Any:
-    reference = iterator._samestep_loader if _is_linked(iterator) else None  # type: ignore[attr-defined]
+    reference = iterator._samestep_loader if is_linked(iterator) else None  # type: ignore[attr-defined]
     return reference() if reference else None
 
 
-def _is_linked(iterator: object) -> bool:
+def is_linked(iterator: object) -> bool:
     return issubclass(type(iterator), _BaseDataLoaderIter) and "_samestep_loader" in vars(iterator)
 
 

@@ -1,7 +1,10 @@
 """The state inside data sets, samplers, transforms and collators: their generators, and small data that changes."""
 
+import io
 import operator
 import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from samestep._compat import internals
 from samestep._worker.state import data_objects, rng, small_data
@@ -27,6 +31,7 @@ _SHARE_OF_TIME = 0.001
 _IN_PLACE = b"i"
 _REBOUND = b"r"
 _ABSENT = object()
+_SELF_CONTAINED = (io.IOBase, Dataset, Sampler)
 
 
 @dataclass
@@ -46,6 +51,8 @@ def _signature(value: Any) -> object:
         return xxhash.xxh3_64_intdigest(elements.view(np.uint8).data)
     if type(value) is list:
         sample = value[:: max(1, len(value) // _SAMPLED_ITEMS)]
+    elif type(value) is deque:
+        sample = list(islice(value, _SAMPLED_ITEMS))
     elif issubclass(type(value), dict):
         sample = list(islice(dict.values(value), _SAMPLED_ITEMS))
     else:
@@ -56,11 +63,10 @@ def _signature(value: Any) -> object:
 class _Holder:
     """One object. An attribute is carried from its first change on, so a process keeps what it was set up with."""
 
-    def __init__(self, path: str, obj: Any, is_owned: bool) -> None:
+    def __init__(self, obj: Any, is_owned: bool) -> None:
         self.obj = obj
         self.is_owned = is_owned
-        self.is_loading = path.startswith(LOADING_ROOTS)
-        self._path = path
+        self.has_fetched = False  # since the last look
         self._attributes = data_objects.attributes_of(obj)
         self._seen = dict(self._attributes)
         self._first = {name: encode(value) for name, value in self._seen.items() if not is_owned}
@@ -92,8 +98,10 @@ class _Holder:
                 self.counted |= in_fetch and is_scalar(value)
         return has_new_parts
 
-    def look(self, in_fetch: bool, iteration: Iteration | None) -> None:
+    def look(self, iteration: Iteration | None) -> None:
         """Notes the attributes that have been changed in place."""
+        in_fetch = self.has_fetched
+        self.has_fetched = False
         for name, value in self._seen.items():
             if self.is_owned or name in self._carried or is_scalar(value):
                 continue
@@ -105,7 +113,6 @@ class _Holder:
 
     def _note_change(self, name: str, in_fetch: bool, iteration: Iteration | None) -> bool:
         """Returns whether the new value can be carried."""
-        in_fetch = in_fetch and self.is_loading
         value = self._attributes[name]
         if in_fetch:
             self._changed_by_fetch.add(name)
@@ -125,7 +132,9 @@ class _Holder:
     def _names(self) -> list[str]:
         if not self.has_cache:
             return sorted(self._carried)
-        return sorted(name for name in self._carried if name not in self._changed_by_fetch or self._is_generator(name))
+        return [
+            name for name in sorted(self._carried) if name not in self._changed_by_fetch or self._is_generator(name)
+        ]
 
     def _is_generator(self, name: str) -> bool:
         return is_generator(self._attributes.get(name))
@@ -134,17 +143,21 @@ class _Holder:
     def holds_position(self) -> bool:
         """Whether fetches have left something here that later ones go on from, and that can't be carried."""
         values = [self._attributes.get(name) for name in self._changed_by_fetch]
-        is_stream = isinstance(self.obj, torch.utils.data.IterableDataset)
-        return self.has_cache and (is_stream or any(isinstance(value, Iterator | int) for value in values))
+        counts = isinstance(self.obj, IterableDataset) or any(type(value) is int for value in values)
+        return bool(self.iterators()) or (self.has_cache and counts)
+
+    def iterators(self) -> dict[str, Any]:
+        found = {name: value for name, value in self._seen.items() if issubclass(type(value), Iterator)}
+        return {name: value for name, value in found.items() if not issubclass(type(value), _SELF_CONTAINED)}
 
     def generators(self) -> list[Any]:
-        return [self._attributes[name] for name in self._carried if self._is_generator(name)]
+        return [self._attributes[name] for name in sorted(self._carried) if self._is_generator(name)]
 
-    def capture(self, state: State) -> None:
+    def capture(self, path: str, state: State) -> None:
         for name in self._names() if self._carried else ():
             blob = encode(self._attributes.get(name))
             if blob is not None:
-                state[f"{self._path}/{name}"] = (_REBOUND if name in self._rebound else _IN_PLACE) + blob
+                state[f"{path}/{name}"] = (_REBOUND if name in self._rebound else _IN_PLACE) + blob
             elif name in self._attributes:  # it has grown
                 self._note_change(name, name in self._changed_by_fetch, Iteration(is_over=True))
 
@@ -168,6 +181,22 @@ class _Holder:
                 self._rebound.add(name)
 
 
+# Loaders that share an object share what is known of it.
+_holders: "weakref.WeakValueDictionary[int, _Holder]" = weakref.WeakValueDictionary()
+
+
+def _holder_of(obj: Any, is_owned: bool) -> _Holder:
+    holder = _holders.get(id(obj))
+    if holder is None or (is_owned and not holder.is_owned):
+        holder = _holders[id(obj)] = _Holder(obj, is_owned)
+    return holder
+
+
+def forget_holders() -> None:
+    """In a loader's worker, whose copies of the objects begin a life of their own."""
+    _holders.clear()
+
+
 class Contents:
     """`refresh` is quick, and sees attributes that were rebound. `look` is slower, and also sees changes in place."""
 
@@ -177,7 +206,7 @@ class Contents:
         self._holders: dict[str, _Holder] = {}
         self._generators: dict[str, Any] = {}
         self._state: State | None = None
-        self._has_fetched = False
+        self._iterators: dict[str, Any] = {}
         self._has_new_parts = False
         self._fetches = 0
         self._looks = 0
@@ -188,19 +217,16 @@ class Contents:
     def search(self, roots: Mapping[str, Any] | None = None) -> None:
         self._roots = roots or self._roots
         found = data_objects.find(self._roots, self._owns_state)
-        earlier = self._holders
-        self._holders = {}
-        for path, obj in found.objects.items():
-            holder = earlier.get(path)
-            is_same = holder and holder.obj is obj and holder.is_owned == (path in found.owning)
-            self._holders[path] = holder if holder and is_same else _Holder(path, obj, path in found.owning)
+        self._holders = {path: _holder_of(obj, path in found.owning) for path, obj in found.objects.items()}
         self._generators = found.generators
         self._has_new_parts = False
         self._state = None
 
     def refresh(self, iteration: Iteration | None, in_fetch: bool = False) -> None:
-        for holder in self._holders.values():
-            self._has_new_parts |= holder.refresh(in_fetch, iteration)
+        for path, holder in self._holders.items():
+            is_loading = in_fetch and path.startswith(LOADING_ROOTS)
+            holder.has_fetched |= is_loading
+            self._has_new_parts |= holder.refresh(is_loading, iteration)
         self._state = None
 
     def look(self, iteration: Iteration | None, roots: Mapping[str, Any] | None = None) -> None:
@@ -211,8 +237,7 @@ class Contents:
         if self._looks > _FREE_LOOKS and began < self._next_look:
             return
         for holder in self._holders.values():
-            holder.look(self._has_fetched, iteration)
-        self._has_fetched = False
+            holder.look(iteration)
         if roots or self._has_new_parts:
             self.search(roots)
         self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME if self._looks > _FREE_LOOKS else 0
@@ -224,7 +249,6 @@ class Contents:
             return fetch()
         finally:
             self.refresh(None, in_fetch=True)
-            self._has_fetched = True
             self._fetches += 1
             if before is not None:
                 self.is_random = self._random_states() != before or self._has_counted()
@@ -244,6 +268,17 @@ class Contents:
     def holds_position(self) -> bool:
         return any(holder.holds_position for holder in self._holders.values())
 
+    def find_lasting_iterators(self, is_loading_here: bool) -> list[str]:
+        """Is asked once in each pass, and gives the iterators that the previous pass had too."""
+        before = self._iterators
+        self._iterators = {
+            f"{type(holder.obj).__name__}.{name}": iterator
+            for path, holder in self._holders.items()
+            if not holder.is_owned and (is_loading_here or not path.startswith(LOADING_ROOTS))
+            for name, iterator in holder.iterators().items()
+        }
+        return [name for name, iterator in self._iterators.items() if before.get(name) is iterator]
+
     def take_lost(self) -> list[str]:
         """The attributes whose changes a replacement would neither get nor make again."""
         names = []
@@ -259,8 +294,8 @@ class Contents:
             return self._state
         self.refresh(iteration)
         state = {path: _IN_PLACE + (encode(generator) or b"") for path, generator in self._generators.items()}
-        for holder in self._holders.values():
-            holder.capture(state)
+        for path, holder in self._holders.items():
+            holder.capture(path, state)
         self._state = state
         return state
 

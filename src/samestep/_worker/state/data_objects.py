@@ -123,7 +123,7 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]] | None:
         return [("", value.__func__)]
     if kind is FunctionType:
         return _used_by(value)
-    if hasattr(kind, "__slots__") and not attributes_of(value):
+    if hasattr(kind, "__slots__") and not kind.__dictoffset__:
         return [(f"[{number}]", part) for number, part in enumerate(gc.get_referents(value)) if is_generator(part)]
     return None
 

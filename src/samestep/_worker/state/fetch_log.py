@@ -2,7 +2,8 @@
 
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 from samestep._worker.state import loaders, rng
 from samestep._worker.state.loaders import Activity
@@ -15,7 +16,26 @@ _EVEN_PASSES_KEPT = 3
 _UNEVEN_PASSES_KEPT = 32
 _UNEVEN = -1
 _RANDOM_STATES = ("torch", "cuda", "python", "numpy")
-_T = TypeVar("_T")
+
+
+class Collectives(Protocol):
+    """Those that a fetch makes."""
+
+    def noted(self, with_copies: bool) -> AbstractContextManager[list[Any]]: ...
+
+    def repeat(self, made: list[Any]) -> bool: ...
+
+    def store(self, made: list[Any]) -> bytes: ...
+
+    def answering(self, stored: bytes) -> AbstractContextManager[Any]: ...
+
+
+_collectives: Collectives | None = None
+
+
+def watch_collectives(collectives: Collectives) -> None:
+    global _collectives
+    _collectives = collectives
 
 
 def read_inputs() -> Inputs:
@@ -35,6 +55,19 @@ class _Mark(NamedTuple):
 
     inputs: Inputs
     begun: tuple[str, ...]  # the loaders that it began a pass of
+    results: bytes = b""  # of its collectives, if it is the first fetch or began a pass
+
+
+class Fetch(NamedTuple):
+    result: Any
+    changes: Inputs
+    collectives: list[Any]
+    is_repeatable: bool  # in another process
+
+    def repeat_effects(self) -> bool:
+        """For a redo in this process. Returns False if the fetch had worked on a placeholder."""
+        set_inputs(self.changes)
+        return _collectives is None or _collectives.repeat(self.collectives)
 
 
 class FetchLog:
@@ -70,16 +103,25 @@ class FetchLog:
         log._bytes = blob
         return log
 
-    def record(self, position: int, fetch: Callable[[], _T]) -> tuple[_T, Inputs]:
-        """Returns what `fetch` gives, and the inputs that it has changed."""
+    def record(self, position: int, fetch: Callable[[], Any], copies_collectives: bool = False) -> Fetch:
         before = read_inputs()
-        with loaders.watched() as activity:
-            item = fetch()
-            changes = {name: state for name, state in read_inputs().items() if before.get(name) != state}
-        self._add(position, before, changes, activity)
-        return item, changes
+        noted: AbstractContextManager[list[Any]] = (
+            _collectives.noted(copies_collectives) if _collectives else nullcontext([])
+        )
+        with loaders.watched() as activity, noted as made:
+            result = fetch()
+            after = read_inputs()
+        # A loader counts as changed if it was used, since the script may have set something in it that a fetch reads.
+        changes = {
+            name: state
+            for name, state in after.items()
+            if before.get(name) != state or name.partition("#")[0] in activity.used
+        }
+        results = _collectives.store(made) if _collectives and made and (activity.begun or not position) else b""
+        self._add(position, before, changes, activity, results)
+        return Fetch(result, changes, made, bool(results or not made))
 
-    def _add(self, position: int, before: Inputs, changes: Inputs, activity: Activity) -> None:
+    def _add(self, position: int, before: Inputs, changes: Inputs, activity: Activity, results: bytes) -> None:
         self._count_batches(position, activity)
         if not position:
             inputs = before
@@ -88,8 +130,8 @@ class FetchLog:
         else:
             inputs = {name: before[name] for name in changes if name in before and before[name] != self._left.get(name)}
         self._left = {name: state for name, state in (self._left | changes).items() if name in before}
-        if inputs:
-            self._marks[position] = _Mark(inputs, tuple(activity.begun))
+        if inputs or activity.begun:
+            self._marks[position] = _Mark(inputs, tuple(activity.begun), results)
             self._drop_old_marks()
             self._bytes = None
 
@@ -118,9 +160,11 @@ class FetchLog:
     def _pass_starts(self, site: str) -> list[int]:
         return [position for position, mark in self._marks.items() if site in mark.begun]
 
-    def inputs_at(self, position: int) -> Inputs:
-        mark = self._marks.get(position)
-        return mark.inputs if mark else {}
+    def prepare(self, position: int) -> AbstractContextManager[Any]:
+        """Sets the inputs of a fetch that is to be repeated. The fetch runs inside the result."""
+        mark = self._marks.get(position, _Mark({}, ()))
+        set_inputs(mark.inputs)
+        return _collectives.answering(mark.results) if _collectives and mark.results else nullcontext()
 
     def superseded_passes(self, target: int) -> Callable[[str, int], int | None]:
         """Tells the length of a pass that begins with some items left to go, if nothing in that pass matters."""

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Self
 from samestep._snapshots.serialization import deserialize, try_serialize
 from samestep._worker.state import items, loaders, skipping
 from samestep._worker.state.arguments import Arguments
-from samestep._worker.state.fetch_log import FetchLog, Inputs, read_inputs, set_inputs
+from samestep._worker.state.fetch_log import Fetch, FetchLog, read_inputs, set_inputs
 
 KEPT_BYTES = 4 << 30
 _RECORDED_BYTES = 64 << 20
@@ -45,10 +45,9 @@ class _Outcome(NamedTuple):
 class _Kept(NamedTuple):
     """A fetch that can be repeated without the iterator."""
 
-    outcome: _Outcome
+    fetch: Fetch
     copy: Arguments
     nbytes: int
-    changes: Inputs
     state_after: State
 
 
@@ -102,9 +101,10 @@ class _Cursor:
         kept = self._kept.get(position) if origin == self._origin else None
         if kept:
             kept.copy.restore()
-            set_inputs(kept.changes)
+            if not kept.fetch.repeat_effects():
+                _context.on_inexact(f"the iterator `{self.name}` made a collective that the failure interrupted")
             self.state = kept.state_after
-            outcome = kept.outcome
+            outcome = kept.fetch.result
         else:
             self.catch_up()
             outcome = self._fetch()
@@ -124,12 +124,18 @@ class _Cursor:
 
     def _fetch(self) -> _Outcome:
         position = self._position
-        outcome, changes = self._log.record(position, self._next)
+        fetch = self._log.record(position, self._next, copies_collectives=_context.keepers > 0)
+        outcome: _Outcome = fetch.result
+        if not fetch.is_repeatable:
+            loaders.name_uncarried(
+                f"the iterator `{self.name}` makes collectives for its items, which a replacement can't repeat; "
+                "take the batches from job.iterate(loader)"
+            )
         self.state = (self._origin, self._position, items.fingerprint(outcome.item), self._log.as_bytes())
         nbytes = items.count_bytes(outcome.item) if _context.keepers else 0
         if _context.keepers and nbytes + sum(kept.nbytes for kept in self._kept.values()) <= KEPT_BYTES:
             copy = Arguments("next", ([outcome.item],), {}, set())
-            self._kept[position] = _Kept(outcome, copy, nbytes, changes, self.state)
+            self._kept[position] = _Kept(fetch, copy, nbytes, self.state)
         return outcome
 
     def release(self) -> None:
@@ -167,12 +173,12 @@ class _Cursor:
             return True
         log = self._log
         outcome = _Outcome(None)
-        with skipping.passing_over(log.may_skip, log.superseded_passes(position)) as progress:
+        with loaders.watched(), skipping.passing_over(log.may_skip, log.superseded_passes(position)) as progress:
             while self._position < position:
                 progress.left = position - self._position
-                set_inputs(log.inputs_at(self._position))
                 loaders.note_progress()
-                outcome = self._next()
+                with log.prepare(self._position):
+                    outcome = self._next()
         return items.fingerprint(outcome.item) == fingerprint and (fingerprint is not None or not log.has_lost_draws)
 
 

@@ -22,7 +22,7 @@ MOST_PASSES_KEPT = 32
 _WHOLE_PASS = -1
 _ROOTS = ("dataset", "collate_fn", "generator", "sampler", "batch_sampler")
 _Counters = dict[str, dict[str, int | float]]  # by wrapper and name
-State = tuple[contents.State, _Counters, bool, tuple[Any, ...]]  # the third says whether fetches were random
+State = tuple[contents.State | None, _Counters, bool, tuple[Any, ...]]  # the third says whether fetches were random
 
 
 @dataclass
@@ -117,7 +117,7 @@ class Known:
     def capture(self) -> State:
         self.counters_at_rest = self._changed_counters()
         is_random = self.site.name in self._shared.random_sites
-        state = {} if self._is_busy() else self.contents.capture(self._shared.iteration)
+        state = None if self._is_busy() else self.contents.capture(self._shared.iteration)
         return state, self.counters_at_rest, is_random, tuple(vars(self._workers).values())
 
     def _is_busy(self) -> bool:
@@ -129,7 +129,7 @@ class Known:
         saved, counters, is_random, workers = state
         if is_random:
             self._shared.random_sites.add(self.site.name)
-        if self._is_busy():
+        if saved is None or self._is_busy():
             return
         self.contents.restore(saved)
         self.set_counters(counters)
@@ -179,6 +179,7 @@ class Known:
     # What it does.
 
     def begin_pass(self, loader: Any, begin: Callable[[], Any]) -> Any:
+        self._loading_thread = threading.get_ident()
         self.contents.look(self._shared.iteration if self._has_begun else None, self._roots(loader))
         if not self._has_begun:
             self.contents.take_lost()  # a replacement runs the set-up too
@@ -245,7 +246,16 @@ class Known:
             self.contents.look(None)
         else:
             self.contents.refresh(None)
+        if not count:
+            self._name_lasting_iterators(iterator)
         return batch
+
+    def _name_lasting_iterators(self, iterator: Any) -> None:
+        for name in self.contents.find_lasting_iterators(is_loading_here=dataloader.fetcher_of(iterator) is not None):
+            self._shared.name_uncarried(
+                f"the iterator `{name}` goes on from one pass of its DataLoader to the next, and can't be carried; "
+                "make it in __iter__(), or give its object state_dict() and load_state_dict() and attach that"
+            )
 
     def fetch(self, fetch: Callable[[], Any]) -> Any:
         """In this process."""

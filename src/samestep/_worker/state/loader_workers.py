@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from samestep._compat import dataloader
 from samestep._worker.state import rng
-from samestep._worker.state.contents import Contents
+from samestep._worker.state.contents import Contents, forget_holders
 
 AT_START = 0
 AT_END = 1
@@ -31,8 +31,10 @@ class Board:
 
     def __init__(self, workers: int, holds_states: bool) -> None:
         self.holds_states = holds_states
-        self._numbers = torch.zeros(workers, 4, dtype=torch.int64).share_memory_()  # two sizes, passes, has drawn
-        self._states = torch.zeros(workers, 2, _STATE_BYTES if holds_states else 1, dtype=torch.uint8).share_memory_()
+        # For each worker: the sizes of its two states, the passes that it has begun, and whether it has drawn.
+        self._numbers = torch.zeros(workers, 4, dtype=torch.int64, device="cpu").share_memory_()
+        if holds_states:
+            self._states = torch.zeros(workers, 2, _STATE_BYTES, dtype=torch.uint8, device="cpu").share_memory_()
 
     @property
     def has_drawn(self) -> bool:
@@ -76,6 +78,7 @@ class Watcher:
         self._posted: bytes | None = b""
 
     def __call__(self, worker: int) -> None:
+        forget_holders()
         info = get_worker_info()
         assert info
         self._worker = worker

@@ -1,6 +1,7 @@
 """Finds every DataLoader as it is made, since scripts don't attach theirs, and carries their hidden state."""
 
 import pickle
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from samestep._compat import dataloader
 from samestep._import_hooks import after_import
-from samestep._worker.state import loader_workers
+from samestep._worker.state import data_objects, loader_workers
 from samestep._worker.state.contents import Iteration
 from samestep._worker.state.known_loader import Known, Shared
 from samestep._worker.state.loader_sites import Site, keys_of, match_keys
@@ -23,8 +24,10 @@ class Activity:
     """What the loaders did. They are named by their sites."""
 
     batches: int = 0
+    used: set[str] = field(default_factory=set)
     begun: list[str] = field(default_factory=list)
     ended: list[tuple[str, int]] = field(default_factory=list)  # with the length of the pass
+    thread: int = field(default_factory=threading.get_ident)
 
 
 _known: dict[int, Known] = {}  # by the loader's id, oldest first
@@ -60,11 +63,15 @@ def _remember(loader: Any, caller: FrameType) -> None:
         _known[key] = Known(loader, Site.of(caller), _shared, lambda _: forget(key, None))
 
 
+def _watching() -> list[Activity]:
+    return [activity for activity in _activities if activity.thread == threading.get_ident()]
+
+
 def _begin_pass(loader: Any, begin: Callable[[], Any]) -> Any:
     known = _known.get(id(loader))
     if known is None:
         return begin()
-    for activity in _activities:
+    for activity in _watching():
         activity.begun.append(known.site.name)
     iterator = known.begin_pass(loader, begin)
     _latest_iterators[known] = weakref.ref(iterator)
@@ -83,11 +90,12 @@ def _next_batch(iterator: Any, load: Callable[[], Any]) -> Any:
     try:
         batch = known.next_batch(iterator, load)
     except StopIteration:
-        for activity in _activities:
+        for activity in _watching():
             activity.ended.append((known.site.name, dataloader.batches_yielded(iterator)))
         raise
-    for activity in _activities:
+    for activity in _watching():
         activity.batches += 1
+        activity.used.add(known.site.name)
     return batch
 
 
@@ -132,6 +140,16 @@ def leave_to_owners(attached: Iterable[object]) -> None:
     _shared.attached.update(map(id, attached))
     for known in list(_known.values()):
         known.contents.search()
+
+
+def name_uncarried(text: str) -> None:
+    _shared.name_uncarried(text)
+
+
+def find_passes_under_way(iterable: object) -> list[tuple[Any, int]]:
+    """The iterators of loaders that an object holds, and how far each one is."""
+    held = (value for value in data_objects.attributes_of(iterable).values() if dataloader.is_linked(value))
+    return [(iterator, dataloader.batches_yielded(iterator)) for iterator in held]
 
 
 def site_of(loader: Any) -> str:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,6 +58,7 @@ def passing_over(
     last_of_pass = weakref.WeakKeyDictionary[Any, Any]()
     last_of_site: dict[str, Any] = {}
     has_looked = False
+    thread = threading.get_ident()  # another one may be far ahead of the count
 
     def may_repeat() -> bool:
         nonlocal may_skip, has_looked
@@ -68,7 +70,7 @@ def passing_over(
     def begin_pass(loader: Any, begin: Callable[[], Any]) -> Any:
         site = loaders.site_of(loader)
         length = superseded(site, progress.left) if site in last_of_site else None
-        if length is not None and has_looked and may_skip:
+        if length is not None and threading.get_ident() == thread and may_repeat():
             return itertools.repeat(last_of_site[site], length)
         inner = begin()
         last_of_pass.pop(inner, None)
@@ -79,7 +81,7 @@ def passing_over(
         if loader is None or progress.left <= loader.num_workers * (loader.prefetch_factor or 0) + _ALWAYS_LOADED:
             return load()
         site = loaders.site_of(loader)
-        if inner in last_of_pass and may_repeat():
+        if inner in last_of_pass and threading.get_ident() == thread and may_repeat():
             is_needless = _can_skip_by_index(loader) or superseded(site, progress.left) is not None
             if is_needless and dataloader.skip_index(inner):
                 return last_of_pass[inner]

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from samestep._compat.dataloader import loader_of
+from samestep._compat.dataloader import batches_yielded, loader_of
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots.serialization import deserialize, serialize, serialize_if_plain
 from samestep._worker.state import iterators, loaders, skipping, streams
 from samestep._worker.state.contents import Iteration
-from samestep._worker.state.fetch_log import FetchLog, set_inputs
+from samestep._worker.state.fetch_log import FetchLog
 
 _RANGE_ITERATOR = type(iter(range(0)))
 _PARTLY_USED_KEPT = 4
@@ -46,6 +46,7 @@ class Source:
         self.may_look_ahead = loader is None and not isinstance(iterable, range | list | tuple)
         self._stateful: Any = loader if hasattr(loader, "load_state_dict") else None
         self._has_jumped = False
+        self._lasting: list[tuple[Any, int]] = []
         self._fetches = FetchLog()
         self._outer_iteration: Iteration | None = None
         self._iteration = Iteration()
@@ -58,7 +59,11 @@ class Source:
         """Begins the pass. Returns what `seek` needs to begin the same one."""
         self._outer_iteration = loaders.current_iteration()
         pending = getattr(self._stateful, "next_iter_state", None)
+        lasting = loaders.find_passes_under_way(self._iterable)
         self._iterator = iter(self._iterable)
+        self._lasting = [
+            each for each in lasting if self._iterator is not self._iterable and each[0] is not self._iterator
+        ]
         self._adopt_earlier_use()
         bounds = self._iterable if isinstance(self._iterable, range) else None
         # Until its first row, such a stream's state is still that of its last pass.
@@ -139,11 +144,11 @@ class Source:
                 loaders.note_progress()
                 if self.may_look_ahead:
                     progress.left = count - position
-                    set_inputs(fetches.inputs_at(position))
                 if prepare_fetch:
                     prepare_fetch(count - position)
                 try:
-                    item = next(self._unwrapped() if position < self._before else iterator)
+                    with fetches.prepare(position):
+                        item = next(self._unwrapped() if position < self._before else iterator)
                 except StopIteration:
                     raise self._mismatch(f"it ends after {position} items, and the job was at item {count}") from None
                 self.previous_item = [self._numbered(item)] if self.index else []
@@ -160,17 +165,27 @@ class Source:
         self._iteration.is_over = True
         try:
             if self.may_look_ahead:
-                item, _ = self._fetches.record(self._before + self.index, self._iterator.__next__)
+                item = self._fetches.record(self._before + self.index, self._iterator.__next__).result
             else:
                 with loaders.watched():
                     item = next(self._iterator)
         except StopIteration:
             self._leave()
             raise
+        if self._lasting:
+            self._name_lasting_pass()
         self._iteration = Iteration()
         loaders.enter_iteration(self._iteration)
         self.index += 1
         return self._numbered(item)
+
+    def _name_lasting_pass(self) -> None:
+        if any(batches_yielded(iterator) == count + 1 for iterator, count in self._lasting if count > 2):
+            loaders.name_uncarried(
+                f"`{type(self._iterable).__name__}` goes on with one pass of a loader from loop to loop, and its "
+                "position can't be carried; use a plain DataLoader with persistent_workers=True"
+            )
+        self._lasting = []
 
     def _numbered(self, item: Any) -> Any:
         return item if self._counts_from is None else (self._counts_from + self.index - 1, item)
