@@ -138,10 +138,10 @@ def test_an_unknown_release_is_named_and_fails_as_under_torchrun(tmp_path):
     assert "rank 1 killed by SIGKILL" in job.console and not job.report()["incidents"]
 
 
-def test_a_second_training_runs_unprotected_and_says_so(tmp_path):
-    console = Job(tmp_path, "declined.py", "installed", "installed", ranks=2).wait(status=1).console
+def test_a_second_training_that_cannot_be_protected_says_so(tmp_path):
+    console = Job(tmp_path, "declined.py", "installed", "4.57.1", ranks=2).wait(status=1).console
     assert console.count("trained 3") == 2 and "protected against" in console and "no step lost" not in console
-    assert "not protected, and runs as under torchrun: only a script's first training is" in console
+    assert "not protected, and runs as under torchrun: samestep does not know transformers 4.57.1" in console
     assert "rank 1 killed by SIGKILL" in console
 
 

@@ -1,10 +1,12 @@
 """All that an integration may ask of the worker."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from samestep._integrations.succession import Succession
 from samestep._protocol import messages as m
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
 from samestep._snapshots.serialization import deserialize, serialize
@@ -22,7 +24,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_training: "Training | None" = None
+_training: "Training | None" = None  # the latest
+_succession = Succession()
+_begun = 0  # calls of train() or fit() that we have agreed to protect
+_is_training = False
+_result: tuple[int, dict[str, Any]] | None = None  # of a drill's plain run
 
 
 def _runtime() -> runtime.Runtime:
@@ -61,14 +67,14 @@ def announce_trainer(can_protect: bool) -> None:
 
 def agree_to_protect(trainer: str, obstacle: str) -> bool:
     """Whether to protect the training that is about to begin. If not, the user is told why."""
+    global _begun
     worker = _runtime()
     driver = worker.started_driver
     if worker.is_forked_child or (driver and driver.attached and not _training):
         return False  # the script has attached by itself
     if _training:
-        obstacle = "only a script's first training is"
-        _training.retire()
-    elif worker.has_native_groups:
+        return _agree_to_protect_again(_training, trainer, obstacle)
+    if worker.has_native_groups:
         obstacle = obstacle or "its process group was made before the script imported the Trainer; import that first"
     elif obstacle and driver:
         driver.stop_recording()
@@ -77,12 +83,46 @@ def agree_to_protect(trainer: str, obstacle: str) -> bool:
         warn(f"{trainer} is not protected, and runs as under torchrun: {obstacle}")
         return False
     worker.driver()
+    _begun += 1
     return True
 
 
+def _agree_to_protect_again(earlier: "Training", trainer: str, obstacle: str) -> bool:
+    global _begun
+    if _is_training:
+        obstacle = "it began inside another training"
+    elif not earlier.is_in_force:
+        obstacle = obstacle or "it follows one that was not protected, or is in another thread"
+    if obstacle:
+        earlier.retire()
+        _runtime().decline()
+        _runtime().control.report_uncarried(f"{trainer} is not protected, and runs as under torchrun: {obstacle}")
+        return False
+    # A replacement that is still catching up after this call will go on into the new training.
+    earlier.commit("_begin_training")
+    _begun += 1
+    return True
+
+
+@contextmanager
+def training_under_way() -> Iterator[None]:
+    global _is_training
+    _is_training = True
+    try:
+        yield
+    finally:
+        _is_training = False
+
+
 def same_as_first_worker(key: str, value: T) -> T:
-    """In set-up: `value`, but in a replacement what it was in the rank's first worker. Checkpoints store `key`."""
+    """Before a training's loops: `value`, but in a replacement what it was at first. Checkpoints store `key`."""
     driver = _runtime().driver()
+    if _begun > 1:
+        key = f"{key} of training {_begun}"
+        stored = _runtime().kept.get(key) if driver.machine.is_catching_up else None
+        if stored is None:
+            _runtime().kept.put(key, serialize(value))
+        return deserialize(stored) if stored else value
     if not driver.machine.is_catching_up:
         driver.recorder.add(RecordedResult(key, serialize(value)))
         return value
@@ -101,27 +141,66 @@ class Training:
 
     Checkpoints store the keywords of the state, the names of the steps and loops, and the names of a loop's small
     local variables. So names are given here explicitly, and none of them may change once released.
+
+    A later training takes the place of the one before it. Its keywords and functions get its number, so that its
+    first steps are protected and recorded as such.
     """
+
+    _job: "Job"
 
     def __init__(self, steps_done: int, **state: Any) -> None:
         global _training
-        self._job = _attach(state)
-        self._job.steps_done = steps_done
+        earlier = _training
+        if earlier and not is_catching_up() and _succession.was_skipped(state):
+            report_inexact("a training uses a model or an optimizer whose earlier training this replacement skipped")
+        if _succession.was_dropped(state):
+            _runtime().control.report_uncarried(
+                "a training goes on with a model or an optimizer that was not protected during the training before "
+                "it; make a new one, or load it from a file"
+            )
+        state = _succession.follow_with(state, is_skipping=is_catching_up())
+        self._job = earlier._job if earlier else _attach(state)
         assert self._job._session
         self._session = self._job._session
+        if earlier:
+            self._session.reattach(state)
+        else:
+            self._job.steps_done = steps_done
+        self.is_first = earlier is None
+        self._is_committed = self.is_first
+        self._suffix = _succession.suffix
+        self._first_step = self._job.steps_done
         _training = self
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._job.steps_done > self._first_step
+
+    @property
+    def is_in_force(self) -> bool:
+        """Whether a marked call would be protected here."""
+        return not self._session.passes_through
 
     def step(
         self, name: str, body: Callable[..., T], has_small_tail: bool = False, is_partial: bool = False
     ) -> Callable[..., T]:
         """With `has_small_tail`, what follows the update is known to depend on small local values alone."""
-        return self._job._mark(Marked(body, name, True, has_small_tail, is_partial))
+        return self._job._mark(Marked(body, name + self._suffix, True, has_small_tail, is_partial))
 
     def protect(self, body: Callable[..., T], name: str = "") -> Callable[..., T]:
         """A function of the framework's may keep its own name."""
-        return self._job._mark(Marked(body, name or name_of(body), is_step=False))
+        return self._job._mark(Marked(body, (name or name_of(body)) + self._suffix, is_step=False))
+
+    def commit(self, name: str, result: T | None = None) -> T | None:
+        """A call that does nothing. No recovery goes back beyond it, and a replacement gets the true `result`."""
+        return self.protect(lambda: result, name)()
 
     def iterate(self, name: str, iterable: Iterable[T]) -> Iterator[T]:
+        """Mark all functions before the first loop."""
+        if not self._is_committed:
+            self._is_committed = True
+            self._session.commit_new_state()
+            _report_dropped_models()
         return Loop(self._session, iterable, sys._getframe(1), name)
 
     @property
@@ -133,8 +212,20 @@ class Training:
         self._session.retire()
 
 
-def current_training() -> Training | None:
-    return _training
+def _report_dropped_models() -> None:
+    if _succession.live_dropped_model():
+        gc.collect()
+    name = _succession.live_dropped_model()
+    if name:
+        _runtime().control.report_uncarried(
+            f"the {name} of an earlier training is still in memory, and is too large to be protected along with this "
+            "one; a replacement would not get its weights, so delete it, or load it from a file"
+        )
+
+
+def finished_training() -> Training | None:
+    """The latest, between trainings and after the last."""
+    return _training if _training and _training.is_in_force and not _is_training else None
 
 
 def _attach(state: dict[str, Any]) -> "Job":
@@ -144,9 +235,17 @@ def _attach(state: dict[str, Any]) -> "Job":
     return attach(**state)
 
 
-def attach_result(steps_done: int, **state: Any) -> None:
-    """After the training in a drill's plain run, so that its result is compared."""
-    _attach(state)._progress.count_steps_from(steps_done)
+def note_result(first_step: int, last_step: int, **state: Any) -> None:
+    """After each training in a drill's plain run."""
+    global _result
+    steps_done = _result[0] + last_step - first_step if _result else last_step
+    _result = steps_done, _succession.follow_with(state)
+
+
+def attach_result() -> None:
+    """At the end of a drill's plain run, so that its result is compared."""
+    if _result:
+        _attach(_result[1])._progress.count_steps_from(_result[0])
 
 
 def is_catching_up() -> bool:

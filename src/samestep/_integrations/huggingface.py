@@ -18,10 +18,9 @@ from typing import Any, NoReturn
 import torch
 
 from samestep._compat.internals import version
-from samestep._integrations import host
+from samestep._integrations import host, side_effects
 from samestep._integrations.attributes import Attributes, CallbackState, callback_states
 from samestep._integrations.patching import replaced, why_unknown
-from samestep._integrations.side_effects import SideEffects
 from samestep._snapshots.serialization import serialize
 
 _ORIGIN = ("resume_from_checkpoint", "epochs_trained", "steps_trained_in_current_epoch")
@@ -53,7 +52,8 @@ def patch_trainer(module: Any) -> None:
     def train(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             if host.agree_to_protect("Hugging Face's Trainer", _obstacle(module.Trainer, trainer, trial)):
-                protection = _TrainerLoop(module.Trainer, trainer, stack)
+                stack.enter_context(host.training_under_way())
+                protection = _TrainerLoop(trainer, stack)
                 stack.enter_context(replaced(trainer, _run_epoch=protection.run_epochs, _evaluate=protection.evaluate))
                 stack.enter_context(replaced(trainer.callback_handler, call_event=protection.call_event))
                 if host.is_catching_up():
@@ -61,15 +61,62 @@ def patch_trainer(module: Any) -> None:
             return native(trainer, resume_from_checkpoint, trial, *args, **kwargs)
 
     module.Trainer.train = train
+    module.Trainer.evaluate = _protect_after_training(module.Trainer.evaluate)
+    module.Trainer.predict = _protect_after_training(module.Trainer.predict)
+    module.Trainer.log = _log_once(module.Trainer.log)
+
+
+def _protect_after_training(native: Callable[..., Any]) -> Callable[..., Any]:
+    """During one, `_TrainerLoop` sees to it."""
+
+    @functools.wraps(native)
+    def evaluate(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        training = host.finished_training()
+        if training is None or trainer.args.world_size != host.assignment().world_size:
+            return native(trainer, *args, **kwargs)
+        with replaced(trainer, evaluation_loop=_protect_evaluation(trainer, training)):
+            return native(trainer, *args, **kwargs)
+
+    return evaluate
+
+
+def _protect_evaluation(trainer: Any, training: host.Training) -> Callable[..., Any]:
+    evaluate = training.protect(_run_evaluation, "evaluation_loop")
+    native = trainer.evaluation_loop
+    stock = inspect.unwrap(sys.modules["transformers.trainer"].Trainer.evaluate)
+
+    def evaluation_loop(*args: Any, **kwargs: Any) -> Any:
+        wants_metrics_only = sys._getframe(1).f_code is stock.__code__
+        return evaluate(functools.partial(native, *args, **kwargs), wants_metrics_only)
+
+    return evaluation_loop
+
+
+def _run_evaluation(run: Callable[[], Any], wants_metrics_only: bool) -> Any:
+    output = run()
+    return output._replace(predictions=None, label_ids=None) if wants_metrics_only else output
+
+
+def _log_once(native: Callable[..., None]) -> Callable[..., None]:
+    """After a training. During one, `_TrainerLoop` sees to it."""
+
+    @functools.wraps(native)
+    def log(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            if host.finished_training() and not stack.enter_context(side_effects.of_this_rank().logging()):
+                stack.enter_context(replaced(trainer.callback_handler, callbacks=[]))
+            native(trainer, *args, **kwargs)
+
+    return log
 
 
 def attach_result(module: Any) -> None:
     native = module.Trainer.train
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        module.Trainer.train = native
         result = native(trainer, *args, **kwargs)
-        host.attach_result(trainer.state.global_step, model=trainer.model_wrapped, optimizer=trainer.optimizer)
+        steps = trainer._initial_global_step, trainer.state.global_step
+        host.note_result(*steps, model=trainer.model_wrapped, optimizer=trainer.optimizer)
         return result
 
     module.Trainer.train = train
@@ -135,14 +182,13 @@ class _TrainerState:
 class _TrainerLoop:
     """Stands in for the Trainer's loop over epochs, for the length of one `train()`."""
 
-    def __init__(self, stock: Any, trainer: Any, stack: ExitStack) -> None:
-        self._stock = stock
+    def __init__(self, trainer: Any, stack: ExitStack) -> None:
         self._trainer = trainer
         self._stack = stack
         self._run_epoch = trainer._run_epoch
         self._evaluate = trainer._evaluate
         self._call_event = trainer.callback_handler.call_event
-        self._side_effects = SideEffects()
+        self._side_effects = side_effects.of_this_rank()
         self._training: host.Training | None = None
         self._last: dict[str, Any] = {"learns_from_logs": {}}
 
@@ -186,13 +232,7 @@ class _TrainerLoop:
         )
         self._training = training
         self._step = training.step("train_step", self.train_step, has_small_tail=True)
-        evaluate = training.protect(self.evaluation_loop, "evaluation_loop")
-        native = trainer.evaluation_loop
-
-        def evaluation_loop(*args: Any, **kwargs: Any) -> Any:
-            wants_metrics_only = sys._getframe(1).f_code is self._stock.evaluate.__code__
-            return evaluate(functools.partial(native, *args, **kwargs), wants_metrics_only)
-
+        evaluation_loop = _protect_evaluation(trainer, training)
         saves = {name: training.protect(getattr(trainer, name)) for name in ("_save_checkpoint", "_load_best_model")}
         self._stack.enter_context(replaced(trainer, evaluation_loop=evaluation_loop, **saves))
         return training
@@ -238,10 +278,6 @@ class _TrainerLoop:
             _, variables = _run_until_stopped(self._run_epoch, **arguments)
         state.epoch = epoch
         return {name: variables[name] for name in ("grad_norm", "learning_rate")} if state.global_step > step else None
-
-    def evaluation_loop(self, run: Callable[[], Any], wants_metrics_only: bool) -> Any:
-        output = run()
-        return output._replace(predictions=None, label_ids=None) if wants_metrics_only else output
 
     def _fire_event(self, event: str) -> None:
         trainer = self._trainer

@@ -4,7 +4,6 @@ Its loops keep their place in objects, so they run as they are: we fetch their e
 `job.iterate`, which on a replacement moves those objects to the lost rank's place. Each batch is a marked call.
 """
 
-import csv
 import functools
 import inspect
 import os
@@ -12,18 +11,18 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from samestep._compat.internals import count_pre_hooks
-from samestep._integrations import host, lightning_state
+from samestep._integrations import host, lightning_state, side_effects
 from samestep._integrations.attributes import callback_states
 from samestep._integrations.patching import replaced, why_unknown
-from samestep._integrations.side_effects import SideEffects
 
 _PATCHED = ("advance", "run", "automatic_optimization", "manual_optimization", "val_loop", "_should_accumulate")
+
+_has_tuned = False
 
 
 def patch_trainer(package: Any) -> None:
@@ -40,9 +39,11 @@ def patch_trainer(package: Any) -> None:
         with ExitStack() as stack:
             if trainer.state.fn != "fit":
                 host.announce_trainer(can_protect=not obstacle)
-                if trainer.world_size == host.assignment().world_size:
-                    _leave_training()
-            elif host.agree_to_protect("Lightning's Trainer", obstacle):
+                return _evaluate(
+                    package, trainer, functools.partial(native, trainer, model, ckpt_path, *args, **kwargs)
+                )
+            if host.agree_to_protect("Lightning's Trainer", obstacle):
+                stack.enter_context(host.training_under_way())
                 _FitLoop(package, trainer, stack)
                 if host.is_catching_up():
                     ckpt_path = None  # ours is newer
@@ -55,10 +56,10 @@ def attach_result(package: Any) -> None:
     native = package.Trainer.fit
 
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        package.Trainer.fit = native
+        first_step = trainer.fit_loop.epoch_loop._batches_that_stepped
         native(trainer, *args, **kwargs)
-        steps_done = trainer.fit_loop.epoch_loop._batches_that_stepped
-        host.attach_result(steps_done, model=trainer.lightning_module, optimizer=trainer.optimizers)
+        last_step = trainer.fit_loop.epoch_loop._batches_that_stepped
+        host.note_result(first_step, last_step, model=trainer.lightning_module, optimizer=trainer.optimizers)
 
     package.Trainer.fit = fit
 
@@ -77,6 +78,8 @@ def _obstacle(package: Any, trainer: Any, model: Any) -> str:
         return "it starts processes of its own"
     if "dataloader_iter" in inspect.signature(model.training_step).parameters:
         return "training_step() takes an iterator, which a redo would find used up; let it take a batch"
+    if _has_tuned:
+        return "it follows a Tuner, whose search a replacement can't repeat; pass the values that it found"
     return ""
 
 
@@ -112,7 +115,7 @@ class _FitLoop:
         self._stack = stack
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._side_effects = SideEffects()
+        self._side_effects = side_effects.of_this_rank()
         self._output = dict[str, Any]()
         self._epochs: Iterator[int] | None = None
         self._fetcher: _Fetcher | None = None
@@ -120,7 +123,12 @@ class _FitLoop:
         self._around(self._epoch_loop.val_loop, "setup_data", self._set_up_validation)
         self._around(self._fit_loop, "run", self._fit)
         for index, logger in enumerate(trainer.loggers):
-            self._keep_logger(index, logger)
+            if (
+                isinstance(logger, package.loggers.TensorBoardLogger | package.loggers.CSVLogger)
+                and trainer.is_global_zero
+            ):
+                logger._version = host.same_as_first_worker(f"logger {index}", logger.version)
+        _log_once(package, trainer, stack)
 
     def _around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         native = getattr(owner, name)
@@ -133,36 +141,15 @@ class _FitLoop:
         if not host.is_catching_up():
             with host.unrecorded():
                 native()
+        # Lightning makes all its loaders in one place, so a replacement can tell them apart only by their order.
+        loop = self._epoch_loop.val_loop
+        is_set_up = loop._combined_loader is not None
+        if host.same_as_first_worker("has validation data", is_set_up) and not is_set_up:
+            loop.setup_data()
 
     def _set_up_validation(self, native: Callable[[], None]) -> None:
         with host.unrecorded():  # a replacement does this at another time
             native()
-
-    def _keep_logger(self, index: int, logger: Any) -> None:
-        loggers = self._package.loggers
-        if isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger) and self._trainer.is_global_zero:
-            logger._version = host.same_as_first_worker(f"logger {index}", logger.version)
-        if host.is_catching_up():
-            self._replace(logger, "log_hyperparams", lambda *_, **__: None)
-            if isinstance(logger, loggers.CSVLogger):
-                writer = import_module(loggers.CSVLogger.__module__).ExperimentWriter
-                writer._check_log_dir_exists = lambda _: None  # it deletes the metrics that it finds
-        self._around(logger, "log_metrics", functools.partial(self._log, logger))
-        self._around(logger, "save", lambda native: None if host.is_catching_up() else native())
-
-    def _log(self, logger: Any, native: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self._side_effects.logging() as is_new:
-            if not is_new:
-                return
-            native(*args, **kwargs)
-            if self._trainer.is_global_zero and isinstance(logger, self._package.loggers.TensorBoardLogger):
-                logger.experiment.flush()
-            elif self._trainer.is_global_zero and isinstance(logger, self._package.loggers.CSVLogger):
-                path = logger.experiment.metrics_file_path
-                if not logger.experiment.metrics_keys and os.path.isfile(path):
-                    with open(path, newline="") as file:
-                        logger.experiment.metrics_keys = next(csv.reader(file), [])
-                logger.save()
 
     def _fit(self, native: Callable[[], None]) -> None:
         loop = self._fit_loop
@@ -180,7 +167,10 @@ class _FitLoop:
         native()
 
     def _attach(self) -> None:
+        global _has_tuned
         trainer = self._trainer
+        tuners = self._package.callbacks.LearningRateFinder | self._package.callbacks.BatchSizeFinder
+        _has_tuned = any(isinstance(callback, tuners) for callback in trainer.callbacks)
         loop = self._epoch_loop
         training = host.Training(
             loop._batches_that_stepped,  # global_step counts each optimizer
@@ -197,6 +187,11 @@ class _FitLoop:
         self._optimize = optimization.run
         self._update = training.step("train_step", self.train_step, has_small_tail=is_automatic)
         self._accumulate = training.step("accumulate", self.train_step, is_partial=True)
+        # DDP settles its buckets in the pass after the first update, and only a function's first calls may do that.
+        # In the first training, the job as a whole waits for it.
+        self._accumulate_on = self._accumulate
+        if not training.is_first:
+            self._accumulate_on = training.step("accumulate_on", self.train_step, is_partial=True)
         self._replace(optimization, "run", self._run_batch)
         if is_automatic:
             self._around(optimization, "_training_step", self._keep_output)
@@ -238,7 +233,8 @@ class _FitLoop:
     def _run_batch(self, *args: Any) -> Any:
         loop = self._epoch_loop
         is_automatic = self._trainer.lightning_module.automatic_optimization
-        step = self._accumulate if is_automatic and loop._should_accumulate() else self._update
+        accumulate = self._accumulate_on if self._training.has_stepped else self._accumulate
+        step = accumulate if is_automatic and loop._should_accumulate() else self._update
         place = loop.batch_progress.current.ready, loop.batch_progress.is_last_batch, self._fit_loop.max_batches
         return step(args[is_automatic:], *place)
 
@@ -264,15 +260,43 @@ class _FitLoop:
         return result
 
 
-def _leave_training() -> None:
-    """A test may load other weights. A replacement must not run the code before it with those."""
-    training = host.current_training()
-    if training:
-        training.protect(_do_nothing, "_begin_evaluation")()
+def _evaluate(package: Any, trainer: Any, run: Callable[[], Any]) -> Any:
+    """`test()`, `validate()` or `predict()`. They may change any model, so they run as code between steps does."""
+    training = host.finished_training()
+    if training is None or trainer.world_size != host.assignment().world_size:
+        return run()
+    training.commit("_begin_evaluation")  # it may load other weights, which the code before it must not get
+    is_prediction = trainer.state.fn == "predict"
+    with ExitStack() as stack:
+        _log_once(package, trainer, stack)
+        result = run()
+    return result if is_prediction else training.commit("_end_evaluation", result)
 
 
-def _do_nothing() -> None:
-    pass
+def _log_once(package: Any, trainer: Any, stack: ExitStack) -> None:
+    """Each entry reaches each logger once, and its file at once."""
+
+    def log_metrics(logger: Any, native: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with side_effects.of_this_rank().logging() as is_new:
+            if not is_new:
+                return
+            native(*args, **kwargs)
+            if trainer.is_global_zero and isinstance(logger, package.loggers.TensorBoardLogger):
+                logger.experiment.flush()
+            elif trainer.is_global_zero and isinstance(logger, package.loggers.CSVLogger):
+                logger.save()
+
+    def unless_repeated(native: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not host.is_catching_up():
+            native(*args, **kwargs)
+
+    for logger in trainer.loggers:
+        methods = {
+            name: functools.partial(unless_repeated, getattr(logger, name))
+            for name in ("log_hyperparams", "save", "finalize")
+        }
+        log = functools.partial(log_metrics, logger, logger.log_metrics)
+        stack.enter_context(replaced(logger, log_metrics=log, **methods))
 
 
 def _step_after_closure(native: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:

@@ -10,4 +10,9 @@ if __name__ == "__main__":
     registry.install_in_plain_run()
     sys.argv = sys.argv[1:]
     sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    finally:
+        host = sys.modules.get("samestep._integrations.host")  # imported only if a trainer was
+        if host:
+            host.attach_result()

@@ -38,6 +38,19 @@ INTEGRATIONS = (
         in_workers={"torchtitan.distributed.utils": "patch_trainer"},
         in_spares={"torchtitan.config.manager": "parse_ahead"},
     ),
+    Integration(
+        "trackers",
+        in_workers={
+            "wandb": "patch_wandb",
+            "mlflow.tracking.client": "patch_mlflow",
+            "torch.utils.tensorboard.writer": "patch_tensorboard",
+            "tensorboardX.writer": "patch_tensorboard",
+            "lightning.fabric.loggers": "patch_lightning_loggers",
+            "lightning.pytorch.loggers": "patch_lightning_loggers",
+            "lightning_fabric.loggers": "patch_lightning_loggers",
+            "pytorch_lightning.loggers": "patch_lightning_loggers",
+        },
+    ),
 )
 
 

@@ -1,5 +1,6 @@
 """Keeps a trainer from logging an entry twice, or from saving beside the first try of a save that is done again."""
 
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,9 +36,9 @@ class SideEffects:
                 self._path.with_suffix(".new").replace(self._path)
 
     @contextmanager
-    def logging(self) -> Iterator[bool]:
-        """Yields whether the loggers have yet to hear of the next entry."""
-        self.logs["made"] += 1
+    def logging(self, number: int | None = None) -> Iterator[bool]:
+        """Yields whether the loggers have yet to hear of the next entry. A trainer may number its entries itself."""
+        self.logs["made"] = self.logs["made"] + 1 if number is None else number
         is_real = not (host.is_catching_up() or host.is_try_dropped())
         is_new = is_real and self.logs["made"] > self._read().get("logged", 0)
         yield is_new
@@ -54,3 +55,9 @@ class SideEffects:
         if not exists:
             self._write(entries | {"call": call, "free": [*free, path]})
         return exists and path not in free
+
+
+@functools.cache
+def of_this_rank() -> SideEffects:
+    """One for all of a script's trainings, so that the count of entries only grows."""
+    return SideEffects()

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from samestep._import_hooks import TITAN_RELEASES, is_known_titan, titan_release
-from samestep._integrations import host
+from samestep._integrations import host, side_effects
+from samestep._integrations.patching import replaced
 from samestep._protocol.errors import SamestepError
 
 _NEEDED = (
@@ -92,6 +93,7 @@ class _TitanLoop:
         self._generate = trainer.batch_generator
         self._train_step = trainer.train_step
         self._log = trainer.metrics_processor.log
+        self._side_effects = side_effects.of_this_rank()
         self._unlogged: list[Callable[[], None]] = []
 
     def install(self) -> None:
@@ -153,7 +155,18 @@ class _TitanLoop:
         self._unlogged = []
         self._step(trainer.step, batches)
         for log in self._unlogged:
-            log()
+            self._log_once(log)
+
+    def _log_once(self, log: Callable[[], None]) -> None:
+        """A replacement that finishes the lost worker's step can't know from its state whether that has logged it."""
+        processor = self._trainer.metrics_processor
+        loggers = getattr(processor.logger, "_loggers", [])
+        with self._side_effects.logging(self._trainer.step) as is_new:
+            with replaced(processor.logger, _loggers=loggers if is_new else []):
+                log()
+            for logger in loggers:
+                if hasattr(logger, "writer"):
+                    logger.writer.flush()  # TensorBoard's
 
     def train_step(self, step: int, batches: list[Any]) -> None:
         self._trainer.step = step

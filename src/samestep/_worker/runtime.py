@@ -160,7 +160,7 @@ class Runtime:
         from samestep._worker.state import loaders
 
         parallelism.track_ddp()
-        loaders.track(self.control.report_inexact)
+        loaders.track(self.control.report_inexact, self.control.report_uncarried)
         c10d.before_first_group(self._choose_groups)
         if self.uses_samestep:
             self.report_imports(attached=False)
