@@ -1,8 +1,10 @@
 """torch.distributed: building native backends, and process groups that are written in Python."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -276,6 +278,53 @@ def load_checkpoints_locally(when: Callable[[], bool]) -> None:
         module._DistWrapper.__init__ = init
 
     after_import("torch.distributed.checkpoint.utils", patch)
+
+
+def route_saves(
+    around_save: Callable[[Any, str, Callable[[], Any]], Any],
+    on_started: Callable[[Future[Any], str], None],
+    in_place_of_process: Callable[[Any, Callable[[Any], Any]], Future[Any]],
+) -> None:
+    """For the saves of `torch.distributed.checkpoint` that communicate.
+
+    `around_save` gets each one's group, its name, and the function that does it. `on_started` hears of `async_save`.
+    `in_place_of_process` gets the group, and a function that saves over another group of the same ranks.
+    """
+
+    def name_of(options: dict[str, Any]) -> str:
+        return str(options.get("checkpoint_id") or getattr(options.get("storage_writer"), "checkpoint_id", "(unnamed)"))
+
+    def patch(saver: Any) -> None:
+        native_save = saver._save_state_dict
+        in_thread = sys.modules[saver._ThreadBasedAsyncCheckpointExecutor.__module__].save_wrapper
+
+        def save(*args: Any, **kwargs: Any) -> Any:
+            options = inspect.signature(native_save).bind(*args, **kwargs).arguments
+            group = None if options.get("no_dist") else options.get("process_group") or dist.group.WORLD
+            return around_save(group, name_of(options), lambda: native_save(*args, **kwargs))
+
+        def patch_executor(executor: Any, is_process: bool) -> None:
+            native_start = executor.execute_save
+
+            def start(self: Any, state: Any, **options: Any) -> Future[Any]:
+                group = options.get("process_group") or dist.group.WORLD
+                future: Future[Any]
+                if is_process and isinstance(group, PythonGroup):
+                    future = in_place_of_process(
+                        group, lambda own: in_thread(state, **options | {"process_group": own})
+                    )
+                else:
+                    future = native_start(self, state, **options)
+                on_started(future, name_of(options))
+                return future
+
+            executor.execute_save = start
+
+        saver._save_state_dict = save
+        patch_executor(saver._ThreadBasedAsyncCheckpointExecutor, is_process=False)
+        patch_executor(saver._ProcessBasedAsyncCheckpointExecutor, is_process=True)
+
+    after_import("torch.distributed.checkpoint.state_dict_saver", patch)
 
 
 def replace_store(create: Callable[[int, timedelta], dist.Store | None]) -> None:

@@ -33,6 +33,10 @@ PRIVATE_NAMES = {
     "torch.distributed:Work": "_source_rank",
     "torch.distributed:Reducer": "_check_reducer_finalized",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint._async_thread_executor": "save_wrapper",
+    "torch.distributed.checkpoint.state_dict_saver": (
+        "_save_state_dict _ThreadBasedAsyncCheckpointExecutor _ProcessBasedAsyncCheckpointExecutor"
+    ),
     "torch.distributed.checkpoint.utils": "_DistWrapper",
     "torch.distributed.device_mesh:DeviceMesh": "_root_mesh _flatten_mapping _dim_group_names _hash",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec __create_chunk_list__",

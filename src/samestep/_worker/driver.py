@@ -18,9 +18,12 @@ from samestep._worker.collectives.board import Board
 from samestep._worker.collectives.dispatcher import Dispatcher
 from samestep._worker.collectives.identities import Identities
 from samestep._worker.collectives.ops import Op
+from samestep._worker.collectives.origins import Origins
 from samestep._worker.collectives.places import ScriptPlace, Stretch
 from samestep._worker.collectives.pool import CommunicatorPool
+from samestep._worker.collectives.saves import BackgroundSaves
 from samestep._worker.collectives.specs import GroupSpec
+from samestep._worker.collectives.threads import ThreadCollectives
 from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
 from samestep._worker.machine import effects as e
@@ -47,6 +50,8 @@ class _Comms(msgspec.Struct, omit_defaults=True):
     """Checkpoints hold it, so add only fields that have defaults."""
 
     groups: dict[str, int] = {}
+    loop_heads: tuple[int, int] = (0, 0)
+    saves: list[str] = []
 
 
 class ProtectedState(Protocol):
@@ -83,6 +88,10 @@ class Driver:
         self.dispatcher = Dispatcher(self.pool, self.recover, self.recorder.listen)
         board = Board(self.pool, secret, lambda: control.routes, assignment.rank)
         self._identities = Identities(self.pool, board, self._locate, lambda: self.dispatcher.try_count)
+        self._origins = Origins(self.dispatcher, self._locate)
+        self._threads = ThreadCollectives(self.dispatcher, board, self._origins, control, lambda: self.progress.ticks)
+        self._saves = BackgroundSaves(self.dispatcher, self._threads, control, assignment.world_size)
+        self.dispatcher.serve_other_threads(self._threads)
         is_one_node = assignment.node_size == assignment.world_size
         self.transfer_context = Context(
             secret, lambda: control.routes, is_one_node, self._uses_nccl, self.progress.tick
@@ -114,6 +123,8 @@ class Driver:
 
     def install_groups(self) -> None:
         group.install(self.dispatcher, self._identities)
+        self._threads.install()
+        self._saves.install()
 
     def stop_recording(self) -> None:
         """For training that we can't protect, which no replacement will repeat."""
@@ -131,14 +142,18 @@ class Driver:
     # What snapshots carry of the script's communication.
 
     def capture_comms(self) -> bytes:
-        return msgspec.msgpack.encode(_Comms(self._identities.latest))
+        return msgspec.msgpack.encode(_Comms(self._identities.latest, self._origins.loop_heads, self._saves.under_way))
 
     def adopt_comms(self, stored: bytes) -> None:
         comms = msgspec.msgpack.decode(stored, type=_Comms) if stored else _Comms()
         self._identities.adopt(comms.groups)
+        self._origins.adopt(comms.loop_heads)
+        if self.machine.is_catching_up:
+            self._saves.adopt(comms.saves)
 
     def on_loop_head(self) -> None:
         """Before each item of `job.iterate`, also in a replay."""
+        self._origins.on_loop_head()
 
     # The script's thread.
 
@@ -203,6 +218,7 @@ class Driver:
     def finish(self) -> None:
         """Stays, as a donor and for the last collectives, until every rank has finished the script."""
         self.dispatcher.wait_for_all()
+        self._saves.await_all()
         flush_files()  # a death from here on needs no replacement
         self.console.unmute()
         self.run(self.machine.finish())
@@ -213,6 +229,7 @@ class Driver:
             else:
                 self._follow_next_order()
         self._end_transfers()
+        self._threads.close()
         self.pool.close()
         self.dispatcher.go_offline(_refuse_after_the_end)
 
@@ -223,6 +240,7 @@ class Driver:
 
     def on_heartbeat(self) -> m.Activity:
         self._watch_nccl()
+        self._threads.on_heartbeat()
         activity = self.activity()
         if self._slow_transfers.have_moved(activity, self._listeners):
             self.progress.tick()
@@ -279,6 +297,8 @@ class Driver:
                     if self.attached:
                         self.attached.drop_spill()
                     self.dispatcher.repeat_from(effect.point)
+                    self._threads.resume(self.dispatcher.log.since(effect.point))
+                    self._saves.name_inherited()
                 case _:
                     assert_never(effect)
 

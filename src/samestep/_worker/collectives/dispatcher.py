@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -43,7 +43,7 @@ from samestep._worker.collectives.stopwatch import Stopwatch
 
 SCRATCH_BYTES = 64 << 20
 _POLL_S = 0.001
-_LOST_IN_A_THREAD = "samestep is replacing a rank, and can't resume a collective of this thread"
+_ABANDONED = "samestep is replacing a rank, and can't resume a collective that was begun before an exception"
 _MODEL_PACKAGES = ("torch.nn.modules", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.pipelining")
 
 OpHandler = Callable[[Op], None]
@@ -59,6 +59,17 @@ class Dropped(BaseException):
     """Unwinds a call that will be done again. Not an Exception, so that the script's handlers let it through."""
 
 
+class OtherThreads(Protocol):
+    """Takes the collectives that have no place in the order of the script's thread."""
+
+    @property
+    def is_in_whole_turn(self) -> bool: ...
+    def issue(self, op: Op) -> None: ...
+    def has(self, op: Op) -> bool: ...
+    def wait(self, op: Op) -> None: ...
+    def ask_peers(self, spec: GroupSpec, ask: Callable[[], None]) -> None: ...
+
+
 class Dispatcher:
     """One for all groups of a worker, since a recovery must repeat their collectives in one order.
 
@@ -71,15 +82,16 @@ class Dispatcher:
         self.stopwatch = Stopwatch()
         self.mode = Mode.LOGGED
         self.owner = threading.current_thread()
+        self.threads: OtherThreads | None = None
         self.error = ""  # the latest since the last recovery
         self.issued_count = 0
         self.ticks = 0
         self.try_count = 0  # of marked calls that can be dropped, and of warm-up steps
-        self._recover = recover
+        self.recover = recover
         self._recorder = recorder
         self._listener = recorder
         self._answer: OpHandler = Op.fill_placeholders  # in OFFLINE mode
-        self._drops_at_once = False
+        self.drops_at_once = False
         self._first_error_ns = 0
         self._wait_count = 0
         self._blocking_op: Op | None = None
@@ -88,7 +100,15 @@ class Dispatcher:
         self._busy_streams: set[torch.Stream] = set()  # they may be waiting for a collective that the host is not
         self._ticks_at_last_look = -1
 
+    def serve_other_threads(self, threads: OtherThreads) -> None:
+        self.threads = threads
+
     # The mode.
+
+    @property
+    def needs_no_results(self) -> bool:
+        """Whether the script's thread runs code only to get past it."""
+        return self.mode is Mode.OFFLINE and self._answer is Op.fill_placeholders
 
     def bind_to_this_thread(self) -> None:
         self.owner = threading.current_thread()
@@ -97,12 +117,12 @@ class Dispatcher:
         """A protected function may write files with what it gets, so it is unwound before it sees a placeholder."""
         self.mode = Mode.DROPPABLE
         self.try_count += 1
-        self._drops_at_once = drops_at_once
+        self.drops_at_once = drops_at_once
 
     def use_logged_mode(self, listener: OpHandler | None = None) -> None:
         """`listener` takes the recorder's place."""
         self.mode = Mode.LOGGED
-        self._drops_at_once = False
+        self.drops_at_once = False
         self._listener = listener or self._recorder
 
     def go_offline(self, answer: OpHandler) -> None:
@@ -137,7 +157,7 @@ class Dispatcher:
     # Issuing and waiting.
 
     def issue(self, op: Op) -> None:
-        is_foreign = self._is_foreign_thread()
+        is_foreign = self.is_in_other_thread()
         self.ticks += 1
         self.issued_count += not is_foreign
         if op.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -145,19 +165,15 @@ class Dispatcher:
                 "a collective is being captured in a CUDA graph, which would keep using a group that a recovery "
                 "replaces; keep collectives outside the graph"
             )
+        if is_foreign and self.threads:
+            self.threads.issue(op)
+            return
         if op.is_nccl:
             peer = op.peer if op.spec.identity else None  # a group that was made offline has no name for a pair yet
             op.send_through(self.pool.nccl_carrier(op.spec, op.device, peer))
         if self.mode is Mode.OFFLINE:
             self._answer(op)
             op.finish()
-            return
-        if is_foreign:
-            # An asynchronous save, say. It has no place in the order of collectives, so a failure is its own.
-            try:
-                op.run(self.pool.link_for(op))
-            except Aborted:
-                raise RuntimeError(_LOST_IN_A_THREAD) from None
             return
         if self.mode is Mode.LOGGED:
             op.mark_logged()
@@ -174,22 +190,24 @@ class Dispatcher:
             self.log.remove_if_last(op)
             raise
 
-    def ask_peers(self, ask: Callable[[], None]) -> None:
+    def ask_peers(self, spec: GroupSpec, ask: Callable[[], None]) -> None:
         """For what must be known before a collective can be issued. `ask` raises Aborted after a failure."""
+        if self.threads and self.is_in_other_thread():
+            return self.threads.ask_peers(spec, ask)
         while self.mode is not Mode.OFFLINE:
             try:
                 with self.waiting():
                     return ask()
             except Aborted:
-                if self.mode is Mode.DROPPABLE or self._is_foreign_thread():
+                if self.mode is Mode.DROPPABLE:
                     return
-            self._recover()
+            self.recover()
 
     def _must_check(self, op: Op) -> bool:
         """Whether the host must know that an NCCL result is valid before the script gets it."""
         if not (op.is_nccl and op.outputs):
             return False
-        if op.is_logged or self._drops_at_once or nccl.checks_every_result():
+        if op.is_logged or self.drops_at_once or nccl.checks_every_result():
             return True
         # A wrong index or size is a device-side assert, which no process survives. FSDP gathers weights as bytes.
         kinds = {output.dtype for output in op.outputs if not (output.is_floating_point() or output.is_complex())}
@@ -207,7 +225,7 @@ class Dispatcher:
         except Aborted:
             pass
         except RuntimeError as error:
-            if not self._is_link_failure(error):
+            if not self.is_link_failure(error):
                 raise  # a wrong argument, say: the script's to see
         finally:
             self.stopwatch.resume()
@@ -222,14 +240,14 @@ class Dispatcher:
             op.wait_native()
             if op.is_nccl and op.is_valid:
                 if on_host:
-                    self._busy_streams.discard(_await_stream(op))
+                    self._busy_streams.discard(await_stream(op))
                 else:
                     self._busy_streams.add(torch.accelerator.current_stream(op.device))
                 if self.pool.is_aborted:
                     op.invalidate()
         except RuntimeError as error:
             op.invalidate()
-            if not self._is_link_failure(error):
+            if not self.is_link_failure(error):
                 raise
         finally:
             self._blocking_op = None
@@ -249,6 +267,9 @@ class Dispatcher:
     def wait(self, op: Op) -> None:
         if op.is_done:
             return
+        if op not in self._open and self.threads and self.threads.has(op):
+            self.threads.wait(op)
+            return
         if op not in self._open:
             _wait_unprotected(op)
             return
@@ -256,12 +277,12 @@ class Dispatcher:
         try:
             while not self._succeeds(op, on_host=must_check):
                 if op.is_logged:
-                    self._recover()
+                    self.recover()
                     continue
                 if must_check:
                     op.undo()
                 op.fill_placeholders()
-                if self._drops_at_once and not is_inside_model():
+                if self.drops_at_once and not is_inside_model():
                     raise Dropped
                 break
             op.announce_result()
@@ -284,7 +305,13 @@ class Dispatcher:
 
     def future(self, op: Op, outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
         is_unchecked = op in self._open and not (op.is_p2p or self._must_check(op))
-        if op.is_done or op.is_logged or len(op.works) != 1 or (op.is_nccl and not is_unchecked):
+        if (
+            op.is_done
+            or op.is_logged
+            or self.is_in_other_thread()
+            or len(op.works) != 1
+            or (op.is_nccl and not is_unchecked)
+        ):
             self.wait(op)  # a recovery needs a thread that it can block
             return finished_future(outputs)
         self.stopwatch.hand_off(op)
@@ -308,7 +335,7 @@ class Dispatcher:
             try:
                 ours.set_result(future.value() if future else outputs)
             except RuntimeError as error:
-                if self._is_link_failure(error):
+                if self.is_link_failure(error):
                     ours.set_result(outputs)
                 else:
                     ours.set_exception(error)
@@ -332,7 +359,7 @@ class Dispatcher:
             self.ticks += 1
 
     def wait_for_all(self) -> None:
-        self._drops_at_once = False
+        self.drops_at_once = False
         for op in list(self._open):
             self.wait(op)
         self._wait_for_scratch()
@@ -412,7 +439,7 @@ class Dispatcher:
     def clear_error(self) -> None:
         self.error = ""
 
-    def _is_link_failure(self, error: RuntimeError) -> bool:
+    def is_link_failure(self, error: RuntimeError) -> bool:
         """If so, the groups are aborted."""
         if not self.pool.is_aborted and is_connection_error(error):
             first_line = str(error).partition("\n")[0]
@@ -448,7 +475,7 @@ class Dispatcher:
                     self._succeeds(waited, on_host=True)
                 scratch_bytes = 0
 
-    def _is_foreign_thread(self) -> bool:
+    def is_in_other_thread(self) -> bool:
         thread = threading.current_thread()
         # Autograd's and the backends' threads are not Python's, and work on behalf of the owner.
         return thread is not self.owner and not isinstance(thread, threading._DummyThread)
@@ -469,12 +496,12 @@ def _wait_unprotected(op: Op) -> None:
     op.wait_native()
     op.finish()
     if op.is_nccl:
-        _await_stream(op)
+        await_stream(op)
         if op.link.aborted.is_set():
-            raise RuntimeError(_LOST_IN_A_THREAD)
+            raise RuntimeError(_ABANDONED)
 
 
-def _await_stream(op: Op) -> torch.Stream:
+def await_stream(op: Op) -> torch.Stream:
     stream = torch.accelerator.current_stream(op.device)
     accelerator.await_stream(stream)
     return stream

@@ -100,13 +100,17 @@ class StableGroup(c10d.PythonGroup):
     def spec(self) -> GroupSpec:
         return self.identity.spec if self.identity else self._first_spec
 
+    def settled_spec(self, peer: int | None = None) -> GroupSpec:
+        """A replacement may first have to ask `peer`, or any member, which group this is."""
+        if self._identities and self.identity and not self.identity.is_settled:
+            self._dispatcher.ask_peers(self.spec, partial(self._identities.settle, self.identity, peer))
+        return self.spec
+
     def _make_op(self, name: str, args: list[Any], kwargs: dict[str, Any], peer: int | None) -> Op:
         identity = self.identity
         if not (self._identities and identity and identity.site):
             return Op(self.spec, name, args, kwargs)
-        if not identity.is_settled:
-            self._dispatcher.ask_peers(partial(self._identities.settle, identity, peer))
-        return Op(self.spec, name, args, kwargs, partial(self._identities.announce_use, identity))
+        return Op(self.settled_spec(peer), name, args, kwargs, partial(self._identities.announce_use, identity))
 
     def _issue(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work | None:
         if self._coalesced is not None and name in ("send", "recv"):
@@ -244,4 +248,8 @@ def install(dispatcher: Dispatcher, identities: Identities | None = None) -> Non
     c10d.keep_out_of_graphs(StableGroup, [*_COLLECTIVES, "getBackendName", "getGroupName"])
     c10d.keep_out_of_graphs(StableWork, ["wait", "get_future"])
     # A replacement's set-up may find a checkpoint that the lost worker's did not, and no peer will load it along.
-    c10d.load_checkpoints_locally(when=lambda: dispatcher.mode is Mode.OFFLINE)
+    c10d.load_checkpoints_locally(when=partial(_is_alone, dispatcher))
+
+
+def _is_alone(dispatcher: Dispatcher) -> bool:
+    return dispatcher.mode is Mode.OFFLINE and not (dispatcher.threads and dispatcher.threads.is_in_whole_turn)

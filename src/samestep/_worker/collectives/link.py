@@ -47,7 +47,7 @@ class Link:
 
     def __init__(self, spec: GroupSpec, generation: int, settings: LinkSettings) -> None:
         self._spec = spec
-        self._generation = generation
+        self.generation = generation
         self._settings = settings
         self.settled = threading.Event()  # it has connected, failed or been aborted
         self.aborted = threading.Event()
@@ -132,7 +132,7 @@ class Link:
 
     def _open_exchange(self) -> closing[ExchangeStore]:
         settings = self._settings
-        exchange = ExchangeStore(settings.routes().exchange, settings.secret, self._generation, self._spec.name)
+        exchange = ExchangeStore(settings.routes().exchange, settings.secret, self.generation, self._spec.name)
         with settings.lock:
             self._exchange = exchange
             if self.aborted.is_set():
@@ -198,7 +198,7 @@ class Link:
         if spec.has_gloo:
             backends["gloo"] = gloo.connect(exchange, spec.rank, len(spec.ranks), devices, timeout)
         if spec.has_nccl:
-            name = f"samestep/{self._generation}/{spec.name}"
+            name = f"samestep/{self.generation}/{spec.name}"
             # A client of its own: a wait on a shared one would hold up every other group.
             client = dist.TCPStore(*self._settings.routes().store, timeout=spec.backend_timeout)
             store = dist.PrefixStore(name, client)
