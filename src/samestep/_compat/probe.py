@@ -53,6 +53,7 @@ PRIVATE_NAMES = {
     f"{_LOADER}:_SingleProcessDataLoaderIter": "_dataset_fetcher",
     f"{_LOADER}:_MultiProcessingDataLoaderIter": "_send_idx _worker_queue_idx_cycle",
     "torch.utils.data._utils.fetch": "_BaseDatasetFetcher _MapDatasetFetcher _IterableDatasetFetcher",
+    "torch.serialization": "_open_zipfile_writer",
     "torch.utils._pytree": "tree_map",
     "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
 }

@@ -91,6 +91,7 @@ class Dispatcher:
         self._recorder = recorder
         self._listener = recorder
         self._answer: OpHandler = Op.fill_placeholders  # in OFFLINE mode
+        self._taps: list[OpHandler] = []
         self.drops_at_once = False
         self._first_error_ns = 0
         self._wait_count = 0
@@ -154,12 +155,23 @@ class Dispatcher:
             self._listener = listener_before
             self._answer = answer_before
 
+    @contextmanager
+    def tapped(self, tap: OpHandler) -> Iterator[None]:
+        """`tap` sees each of this thread's collectives before it runs, in any mode."""
+        self._taps.append(tap)
+        try:
+            yield
+        finally:
+            self._taps.pop()
+
     # Issuing and waiting.
 
     def issue(self, op: Op) -> None:
         is_foreign = self.is_in_other_thread()
         self.ticks += 1
         self.issued_count += not is_foreign
+        for tap in () if is_foreign else self._taps:
+            tap(op)
         if op.is_cuda and torch.cuda.is_current_stream_capturing():
             raise SamestepError(
                 "a collective is being captured in a CUDA graph, which would keep using a group that a recovery "
