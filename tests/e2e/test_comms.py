@@ -70,9 +70,8 @@ def test_other_threads_get_through_recoveries_and_what_is_lost_is_named(oracle, 
         metrics = read_metrics(job, rank)
         assert {step for step, sums in metrics if sums != true_sums[step]} == unknown
         assert true_sums.keys() - dict(metrics).keys() <= {20, 21}
-    *exact, (note,) = [incident["inexact"] for incident in incidents]
-    assert not any(exact)
-    assert "got a placeholder" in note
+    (note,) = [note for incident in incidents for note in incident["inexact"]]
+    assert re.match("on rank 1, the thread .*add_up_metrics.* got a placeholder", note)
 
     for step in (8, 12, 14, 16, 23):
         assert read_save(job, step) == read_save(plain, step) is not None

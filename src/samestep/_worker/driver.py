@@ -30,7 +30,7 @@ from samestep._worker.machine import effects as e
 from samestep._worker.machine.machine import Effects, WorkerMachine
 from samestep._worker.machine.states import State
 from samestep._worker.machine.votes import Vote
-from samestep._worker.recorded_results import ResultPlayer, ResultRecorder
+from samestep._worker.recorded_results import ResultPlayer, ResultRecorder, ThreadResults
 from samestep._worker.replicator import Replicator
 from samestep._worker.transfers.channel import Context
 from samestep._worker.transfers.slow import SlowTransfers
@@ -89,7 +89,10 @@ class Driver:
         board = Board(self.pool, secret, lambda: control.routes, assignment.rank)
         self._identities = Identities(self.pool, board, self._locate, lambda: self.dispatcher.try_count)
         self._origins = Origins(self.dispatcher, self._locate)
-        self._threads = ThreadCollectives(self.dispatcher, board, self._origins, control, lambda: self.progress.ticks)
+        records = ThreadResults(self.recorder, self.dispatcher)
+        self._threads = ThreadCollectives(
+            self.dispatcher, board, self._origins, control, records, lambda: self.progress.ticks
+        )
         self._saves = BackgroundSaves(self.dispatcher, self._threads, control, assignment.world_size)
         self.dispatcher.serve_other_threads(self._threads)
         is_one_node = assignment.node_size == assignment.world_size

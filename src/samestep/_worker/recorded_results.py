@@ -6,6 +6,7 @@ from samestep._compat.c10d import WEIGHT_SYNC_FUNCTIONS
 from samestep._compat.internals import count_bytes
 from samestep._snapshots.replay_log import RecordedResult
 from samestep._snapshots.serialization import deserialize, serialize
+from samestep._worker.collectives.dispatcher import Dispatcher, Mode
 from samestep._worker.collectives.ops import Op, call_site
 
 SETUP_BYTES = 64 << 20
@@ -46,14 +47,24 @@ class ResultRecorder:
         site, between = call_site()
         if not between.isdisjoint(WEIGHT_SYNC_FUNCTIONS):
             return
-        result = RecordedResult(op.signature(site))
+        self._record(op, op.signature(site))
+
+    def keep_finished(self, op: Op, turn: str) -> None:
+        """For another thread's collective. A warm-up has no turns, and takes the results in their order."""
+        if self._budget_bytes is not None and op.outputs and len(self._results) < _MOST_RESULTS:
+            self._record(op, _signature_in_thread(op, "" if self._is_recorded_step else turn))
+            op.announce_result()
+
+    def _record(self, op: Op, signature: str) -> None:
+        budget_bytes = self._budget_bytes or 0
+        result = RecordedResult(signature)
         self._results.append(result)
         size = count_bytes(op.outputs)
         # A warm-up needs shapes, orders and pickled objects, but not activations or gradients.
         is_needless = self._is_recorded_step and op.outputs[0].is_floating_point() and size > _SMALL_FLOATS_BYTES
-        if size > self._budget_bytes or is_needless or op.outputs[0].is_sparse:
+        if size > budget_bytes or is_needless or op.outputs[0].is_sparse:
             return
-        self._budget_bytes -= size
+        self._budget_bytes = budget_bytes - size
 
         def keep(done: Op) -> None:
             result.outputs = serialize(done.outputs)
@@ -75,6 +86,11 @@ class ResultPlayer:
                 return self._results.pop(index)
         return None
 
+    def recall_for_thread(self, op: Op, turn: str) -> bool:
+        """Returns whether it has filled in the true result."""
+        result = self._take(_signature_in_thread(op, turn), str)
+        return result is not None and _fill(op, result)
+
     def __call__(self, op: Op) -> None:
         if not op.outputs:
             return
@@ -85,15 +101,42 @@ class ResultPlayer:
         signature = op.signature(site)
         # By its line; failing that by its function, since a run may resume after its script has been edited.
         result = self._take(signature, str) or self._take(signature, _without_line)
-        saved = deserialize(result.outputs) if result and result.outputs else []
-        if result and [(t.shape, t.dtype) for t in saved] == [(t.shape, t.dtype) for t in op.outputs]:
-            op.fill_recorded(saved, result.source_rank)
+        if result and _fill(op, result):
             return
         op.fill_placeholders()
         if self._on_missing:
-            why = "the lost worker did not make it" if result is None or saved else "its result was too large to keep"
+            is_too_large = result is not None and not result.outputs
+            why = "its result was too large to keep" if is_too_large else "the lost worker did not make it"
             self._on_missing(f"the collective at {site} was repeated without its true result: {why}")
             self._on_missing = None
+
+
+class ThreadResults:
+    """The same for collectives of other threads that end before the script's thread has moved on."""
+
+    def __init__(self, recorder: ResultRecorder, dispatcher: Dispatcher) -> None:
+        self._recorder = recorder
+        self._dispatcher = dispatcher
+
+    def keep(self, op: Op, turn: str) -> None:
+        self._recorder.keep_finished(op, turn)
+
+    def recall(self, op: Op, turn: str) -> bool:
+        player = self._dispatcher.answer
+        is_playing = self._dispatcher.mode is Mode.OFFLINE
+        return is_playing and isinstance(player, ResultPlayer) and player.recall_for_thread(op, turn)
+
+
+def _fill(op: Op, result: RecordedResult) -> bool:
+    saved = deserialize(result.outputs) if result.outputs else []
+    fits = [(t.shape, t.dtype) for t in saved] == [(t.shape, t.dtype) for t in op.outputs]
+    if fits:
+        op.fill_recorded(saved, result.source_rank)
+    return fits
+
+
+def _signature_in_thread(op: Op, turn: str) -> str:
+    return op.signature(f"in a thread {turn}")
 
 
 def _without_line(signature: str) -> str:

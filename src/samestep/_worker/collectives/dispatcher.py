@@ -90,7 +90,7 @@ class Dispatcher:
         self.recover = recover
         self._recorder = recorder
         self._listener = recorder
-        self._answer: OpHandler = Op.fill_placeholders  # in OFFLINE mode
+        self.answer: OpHandler = Op.fill_placeholders  # in OFFLINE mode
         self._taps: list[OpHandler] = []
         self.drops_at_once = False
         self._first_error_ns = 0
@@ -109,7 +109,7 @@ class Dispatcher:
     @property
     def needs_no_results(self) -> bool:
         """Whether the script's thread runs code only to get past it."""
-        return self.mode is Mode.OFFLINE and self._answer is Op.fill_placeholders
+        return self.mode is Mode.OFFLINE and self.answer is Op.fill_placeholders
 
     def bind_to_this_thread(self) -> None:
         self.owner = threading.current_thread()
@@ -128,32 +128,32 @@ class Dispatcher:
 
     def go_offline(self, answer: OpHandler) -> None:
         self.mode = Mode.OFFLINE
-        self._answer = answer
+        self.answer = answer
 
     @contextmanager
     def offline(self, answer: OpHandler) -> Iterator[None]:
         mode_before = self.mode
-        answer_before = self._answer
+        answer_before = self.answer
         self.try_count += 1
         self.go_offline(answer)
         try:
             yield
         finally:
             self.mode = mode_before
-            self._answer = answer_before
+            self.answer = answer_before
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
         """For collectives whose results no later code depends on. A replacement gets placeholders for them."""
         listener_before = self._listener
-        answer_before = self._answer
+        answer_before = self.answer
         self._listener = None
-        self._answer = Op.fill_placeholders
+        self.answer = Op.fill_placeholders
         try:
             yield
         finally:
             self._listener = listener_before
-            self._answer = answer_before
+            self.answer = answer_before
 
     @contextmanager
     def tapped(self, tap: OpHandler) -> Iterator[None]:
@@ -184,7 +184,7 @@ class Dispatcher:
             peer = op.peer if op.spec.identity else None  # a group that was made offline has no name for a pair yet
             op.send_through(self.pool.nccl_carrier(op.spec, op.device, peer))
         if self.mode is Mode.OFFLINE:
-            self._answer(op)
+            self.answer(op)
             op.finish()
             return
         if self.mode is Mode.LOGGED:

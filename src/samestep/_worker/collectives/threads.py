@@ -18,7 +18,7 @@ from samestep._compat.handoffs import Way
 from samestep._compat.internals import count_bytes
 from samestep._worker.collectives.board import Board
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode, await_stream
-from samestep._worker.collectives.lanes import SETUP, Lane, Origin, RankOffer, Terms, Turn
+from samestep._worker.collectives.lanes import SETUP, Lane, Origin, RankOffer, Tag, Terms, Turn
 from samestep._worker.collectives.link import Aborted
 from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.origins import Handoff, Origins
@@ -44,6 +44,11 @@ class Notices(Protocol):
     def report_uncarried(self, text: str) -> None: ...
 
 
+class Records(Protocol):
+    def keep(self, op: Op, turn: str) -> None: ...
+    def recall(self, op: Op, turn: str) -> bool: ...
+
+
 @dataclass(eq=False)
 class Track:
     """A lane, and how far it has got since the last recovery. Each number is a generation."""
@@ -65,6 +70,7 @@ class ThreadCollectives:
         board: Board,
         origins: Origins,
         notices: Notices,
+        records: Records,
         count_progress: Callable[[], int],
     ) -> None:
         self._dispatcher = dispatcher
@@ -72,6 +78,7 @@ class ThreadCollectives:
         self._board = board
         self._origins = origins
         self._notices = notices
+        self._records = records
         self._owner = OwnerWatch(dispatcher, count_progress, self._recover_if_possible)
         self._changed = threading.Condition()
         self._tracks: dict[str, Track] = {}
@@ -134,6 +141,8 @@ class ThreadCollectives:
                 self._await_start(track, turn)
             if turn.is_lost:
                 self._stand_in(op, turn, handoff)
+            elif turn.tag and turn.tag.origin == self._origins.here():  # the script's thread may be waiting for it
+                self._records.keep(op, _name_of(turn.tag))
         finally:
             self._forget(op)
 
@@ -286,6 +295,8 @@ class ThreadCollectives:
     def _stand_in(self, op: Op, turn: Turn, handoff: Handoff | None) -> None:
         self._succeeds(op)
         op.undo()
+        if turn.tag and self._records.recall(op, "" if self._is_void(turn) else _name_of(turn.tag)):
+            return
         op.fill_placeholders()
         if self._is_void(turn):
             if handoff and handoff.is_in_protected and handoff.way is Way.TASK:  # which may write files with it
@@ -293,8 +304,8 @@ class ThreadCollectives:
         elif op.outputs and self._reported_in != self._pool.newest_generation:
             self._reported_in = self._pool.newest_generation
             self._notices.report_inexact(
-                f"the thread {threading.current_thread().name!r} got a placeholder as the result of {op.name}: the "
-                "lost worker's thread and its peers were at different places. Training is unharmed unless it uses that"
+                f"the thread {threading.current_thread().name!r} got a placeholder as the result of {op.name}, "
+                "which not all ranks' threads could make after the failure; that matters only if training uses it"
             )
 
     def _note_untagged(self) -> None:
@@ -395,6 +406,11 @@ class ThreadCollectives:
                 track.given_up_at = self._owner.progress
                 for turn in list(track.lane.pending):
                     track.lane.lose(turn)
+
+
+def _name_of(tag: Tag) -> str:
+    """Checkpoints hold it."""
+    return f"{tag.origin.calls}.{tag.origin.part}.{tag.number}"
 
 
 def _may_be_unmatched(track: Track, generation: int) -> bool:
