@@ -19,8 +19,11 @@ PRIVATE_NAMES = {
     "torch:Tensor": "_version _values",
     "torch.amp:GradScaler": "_per_optimizer_states _maybe_opt_step _scale _growth_tracker",
     "torch.cuda": "_is_in_bad_fork",
-    "torch.nn:Module": "_buffers",
-    "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
+    "torch.nn:Module": "_buffers _save_to_state_dict _state_dict_hooks _state_dict_pre_hooks",
+    "torch.optim:Optimizer": (
+        "_optimizer_step_pre_hooks _optimizer_step_post_hooks _optimizer_state_dict_pre_hooks "
+        "_optimizer_state_dict_post_hooks"
+    ),
     _C10D: "_new_process_group_helper _check_p2p_op_list _get_default_group _set_pg_timeout BackendConfig",
     f"{_C10D}:_world": "pg_map pg_names pg_group_ranks pg_backend_config group_count",
     f"{_C10D}:Backend": "_plugins _BackendPlugin",
@@ -31,7 +34,7 @@ PRIVATE_NAMES = {
     "torch.distributed:ProcessGroupGloo": "_Options _set_default_timeout",
     "torch.distributed:ProcessGroupGloo._Options": "_devices _threads _timeout",
     "torch.distributed:Work": "_source_rank",
-    "torch.distributed:Reducer": "_check_reducer_finalized",
+    "torch.distributed:Reducer": "_check_reducer_finalized _rebuild_buckets",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint._async_thread_executor": "save_wrapper",
     "torch.distributed.checkpoint.state_dict_saver": (
@@ -42,12 +45,14 @@ PRIVATE_NAMES = {
     "torch.distributed.tensor:DTensor": "_local_tensor _spec __create_chunk_list__",
     "torch.nn.parallel:DistributedDataParallel": (
         "_module_parameters _has_rebuilt_buckets _join_config require_forward_param_sync require_backward_grad_sync "
-        "_sync_buffers named_module_buffers"
+        "_sync_buffers named_module_buffers _comm_hooks"
     ),
     "torch.distributed.utils": "_sync_module_states _sync_params_and_buffers _verify_param_shape_across_processes",
     f"{_FSDP}:FSDPModule": "_get_fsdp_state",
     f"{_FSDP}._fsdp_state:FSDPState": "_is_root _comm_ctx _state_ctx",
     f"{_FSDP}._fsdp_param_group:FSDPCommContext": "post_forward_order",
+    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "fsdp_params reduce_grads all_reduce_grads _partial_reduce_output",
+    f"{_FSDP}._fsdp_param:FSDPParam": "_unsharded_param unsharded_accumulated_grad",
     f"{_LOADER}:DataLoader": "_iterator _get_iterator",
     f"{_LOADER}:_BaseDataLoaderIter": "_sampler_iter _num_yielded _num_workers",
     f"{_LOADER}:_SingleProcessDataLoaderIter": "_dataset_fetcher",
