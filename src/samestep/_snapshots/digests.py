@@ -14,6 +14,7 @@ import xxhash
 from samestep._snapshots import checksums, packing, tensors
 from samestep._snapshots.device_reads import DeviceReads, Later
 
+_SAMPLED_BLOCKS = 64
 _WORD_BYTES = 8
 _ROW_WORDS = checksums.ROW_BYTES // _WORD_BYTES
 _MULTIPLIER = 0x2545F4914F6CDD1D  # odd, so that no change to an earlier chunk is ever multiplied away
@@ -41,6 +42,20 @@ def digest_later(sources: Iterable[torch.Tensor], reads: DeviceReads) -> Later[i
     nbytes = sum(source.nbytes for source in on_device)
     read = reads.add([total])
     return lambda: host_digest ^ checksums.finish(read(), nbytes)
+
+
+def sample_later(sources: Iterable[torch.Tensor], reads: DeviceReads, block_elements: int) -> Later[int]:
+    """A checksum of evenly spread blocks of each plain tensor, or of all of a small one."""
+    return digest_later((_sample(source, block_elements) for source in sources), reads)
+
+
+def _sample(source: torch.Tensor, block_elements: int) -> torch.Tensor:
+    if source.numel() <= _SAMPLED_BLOCKS * block_elements:
+        return source
+    if not source.is_contiguous():
+        source = next(tensors.rows(source, tensors.CHUNK_BYTES)).contiguous()
+    width = source.numel() // _SAMPLED_BLOCKS
+    return source.view(-1)[: width * _SAMPLED_BLOCKS].view(_SAMPLED_BLOCKS, width)[:, :block_elements]
 
 
 def sliced_digests(sources: Iterable[torch.Tensor], slices: int, on_progress: Callable[[], None]) -> tuple[int, ...]:

@@ -78,6 +78,8 @@ class Advanced(ReplayRecord, tag="Advanced"):
     variables: bytes | None = None  # the small ones that earlier iterations bound
     item: str = ""  # if it is a plain number or word
     fetched: list[Fetched] = []  # the loop's first fetch and its last
+    item_fingerprint: int | None = None
+    previous: "Advanced | None" = None  # in a snapshot that ends here, to have an item to compare
 
 
 class Ended(ReplayRecord, tag="Ended"):
@@ -92,7 +94,7 @@ class Called(ReplayRecord):
     """An event of a marked call."""
 
     function: str
-    fingerprint: int
+    fingerprint: int  # of the arguments; only a negative one is compared, since earlier releases wrote other ones
     moment: RankState
 
 
@@ -123,6 +125,7 @@ class RecordedStep(ReplayRecord, tag="Lesson"):  # the name that released checkp
     steps_done: int
     arguments: bytes | None
     replies: list[RecordedResult]
+    drawn: bytes | None = None  # the items that it took from the script's iterators
 
 
 Event = RecordedResult | Advanced | Ended | Entered | Committing | Returned
@@ -170,8 +173,9 @@ class ReplayLog:
         self._frames += [frame(encode(event)) for event in self.events[len(self._frames) :]]
         return list(self._frames)
 
-    def note_item(self, event: Advanced, item: str) -> None:
+    def note_item(self, event: Advanced, item: str, fingerprint: int | None) -> None:
         event.item = item
+        event.item_fingerprint = fingerprint
         if self.events and self.events[-1] is event:
             del self._frames[len(self.events) - 1 :]  # its cached encoding lacks the item
 
@@ -184,6 +188,13 @@ class ReplayLog:
                 break
         self.forget(loop)
         return True
+
+    def skip_over(self, first: int, kept: int) -> None:
+        """The call that returned in event `first` is to return what the one in event `kept` did."""
+        del self.events[first:kept], self._frames[first:]
+        for event in self.events[first:]:
+            if isinstance(event, Called):
+                event.fingerprint = 0  # their arguments may come from the iteration that the skip began in
 
     def forget(self, loop: int) -> bool:
         """Drops the events from the loop's first on. Returns whether it had any."""

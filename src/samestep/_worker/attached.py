@@ -1,5 +1,7 @@
 """The state that the script has attached, and all that keeps it recoverable."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,13 +16,17 @@ from samestep._snapshots.device_reads import DeviceReads
 from samestep._snapshots.replay_log import RankState, ReplayLog
 from samestep._snapshots.tensor_records import allocate, blank_record
 from samestep._transport.addresses import EVERYWHERE, is_loopback
+from samestep._worker.collectives.ops import Op
 from samestep._worker.driver import Driver
 from samestep._worker.marked import MarkedFunctions
 from samestep._worker.recorded_results import GAP_BYTES
 from samestep._worker.replica_check import ReplicaCheck
 from samestep._worker.snapshot_writer import SnapshotWriter
+from samestep._worker.state import iterators, loaders
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.registry import Registry, SmallState
+from samestep._worker.state.unattached.audit import Audit
+from samestep._worker.state.unattached.changes import Changes
 from samestep._worker.transfers.server import TransferServer
 from samestep._worker.workload import Workload
 
@@ -40,7 +46,9 @@ class Attached:
         self.writer = SnapshotWriter(driver, registry, self.replay_log)
         self.replica_check = ReplicaCheck(driver, registry)
         self.workload = Workload(driver, registry)
+        self.audit: Audit | None = None
         self._earlier_units: dict[str, Unit] = {}
+        iterators.connect(driver.control.report_inexact, self._apart, self.progress.tick)
         host = driver.control.routes.host
         self._server = TransferServer(
             host if is_loopback(host) else EVERYWHERE,
@@ -61,6 +69,20 @@ class Attached:
         self.claim_gpu()
         self.functions = MarkedFunctions()
         self.object_ids = {id(obj) for obj in state.values()}
+
+    def watch_unattached(self) -> None:
+        """At the end of set-up. From here on, whatever else changes is carried too, or is named."""
+        control = self.driver.control
+        loaders.leave_to_owners(self.registry.attached.values())
+        self.registry.unattached = Changes(self.registry, self.functions.bodies(), control.report_inexact)
+        self.audit = Audit(self.registry.unattached, control.report_uncarried)
+
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
+        """While an iterator passes over items. What that does to the script's variables has been done before."""
+        unattached = self.registry.unattached
+        with self.driver.dispatcher.offline(Op.fill_placeholders), unattached.kept() if unattached else nullcontext():
+            yield
 
     def drop_earlier_units(self) -> None:
         self._earlier_units = {}

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.machine.votes import Vote, call_id
 from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import GAP_BYTES
-from samestep._worker.state import variables
+from samestep._worker.state import iterators, variables
 from samestep._worker.state.arguments import Arguments
 from samestep._worker.state.registry import SmallState
 from samestep._worker.updates import Updates
@@ -52,6 +52,7 @@ class Call:
     """
 
     _updates: Updates
+    _drawn: iterators.Recording | None  # what one of the first steps took from the script's iterators
 
     def __init__(self, attached: Attached, warm_up: WarmUp, marked: Marked, arguments: Arguments) -> None:
         self.marked = marked
@@ -66,6 +67,8 @@ class Call:
         self._machine = attached.driver.machine
         self._dispatcher = attached.driver.dispatcher
         self._progress = attached.progress
+        assert attached.audit
+        self._audit = attached.audit
         self._is_clean = True  # DDP and FSDP can run this call again
 
     # The entry.
@@ -85,7 +88,12 @@ class Call:
         self._writer.protection.begin_call()
         self._dispatcher.log.limit_to(self._writer.protection.log_bytes())
         self._dispatcher.log.reach(self._progress.at)
-        moment, self._small_state = self._attached.capture(checksums_large=True)
+        self._audit.run_if_due(self._progress.counters.calls, self._driver.pool.generation)
+        reads = DeviceReads()
+        self._arguments.begin_fingerprint(reads)
+        moment, self._small_state = self._attached.capture(reads, checksums_large=True)
+        if self.marked.is_step:
+            self._audit.note_step()
         self._entered = Entered(self.marked.name, self._arguments.fingerprint, moment)
         self._save_entry(is_resumed)
 
@@ -137,7 +145,8 @@ class Call:
             if self.marked.is_step:
                 self._attached.workload.begin_step()
         try:
-            result = self._run_body()
+            with iterators.recording() if is_logged else nullcontext(None) as self._drawn:
+                result = self._run_body()
         except Dropped:
             raise
         except BaseException as error:
@@ -356,6 +365,8 @@ class Call:
 
     def _finish(self, result: Any) -> None:
         had_committed = self._machine.has_committed
+        if self._machine.plan.is_logged:
+            self._audit.run()
         if had_committed:
             self._dispatcher.wait_for_all()
             event, small_state = self._capture_return(result, DeviceReads())
@@ -364,7 +375,7 @@ class Call:
                 checksums = self._take_checksums(reads)
                 event, small_state = self._capture_return(result, reads)
             if self._machine.plan.is_logged:
-                self._warm_up.end_recording(self._kind.key, event.moment.counters)
+                self._warm_up.end_recording(self._kind.key, event.moment.counters, self._drawn)
             has_changed_weights = bool(self._updates.begun) or self._updates.weights_changed()
             self._writer.save_commit(event, small_state, at_end=True, weights_changed=has_changed_weights)
             self._commit(self._make_vote(event.moment, checksums, at_end=True))

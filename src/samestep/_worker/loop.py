@@ -3,9 +3,11 @@
 import dis
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Self
+
+from msgspec import structs
 
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots.device_reads import DeviceReads
@@ -15,8 +17,10 @@ from samestep._worker.collectives.ops import Op
 from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
 from samestep._worker.replacement import Replacement
 from samestep._worker.session import Session
-from samestep._worker.state import rng, variables
+from samestep._worker.state import items, iterators, rng, variables
 from samestep._worker.state.sources import Source, describe_item, length_of
+from samestep._worker.state.unattached import changes
+from samestep._worker.state.unattached.scopes import OpenLoop, Scopes, stack
 
 _VARIABLE_BYTES = 1 << 20
 _GET_ITER = dis.opmap["GET_ITER"]
@@ -27,7 +31,7 @@ class Loop:
     """Notes each iteration in the replay log. In a replacement it jumps to the lost worker's iteration instead.
 
     The log keeps only the current iteration, so its size does not grow with the job. What the skipped iterations did
-    comes back as attached state, and as the small local variables that they bound.
+    comes back with the rank's state. Of the variables that only the code after the loop reads, the small ones do.
     """
 
     def __init__(self, session: Session, iterable: Iterable[Any], caller: FrameType, site: str = "") -> None:
@@ -43,8 +47,13 @@ class Loop:
         self._number: int | None = None
         self._is_in_for = False
         self._has_ended = False
+        self._has_large = False
+        self._is_counting = isinstance(iterable, range)
         self._variables_before: dict[str, Any] = {}
         self._fetched: list[Fetched] = []
+        self._last_event: Advanced | None = None
+        self._scope: tuple[Scopes, OpenLoop] | None = None
+        changes.in_loops.add(id(iterable))
 
     def __len__(self) -> int:
         length = length_of(self._iterable)
@@ -71,6 +80,7 @@ class Loop:
                 return next(self._plain)
             self._refuse_enumerate()
             session.leave_setup()
+            self._open_scope()
             # The objects and not their ids, which are used again; but no large one, which this would keep alive.
             self._variables_before = {name: value for name, value in self._locals() if variables.is_small(value)}
         elif session.passes_through:
@@ -78,6 +88,7 @@ class Loop:
                 f"the loop from job.iterate() at {self._line} was advanced inside a marked function or another "
                 "thread, where a redo would lose items; take them out first, and pass them as arguments"
             )
+        self._note_enclosing_iterators()
         self._driver.on_loop_head()
         if session.replacement and self._driver.machine.is_catching_up:
             return self._replay(session.replacement)
@@ -85,11 +96,30 @@ class Loop:
 
     def __del__(self) -> None:
         # A `break` drops the last reference at once.
-        if self._number is None or self._has_ended or sys.is_finalizing():
+        if sys.is_finalizing():
             return
-        if not (self._session.passes_through or self._driver.machine.is_catching_up):
+        is_open = self._number is not None and not self._has_ended
+        if is_open and not (self._session.passes_through or self._driver.machine.is_catching_up):
             self._source.leave_unfinished()
             self._end()
+        self._close_scope()
+        changes.in_loops.discard(id(self._iterable))
+
+    def _open_scope(self) -> None:
+        unattached = self._attached.registry.unattached
+        assert unattached
+        frame = self._frame()
+        self._scope = unattached.scopes, unattached.scopes.open_loop((self._code, frame.f_lasti if frame else 0))
+
+    def _close_scope(self) -> None:
+        if self._scope:
+            self._scope[0].close_loop(self._scope[1])
+
+    def _note_enclosing_iterators(self) -> None:
+        unattached = self._attached.registry.unattached
+        for frame in stack(sys._getframe()):
+            if unattached and frame.f_code is iterators.Followed.__next__.__code__:
+                unattached.leave_alone(frame.f_locals["self"])
 
     def _advance(self) -> Any:
         attached = self._attached
@@ -104,9 +134,18 @@ class Loop:
         else:
             event = Advanced(self._number, self._site, source.index)
         attached.replay_log.append(event)
-        if event.moment and self._driver.dispatcher.log.is_empty_since(attached.progress.at):
+        # A snapshot at a loop's head has no large tensors.
+        if event.moment and not self._has_large and self._driver.dispatcher.log.is_empty_since(attached.progress.at):
+            event.previous = self._previous_of(event)
             attached.writer.save_loop_head(event)
+            event.previous = None
         return self._fetch(event)
+
+    def _previous_of(self, event: Advanced) -> Advanced | None:
+        last = self._last_event
+        if last and last.moment and last.index == event.index - 1 and last.item_fingerprint is not None:
+            return structs.replace(last, start=None, source=b"", variables=None, previous=None)
+        return None
 
     def _describe_iteration(self, number: int) -> Advanced:
         """With all that a replacement needs to begin here."""
@@ -135,7 +174,10 @@ class Loop:
             self._end()
             raise
         self._note_fetch(random_states, recorder.since(recorded_before))
-        self._attached.replay_log.note_item(event, describe_item(item))
+        self._attached.replay_log.note_item(
+            event, describe_item(item), None if self._is_counting else items.fingerprint(item)
+        )
+        self._last_event = event
         return item
 
     def _random_states(self) -> bytes:
@@ -154,6 +196,7 @@ class Loop:
         replay_log = self._attached.replay_log
         if replay_log.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
             replay_log.append(Ended(self._site, *self._capture(with_variables=True)))
+        self._close_scope()
 
     def _frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe()
@@ -173,32 +216,55 @@ class Loop:
             before = self._variables_before
             rebound = {name: value for name, value in self._locals() if before.get(name, self) is not value}
             stored = try_serialize_later(variables.take_whole(rebound).as_stored(), reads, _VARIABLE_BYTES)
-        moment, _ = self._attached.capture(reads)
+        moment, small = self._attached.capture(reads)
+        self._has_large = bool(small.large)
         return moment, stored() if stored else None
 
-    def _put_variables(self, stored: bytes | None, only_unbound: bool) -> None:
+    def _put_variables(self, stored: bytes | None, kept: Container[str] = ()) -> None:
         frame = self._frame()
         if stored and frame:
-            variables.put([frame], variables.Carried.from_stored(stored), only_unbound)
+            variables.put([frame], variables.Carried.from_stored(stored), kept)
 
     def _replay(self, replacement: Replacement) -> Any:
         event = replacement.next_loop_event(self._site, self._line)
         if isinstance(event, Ended):
             self._has_ended = True
+            self._put_variables(event.variables)
             self._attached.restore(event.moment)
-            self._put_variables(event.variables, only_unbound=False)
+            self._close_scope()
             raise StopIteration
+        assert self._scope
         self._number = event.loop
-        self._put_variables(event.variables, only_unbound=True)
+        self._put_variables(event.variables, kept=self._scope[0].needed_in(self._code))
         if event.start and event.moment:
-            self._seek(event, event.start)
+            if event.previous:
+                self._compare_previous(replacement, event, event.previous)
+            else:
+                self._seek(event, event.start)
             self._attached.restore(event.moment)
         if replacement.join_if_last(event):
             return self._fetch(event)
         while self._source.index < event.index:
             self._source.take_again("")
         self._note_fetch(self._random_states(), replacement.next_results)
-        return self._source.take_again(event.item)
+        self._last_event = event
+        return self._take_again(replacement, event)
+
+    def _take_again(self, replacement: Replacement, event: Advanced) -> Any:
+        item = self._source.take_again(event.item)
+        if event.item_fingerprint not in (None, items.fingerprint(item)):
+            replacement.report_other_data(f"the loop at {self._line} gave another item than it gave the lost worker")
+        return item
+
+    def _compare_previous(self, replacement: Replacement, event: Advanced, previous: Advanced) -> None:
+        """The worker died before it had this iteration's item, so the one before stands in for it."""
+        assert event.start and previous.moment
+        self._seek(structs.replace(previous, source=event.source), event.start)
+        self._attached.restore(previous.moment)
+        with self._driver.dispatcher.offline(ResultPlayer(event.fetched[-1].replies if event.fetched else [])):
+            self._take_again(replacement, previous)
+        self._fetched = event.fetched
+        event.previous = None
 
     def _seek(self, event: Advanced, start: RankState) -> None:
         dispatcher = self._driver.dispatcher

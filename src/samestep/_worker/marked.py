@@ -53,6 +53,9 @@ class MarkedFunctions:
     def get(self, key: str) -> Marked | None:
         return self._by_key.get(key)
 
+    def bodies(self) -> dict[str, Any]:
+        return {key: marked.body for key, marked in self._by_key.items()}
+
     def kind_of(self, marked: Marked) -> CallKind:
         key = self._setup_keys.get(marked) or self._key_after_setup(marked)
         return CallKind(marked.name, key, marked.is_step, marked.counts_as_step)

@@ -11,15 +11,17 @@ from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._protocol.points import Phase
 from samestep._snapshots import digests, replay_log, tensors
-from samestep._snapshots.replay_log import Advanced, Called, Ended, Event, RecordedResult, Returned
+from samestep._snapshots.replay_log import Advanced, Called, Ended, Entered, Event, RecordedResult, Returned
 from samestep._snapshots.serialization import deserialize
 from samestep._snapshots.slots import Corrupt, SlotReader
 from samestep._worker.attached import Attached
 from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
 from samestep._worker.restoring import Restorer
+from samestep._worker.state import iterators
 from samestep._worker.state.arguments import Arguments
 from samestep._worker.state.bulk import Unit
+from samestep._worker.state.unattached.changes import Purpose
 from samestep._worker.warm_up import WarmUp
 
 NEW_STATE = "_attach_again"  # the call that follows a change of what is attached; checkpoints store it
@@ -76,7 +78,7 @@ class Replacement:
         if any(isinstance(event, Called) and event.function == NEW_STATE for event in self._ahead):
             return
         here, _ = self._attached.capture()
-        self._until_it_works(lambda reader: self._registry.restore(self._state.own, reader.refill))
+        self._until_it_works(lambda reader: self._registry.restore(self._state.own, reader.refill, Purpose.PREPARE))
         self._copy_weights()
         self._attached.restore(here)
 
@@ -143,13 +145,20 @@ class Replacement:
         if event.function == NEW_STATE:
             self._warm_up.run_early(self._plan.committed)
             self._copy_if_attached()
-        if event.fingerprint != arguments.fingerprint and not self._has_warned:
+        # Large variables are kept only as they were last, so with those an earlier call may well get other values.
+        unattached = self._registry.unattached
+        is_comparable = isinstance(event, Entered) or not (unattached and unattached.has_large_tensors)
+        if is_comparable and event.fingerprint < 0 and event.fingerprint != arguments.fingerprint:
+            self.report_other_data(f"{event.function}() got other arguments than the lost worker did")
+        return event
+
+    def report_other_data(self, what: str) -> None:
+        if not self._has_warned:
             self._has_warned = True
             self._driver.control.report_inexact(
-                f"{event.function}() got other arguments than the lost worker did: they depend on something that is "
-                "neither attached nor yielded by job.iterate()"
+                f"{what}: the data depends on something that samestep can't see, such as a clock, a file or the state "
+                "of a library; attach an object whose state_dict() has it"
             )
-        return event
 
     def result_of(self, event: Returned) -> Any:
         if event.result is None or not event.is_exact:
@@ -178,6 +187,7 @@ class Replacement:
             self._copy_weights()
         self._until_it_works(lambda reader: self._registry.restore_all(self._state.own, reader, {}))
         self._restorer.close()
+        iterators.catch_up()
         self._attached.adopt_counters(self._state)
         self._attached.progress.take_over(label.points[-1], label.policy)
         self._driver.dispatcher.log.clear()

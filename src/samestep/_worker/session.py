@@ -15,9 +15,11 @@ from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import GAP_BYTES
 from samestep._worker.replacement import NEW_STATE, Replacement
 from samestep._worker.runtime import Runtime
-from samestep._worker.state.arguments import Arguments
+from samestep._worker.state import iterators
+from samestep._worker.state.arguments import Arguments, refuse_iterators
 from samestep._worker.state.registry import Registry
 from samestep._worker.warm_up import WarmUp
+from samestep._worker.while_loops import WhileLoops, find_call_site
 
 _LONG_REPLAY_LOG = 1000
 
@@ -36,6 +38,7 @@ class Session:
         self.attached = Attached(self.driver, registry)
         self._warm_up = WarmUp(self.attached)
         self.replacement = Replacement(self.attached, self._warm_up) if self._machine.is_catching_up else None
+        self._while_loops = WhileLoops(self.attached.replay_log)
         self._call: Call | None = None
         self._is_retired = False
         self._pre_hook_ids: list[tuple[Any, int]] = []
@@ -73,6 +76,7 @@ class Session:
 
     def commit_new_state(self) -> None:
         """No recovery goes back beyond this call, and a replacement copies the weights only when it gets here."""
+        self.attached.watch_unattached()
         self.run(Marked(lambda: None, NEW_STATE, is_step=False), (), {})
         self.attached.drop_earlier_units()
         if not self._machine.is_catching_up:
@@ -106,6 +110,7 @@ class Session:
             return
         self.attached.registry.scan()
         self.attached.claim_gpu()
+        self.attached.watch_unattached()
         self._runtime.report_imports(attached=True)
         if self.replacement:
             self._runtime.files.end_setup()
@@ -120,13 +125,26 @@ class Session:
         if self.passes_through:
             self._refuse_step_in_protected(marked)
             return marked.body(*args, **kwargs)
-        arguments = Arguments(marked.name, args, kwargs, self.attached.object_ids)
+        refuse_iterators(marked.name, args, kwargs)
         self.leave_setup()
+        unattached = self.attached.registry.unattached
+        assert unattached
+        arguments = Arguments(marked.name, args, kwargs, self.attached.object_ids, unattached.baseline)
+        loop = unattached.scopes.innermost_loop
+        site = find_call_site(loop.head if loop else None)
+        unattached.scopes.note_call(site.while_loops)
         for optimizer, hook_id in self._pre_hook_ids:
             internals.run_pre_hook_last(optimizer, hook_id)  # the script's hooks may communicate
-        if self.replacement and self._machine.is_catching_up:
-            return self._replay(self.replacement, marked, arguments)
-        return self._run(Call(self.attached, self._warm_up, marked, arguments))
+        with iterators.keeping():
+            if self.replacement and self._machine.is_catching_up:
+                result = self._replay(self.replacement, marked, arguments)
+            else:
+                result = self._run(Call(self.attached, self._warm_up, marked, arguments))
+        calls = self.driver.progress.counters.calls
+        self._while_loops.note_return(calls, site)
+        if not self._machine.is_catching_up:
+            self._while_loops.shorten_log(calls)
+        return result
 
     def _refuse_step_in_protected(self, marked: Marked) -> None:
         outer = self.running_call
@@ -173,7 +191,7 @@ class Session:
         is_long = len(self.attached.replay_log.events) >= _LONG_REPLAY_LOG
         if is_long and self.driver.progress.counters.calls % _LONG_REPLAY_LOG == 0:
             self.driver.control.warn(
-                "many marked calls run outside job.iterate(), so each is kept in memory for a replacement to "
+                "many marked calls run in a plain `for` loop, so each is kept in memory for a replacement to "
                 "pass through again; wrap the loop's iterable in job.iterate()"
             )
 

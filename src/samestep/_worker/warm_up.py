@@ -13,7 +13,9 @@ from samestep._worker.attached import Attached
 from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import RECORDED_STEP_BYTES, ResultPlayer
+from samestep._worker.state import iterators
 from samestep._worker.state.arguments import Arguments
+from samestep._worker.state.unattached.changes import Purpose
 
 ARGUMENT_BYTES = 64 << 20
 _ENTRY = "the entry"  # the signature of a recorded result that is no collective's; checkpoints hold it
@@ -47,11 +49,12 @@ class WarmUp:
         self._entry = self._attached.registry.capture().blob
         self._arguments = try_serialize((arguments.args, arguments.kwargs), ARGUMENT_BYTES, self._attached.refer_to)
 
-    def end_recording(self, key: str, after: Counters) -> None:
+    def end_recording(self, key: str, after: Counters, drawn: iterators.Recording | None) -> None:
         """Keeps the step if it built something."""
         attached = self._attached
         before = attached.progress.counters
         step = RecordedStep(before.calls, key, before.steps_done, self._arguments, self._driver.recorder.restart(None))
+        step.drawn = drawn.blob if drawn else None
         self._arguments = None
         is_first = before.by_function.get(key, 0) < FIRST_CALLS
         self._noting.close()
@@ -130,6 +133,6 @@ class WarmUp:
         stored = next((reply.outputs for reply in step.replies if reply.signature == _ENTRY), None)
         entry, reductions = deserialize(stored) if stored else (None, None)
         if entry:
-            self._attached.registry.restore(entry)
-        with self._attached.registry.wrappers.noting_reductions(reductions):
+            self._attached.registry.restore(entry, purpose=Purpose.WARM_UP)
+        with self._attached.registry.wrappers.noting_reductions(reductions), iterators.playing(step.drawn):
             yield

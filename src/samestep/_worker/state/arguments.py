@@ -1,7 +1,8 @@
 """Keeps a marked call's arguments, so that a redo sees them as the first try did."""
 
 import io
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Container, Iterator, MutableMapping
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -11,38 +12,62 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset
 
 from samestep._compat import internals
-from samestep._snapshots import tensors
+from samestep._snapshots import digests, tensors
+from samestep._snapshots.device_reads import DeviceReads, Later
 
 _DEPTH = 6
 _WIDTH = 4096  # a longer container is a data set, not a batch
-_SAMPLED_ELEMENTS = 256
-_SAMPLED_TENSORS = 8
+_SCALARS = (int, float, str, bytes, np.generic)
+_BLOCK_ELEMENTS = 1024
+_SAMPLED_TENSORS = 256
+_SAMPLED_ARRAY_ELEMENTS = 16 << 10
+_SAMPLED_CHARACTERS = 4096
 _NOT_DATA = (torch.nn.Parameter, torch.optim.Optimizer, DataLoader, Dataset, io.IOBase, ModuleType)
+
+
+def refuse_iterators(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """One that samestep follows can go back for a redo."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not hasattr(value, "can_be_rebuilt"):
+            raise TypeError(
+                f"{function}() was given an iterator ({type(value).__name__}), which a redo would find used up; "
+                "take the items out first, and pass them in a list"
+            )
 
 
 class Arguments:
     """Copies the tensors and notes the containers, so that `restore` can undo what the body did to them."""
 
-    def __init__(self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], attached: set[int]) -> None:
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-                raise TypeError(
-                    f"{function}() was given an iterator ({type(value).__name__}), which a redo would find used up; "
-                    "take the items out first, and pass them in a list"
-                )
+    def __init__(
+        self,
+        function: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        attached: set[int],
+        from_setup: Container[object] = (),
+    ) -> None:
         self.args = args
         self.kwargs = kwargs
+        self._from_setup = from_setup
         self._undo: list[Callable[[], object]] = []
         self._seen = set(attached)
         self._hash = xxhash.xxh3_64()
-        self._sampled = 0
+        self._tensors: list[torch.Tensor] = []
+        self._contents: Later[int] | None = None
         for value in (*args, *kwargs.values()):
-            self._keep(value, _DEPTH)
+            self._keep(value, _DEPTH, is_setting=False)
 
-    @property
+    def begin_fingerprint(self, reads: DeviceReads) -> None:
+        self._contents = self._contents or digests.sample_later(
+            self._tensors[:_SAMPLED_TENSORS], reads, _BLOCK_ELEMENTS
+        )
+
+    @cached_property
     def fingerprint(self) -> int:
-        """Of a sample of the data: enough to notice that a replacement has another batch."""
-        return self._hash.intdigest()
+        """Of the numbers, the strings and a large sample of the data: enough to notice another batch."""
+        self.begin_fingerprint(DeviceReads())
+        assert self._contents
+        return ~((self._hash.intdigest() ^ self._contents()) >> 1)
 
     def holds(self, value: object) -> bool:
         return id(value) in self._seen
@@ -51,10 +76,11 @@ class Arguments:
         for undo in self._undo:
             undo()
 
-    def _keep(self, value: Any, depth: int) -> None:
-        if type(value) is int:
-            self._hash.update(str(value).encode())
-        if isinstance(value, int | float | str | bytes | None) or id(value) in self._seen or not depth:
+    def _keep(self, value: Any, depth: int, is_setting: bool) -> None:
+        """`is_setting` within an object from the set-up, whose paths and times may be this process's own."""
+        if type(value) is int or (isinstance(value, _SCALARS) and not is_setting):
+            self._hash.update(repr(value[:_SAMPLED_CHARACTERS] if isinstance(value, str | bytes) else value).encode())
+        if isinstance(value, _SCALARS) or value is None or id(value) in self._seen or not depth:
             return
         if (
             isinstance(value, _NOT_DATA)
@@ -70,6 +96,8 @@ class Arguments:
             if value.flags.writeable and not isinstance(value, np.memmap):
                 copy = value.copy()
                 self._undo.append(lambda: np.copyto(value, copy))
+            if not value.dtype.hasobject:
+                self._hash.update(value.flat[:: max(1, value.size // _SAMPLED_ARRAY_ELEMENTS)].tobytes())
         elif isinstance(value, tuple):
             children = value
         elif isinstance(value, list):
@@ -82,7 +110,7 @@ class Arguments:
             self._undo.append(lambda: _refill(mapping, items))
         if len(children) <= _WIDTH:
             for child in children:
-                self._keep(child, depth - 1)
+                self._keep(child, depth - 1, is_setting or value in self._from_setup)
 
     def _keep_tensor(self, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided:
@@ -106,10 +134,8 @@ class Arguments:
                     tensor.grad = None
 
         self._undo.append(undo)
-        if copy.is_cpu and self._sampled < _SAMPLED_TENSORS:
-            self._sampled += 1
-            flat = copy.reshape(-1)
-            self._hash.update(tensors.to_bytes([flat[:: max(1, flat.numel() // _SAMPLED_ELEMENTS)]]))
+        if type(copy) is torch.Tensor and not (copy.is_meta or copy.is_nested):
+            self._tensors.append(copy)
 
 
 def _refill(mapping: MutableMapping[Any, Any], items: dict[Any, Any]) -> None:

@@ -18,9 +18,12 @@ from samestep._snapshots.tensor_records import GRADIENT, Entry, allocate, blank_
 from samestep._worker.state import bulk, loaders, rng
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.parts import ModulePart, OptimizerPart, ScalerPart, check_picklable, make_parts
+from samestep._worker.state.unattached.changes import Changes, Purpose
 
 # The small state is taken four times a step. A tensor above this goes with the backup instead, twice a step.
 INLINE_BYTES = 32 << 10
+
+_UNATTACHED = "(unattached)"  # beside the keywords of `attach`; checkpoints store it
 
 Refill = Callable[[str, torch.Tensor], None]
 
@@ -51,6 +54,7 @@ class Registry:
         for scaler in self.scalers:
             scaler.follow([part.optimizer for part in self.optimizers])
         self.units: dict[str, Unit] = {}
+        self.unattached: Changes | None = None  # from the end of set-up
         self._not_plain: set[str] = set()
         self._bucket_views: dict[int, torch.Tensor] = {}
         self.scan()
@@ -110,6 +114,8 @@ class Registry:
             if blob is None:
                 self._not_plain.add(key)
             pending[key] = blob or serialize_later(part.capture(), reads, self._referrer(key, part, large))
+        if self.unattached:
+            pending[_UNATTACHED] = self.unattached.capture(reads, large)
         large_checksum = _checksum(large, reads) if checksums_large and large else 0
         blobs = {key: blob if isinstance(blob, bytes) else blob() for key, blob in pending.items()}
         flags = bytes([param.requires_grad + 2 * (param.grad is not None) for param in self._params])
@@ -156,12 +162,16 @@ class Registry:
             for path, buffer in part.buffers()
         }
 
-    def restore(self, blob: bytes, refill: Refill | None = None) -> None:
+    def restore(self, blob: bytes, refill: Refill | None = None, purpose: Purpose = Purpose.REPLAY) -> None:
         """Large tensors are left as they are, unless `refill` is given to fill them."""
         random_states, loader_states, blobs, flags, wrapper_flags, _ = deserialize(blob)
+        unattached = blobs.pop(_UNATTACHED, None)
         if blobs.keys() != self.parts.keys():
             differing = ", ".join(sorted(blobs.keys() ^ self.parts.keys()))
             raise SamestepError(f"the saved state is from another script: only one of them attaches {differing}")
+        # First, so that an attached object's own load_state_dict() has the last word on its attributes.
+        if unattached and self.unattached:
+            self.unattached.restore(unattached, refill, purpose)
         for key, part in self.parts.items():
             part.restore(deserialize(blobs[key], self._resolver(key, part, refill)))
         self.scan_if_grown()
@@ -194,7 +204,7 @@ class Registry:
         """The small state, with its large tensors and any gradients from `reader`, and those of `units` that it has."""
         if reader:
             bulk.fill_units(reader, units)
-        self.restore(blob, reader.refill if reader else None)
+        self.restore(blob, reader.refill if reader else None, Purpose.CONTINUE)
         for entry in self.gradients(self.units.values()) if reader else []:
             assert reader
             reader.refill(entry.name, entry.tensor)

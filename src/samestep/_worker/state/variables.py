@@ -7,7 +7,7 @@ So the commit takes the small values out of the step's frames, and the replaceme
 import ctypes
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -173,12 +173,18 @@ def is_small(value: Any) -> bool:
     return Carried().is_small(value)
 
 
-def put(frames: list[FrameType], carried: Carried, only_unbound: bool = False) -> None:
+def put(frames: list[FrameType], carried: Carried, kept: Container[str] = ()) -> None:
+    """Variables in `kept` are set only if they have no value."""
     for frame, trees in zip(frames, carried.frames, strict=False):
         variables = frame.f_locals
         for name, tree in trees.items():
-            is_wanted = not only_unbound if name in variables else tree[0] != "items"
+            is_wanted = name not in kept if name in variables else tree[0] != "items"
             if is_wanted:
                 variables[name] = _merge(variables.get(name), tree)
-        if sys.version_info < (3, 13):  # from then on, f_locals writes through
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        write_back(frame)
+
+
+def write_back(frame: FrameType) -> None:
+    """Makes the function see what has been put into `frame.f_locals`."""
+    if sys.version_info < (3, 13):  # from then on, f_locals writes through
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

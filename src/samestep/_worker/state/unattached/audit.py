@@ -1,0 +1,188 @@
+"""Names the state that changes and can't be carried, before a failure loses it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep._snapshots.device_reads import DeviceReads
+from samestep._worker.state.unattached import kinds
+from samestep._worker.state.unattached.baseline import Known, Path, name_of
+from samestep._worker.state.unattached.changes import Changes
+from samestep._worker.state.unattached.encoding import NOT_ATTACHED, Left
+from samestep._worker.state.unattached.kinds import Kind
+from samestep._worker.state.unattached.watches import sample_later
+
+SHARE = 0.0005  # of the time, once the first calls are past
+_FIRST_CALLS = 4
+_LONGEST_INTERVAL = 512  # calls
+_ALWAYS_UNTIL = 64
+_BLOCK_ELEMENTS = 64
+_MOST_NAMED = 8
+
+
+class Audit:
+    """It looks in each of the first calls, then at growing intervals, and after each recovery."""
+
+    def __init__(self, changes: Changes, report: Callable[[str], None]) -> None:
+        self._changes = changes
+        self._report = report
+        self._named: set[str] = set()
+        self._checksums: dict[Path, Any] = {}
+        self._left: list[tuple[Path, str, tuple[str, str]]] = []  # at the last capture
+        self._left_at_step: dict[Path, tuple[str, object]] = {}  # with the loop that the step was in
+        self._is_looking = False
+        self._last_call = -1
+        self._generation = 0
+        self._affordable_at = 0.0
+        changes.on_left = self._note_left
+
+    def run_if_due(self, call: int, generation: int) -> None:
+        """At a call's entry, before its state is captured."""
+        is_due = call.bit_count() <= 1 or call % _LONGEST_INTERVAL == 0
+        is_affordable = call <= _ALWAYS_UNTIL or time.monotonic() >= self._affordable_at
+        if call < _FIRST_CALLS or generation != self._generation or (is_due and is_affordable):
+            self._generation = generation
+            self._last_call = call
+            self.run()
+
+    def run(self) -> None:
+        began_at = time.monotonic()
+        changes = self._changes
+        changes.refresh_coverage()
+        changes.memory.forget_descriptions()
+        reads = DeviceReads()
+        groups = self._unattached()
+        checksums = {path: sample_later(_tensors_of(group), reads, _BLOCK_ELEMENTS) for path, group in groups.items()}
+        changes.baseline.look_closely(reads)
+        when = "changes each step" if 0 <= self._last_call < _FIRST_CALLS else "changes during training"
+        for path, checksum in checksums.items():
+            if self._has_changed(path, (checksum(), _settings_of(groups[path]))):
+                changed = [tensor for tensor in _tensors_of(groups[path]) if tensor is not None]
+                if not self._is_in_attached_state(changed):
+                    self._name(path, f"{when} and is not attached; pass it to samestep.attach()")
+        self._check_modules()
+        if not changes.baseline.is_complete:
+            self._name(("()", "the script"), "has too many objects to follow them all; keep its data in tensors")
+        self._is_looking = True
+        self._affordable_at = began_at + (time.monotonic() - began_at) / SHARE
+
+    def _has_changed(self, path: Path, checksum: Any) -> bool:
+        before = self._checksums.get(path, checksum)
+        self._checksums[path] = checksum
+        return bool(before != checksum)
+
+    def _name(self, path: Path, text: str) -> None:
+        name = name_of(path)
+        if name not in self._named and len(self._named) < _MOST_NAMED:
+            self._named.add(name)
+            self._report(f"`{name}` {text}")
+
+    # Modules, optimizers and parameters from the set-up.
+
+    def _unattached(self) -> dict[Path, list[Known]]:
+        """By the outermost module that they are part of."""
+        baseline = self._changes.baseline
+        coverage = self._changes.coverage
+        groups = defaultdict(list)
+        for known in baseline.trained:
+            value = known.value
+            if value in coverage or (kinds.kind_of(value) is Kind.OPTIMIZER and value.state in coverage):
+                continue
+            path = known.path
+            while isinstance(owner := baseline.find(path[:-1]) if len(path) > 2 else None, nn.Module):
+                if owner in coverage:
+                    break
+                path = path[:-1]
+            groups[path].append(known)
+        return groups
+
+    def _is_in_attached_state(self, changed: list[torch.Tensor]) -> bool:
+        """An attached object's state_dict() may return copies, so they are compared by their contents."""
+        coverage = self._changes.coverage
+        found = [data for data in map(kinds.as_tensor, changed) if data is not None]
+        others = [data for data in found if not coverage.shares_memory(data)]
+        if not others:
+            return bool(found)
+        shapes = {data.shape for data in others}
+        saved = [data for data in map(kinds.as_tensor, coverage.tensors_in_states()) if data is not None]
+        held = {_checksum(data) for data in saved if data.shape in shapes}
+        return all(_checksum(data) in held for data in others)
+
+    def _check_modules(self) -> None:
+        """A hook or a layer is code, which a replacement has only if it runs the lines that made it."""
+        baseline = self._changes.baseline
+        for known in baseline.trained:
+            module = known.value
+            if kinds.kind_of(module) is not Kind.MODULE:
+                continue
+            for name, child in module.named_children():
+                if known.children.get(name) is not child:
+                    self._name((*known.path, name), "was set during training; build the whole model during set-up")
+            for hook in kinds.hooks_of(module):
+                if hook not in baseline and kinds.is_script_module(getattr(hook, "__module__", None)):
+                    self._name(
+                        known.path, "got a hook during training; add it during set-up, and switch it with a flag"
+                    )
+
+    # Values that a capture had to leave out.
+
+    def _note_left(self, left: list[Left]) -> None:
+        self._left = [(each.path, each.description, each.why) for each in left if not each.is_within_attached]
+        for each in left:
+            if each.is_within_attached and self._is_looking:
+                self._check_within_attached(each)
+            elif each.is_contents and not each.is_within_attached:
+                self._name(each.path, f"changes during training and {each.why[0]}; {each.why[1]}")
+        self._is_looking = False
+
+    def _check_within_attached(self, left: Left) -> None:
+        value = left.value
+        inner = list(value.parameters()) if isinstance(value, nn.Module) else [value]
+        held = [item for item in inner if kinds.kind_of(item) is Kind.TENSOR]
+        checksum = sample_later(held, DeviceReads(), _BLOCK_ELEMENTS)()
+        if held and self._has_changed(left.path, checksum) and not self._is_in_attached_state(held):
+            self._name(left.path, "changes during training and is not in its owner's state_dict(); add it there")
+
+    def note_step(self) -> None:
+        """After the capture at a step's entry.
+
+        A replacement repeats the head of each loop, and so makes again what was made there. But it would make a copy
+        of a model from the wrong weights.
+        """
+        loop = self._changes.scopes.innermost_loop
+        for path, description, why in self._left:
+            before, loop_before = self._left_at_step.get(path, (description, loop))
+            if before != description and (loop_before is loop or why == NOT_ATTACHED):
+                self._name(path, f"changes during training and {why[0]}; {why[1]}")
+            self._left_at_step[path] = description, loop
+
+
+def _checksum(data: torch.Tensor) -> int:
+    return sample_later([data], DeviceReads(), _BLOCK_ELEMENTS)()
+
+
+def _tensors_of(group: list[Known]) -> list[Any]:
+    found: list[Any] = []
+    for value in (known.value for known in group):
+        if isinstance(value, nn.Module):
+            found += value.buffers(recurse=False)
+        elif isinstance(value, torch.optim.Optimizer):
+            states = [state for state in list(value.state.values()) if isinstance(state, dict)]
+            found += [item for state in states for item in state.values() if isinstance(item, torch.Tensor)]
+        else:
+            found.append(value)
+    return found
+
+
+def _settings_of(group: list[Known]) -> list[str]:
+    optimizers = [known for known in group if isinstance(known.value, torch.optim.Optimizer)]
+    return [
+        repr(each.get("lr"))
+        for known in optimizers
+        if not known.is_within_attached
+        for each in known.value.param_groups
+    ]

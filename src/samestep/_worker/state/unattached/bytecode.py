@@ -1,0 +1,159 @@
+"""What a function's bytecode says of its variables and loops."""
+
+import dis
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from types import CodeType
+from typing import NamedTuple
+
+_LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_GLOBAL", "LOAD_FROM_DICT", "DELETE_")
+_STORES = ("STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL")
+_NEVER_FALL_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_CHANGING_METHODS = frozenset(
+    {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "popleft", "remove", "setdefault", "update"}
+)
+_READ_ANY_VARIABLE = frozenset({"globals", "locals", "exec"})
+
+
+class LoopSpan(NamedTuple):
+    """Offsets in the bytecode."""
+
+    first: int
+    last: int
+    is_for: bool
+
+
+@cache
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _names(instruction: dis.Instruction) -> tuple[set[str], set[str]]:
+    """The variables that it reads, and those that it writes."""
+    operation = instruction.opname
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    if operation == "STORE_FAST_LOAD_FAST":
+        return {names[1]} - {names[0]}, {names[0]}
+    if operation.startswith(_STORES):
+        return set(), set(names)
+    if operation.startswith(_LOADS) and operation not in ("DELETE_ATTR", "DELETE_SUBSCR", "LOAD_FAST_AND_CLEAR"):
+        return set(names), set()
+    return set(), set()
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)
+
+
+@cache
+def _used_by_nested(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The variables of `code` that the functions in it read, and those that they write."""
+    read: set[str] = set()
+    written: set[str] = set()
+    for nested in list(with_nested(code))[1:]:
+        for instruction in _instructions(nested):
+            is_global = instruction.opname.endswith("_GLOBAL") and code.co_name == "<module>"
+            if is_global or (instruction.opname.endswith("_DEREF") and instruction.argval in code.co_cellvars):
+                reads, writes = _names(instruction)
+                read |= reads
+                written |= writes
+    return frozenset(read), frozenset(written)
+
+
+def written_by_nested(code: CodeType) -> frozenset[str]:
+    return _used_by_nested(code)[1]
+
+
+@cache
+def written_names(code: CodeType) -> set[str]:
+    """The globals, closure variables and attributes that it assigns."""
+    operations = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+    return {step.argval for each in with_nested(code) for step in _instructions(each) if step.opname in operations}
+
+
+def mentioned_names(code: CodeType) -> set[str]:
+    return {name for each in with_nested(code) for name in each.co_names + each.co_freevars}
+
+
+@cache
+def _live_before(code: CodeType) -> dict[int, frozenset[str]]:
+    """For each offset, the variables that may be read from there on before they are assigned."""
+    instructions = _instructions(code)
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    by_any_call = set(_used_by_nested(code)[0])
+    if _READ_ANY_VARIABLE & mentioned_names(code):
+        by_any_call.update(code.co_names + code.co_varnames + code.co_cellvars)
+    graph = []
+    for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
+        reads, writes = _names(instruction)
+        successors = [instruction.argval] if instruction.opcode in dis.hasjrel else []
+        if following and not instruction.opname.startswith(_NEVER_FALL_THROUGH):
+            successors.append(following.offset)
+        if instruction.opname.startswith("CALL"):
+            reads |= by_any_call
+            successors += [entry.target for entry in handlers if entry.start <= instruction.offset < entry.end]
+        graph.append((instruction.offset, reads, writes, successors))
+    live = {instruction.offset: frozenset[str]() for instruction in instructions}
+    has_grown = True
+    while has_grown:
+        has_grown = False
+        for offset, reads, writes, successors in reversed(graph):
+            names = frozenset().union(*(live[successor] for successor in successors)) - writes | reads
+            has_grown |= names != live[offset]
+            live[offset] = names
+    return live
+
+
+def live_at(code: CodeType, offset: int) -> frozenset[str]:
+    return _live_before(code)[offset]
+
+
+@cache
+def live_after(code: CodeType, offset: int) -> frozenset[str]:
+    """Once the call at `offset` has returned, or the `for` statement there has got another item."""
+    return next((names for place, names in _live_before(code).items() if place > offset), frozenset())
+
+
+@cache
+def loops_around(code: CodeType, offset: int) -> tuple[LoopSpan, ...]:
+    instructions = _instructions(code)
+    real = [instruction for instruction in instructions if instruction.opname != "EXTENDED_ARG"]
+    loops = set()
+    for jump in instructions:
+        if jump.opcode in dis.hasjrel and jump.argval <= offset <= jump.offset:
+            head = next(instruction for instruction in real if instruction.offset >= jump.argval)
+            if head.opname == "FOR_ITER":
+                loops.add(LoopSpan(head.offset, head.argval, is_for=True))
+            else:
+                loops.add(LoopSpan(jump.argval, jump.offset, is_for=False))
+    return tuple(sorted(loops))
+
+
+def changed_names(code: CodeType) -> set[str]:
+    """Those that it assigns, and those on a line that changes a container."""
+    by_line: dict[int | None, list[dis.Instruction]] = {}
+    for instruction in _instructions(code):
+        by_line.setdefault(instruction.positions.lineno if instruction.positions else None, []).append(instruction)
+    found = set(written_names(code))
+    for line in by_line.values():
+        names = {instruction.argval for instruction in line if isinstance(instruction.argval, str)}
+        if names & _CHANGING_METHODS or any(instruction.opname == "STORE_SUBSCR" for instruction in line):
+            found |= names
+    return found
+
+
+def tests_then_sets(code: CodeType, name: str) -> bool:
+    """As in `if not is_open: ...; is_open = True`."""
+    if name not in code.co_names + code.co_varnames + code.co_freevars + code.co_cellvars:
+        return False
+    steps = [instruction for instruction in _instructions(code) if instruction.opname != "TO_BOOL"]
+    is_tested = False
+    for instruction, following in pairwise(steps):
+        if instruction.argval == name and instruction.opname.startswith("STORE_") and is_tested:
+            return True
+        is_tested |= instruction.argval == name and following.opname.startswith("POP_JUMP")
+    return False

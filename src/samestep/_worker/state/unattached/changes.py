@@ -1,0 +1,301 @@
+"""Captures what differs from the baseline, and restores it."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from samestep._snapshots.device_reads import DeviceReads, Later
+from samestep._snapshots.serialization import deserialize, serialize_if_plain, serialize_later
+from samestep._snapshots.tensor_records import Entry
+from samestep._worker.state import iterators
+from samestep._worker.state.unattached import bytecode, kinds
+from samestep._worker.state.unattached.baseline import Baseline, Known, Path, is_plain, name_of
+from samestep._worker.state.unattached.coverage import Coverage
+from samestep._worker.state.unattached.decoding import Decoder, Origins, Refill, load_large
+from samestep._worker.state.unattached.encoding import PROCESS, TOO_LARGE, Encoder, Left, Memory, Node, describe
+from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
+from samestep._worker.state.unattached.scopes import Scopes, is_top_level, script_frames, stack
+from samestep._worker.state.unattached.watches import StateWatch, differences
+
+if TYPE_CHECKING:
+    from samestep._worker.state.registry import Registry
+
+_MOST_REPORTED = 3
+
+in_loops: set[int] = set()  # the ids of the iterables that `job.iterate` is taking items from
+
+
+class Purpose(Enum):
+    """Why a state is restored."""
+
+    WARM_UP = auto()  # before the loops have begun, so their variables stay as they are
+    PREPARE = auto()  # a replacement's last state, before it has got there; only its large tensors are taken
+    REPLAY = auto()
+    CONTINUE = auto()  # training goes on from it, so whatever is missing is reported
+
+
+class _Captured(NamedTuple):
+    """Stored as a plain tuple."""
+
+    process: int
+    contents: dict[Path, Node]
+    members: dict[Path, dict[Any, Node]]  # of objects, and of running functions
+    large: list[tuple[int, tuple[Any, ...]]]  # the origin and the layout of each large tensor
+
+
+class _Holder(NamedTuple):
+    """An object or a running function, with those of its members that differ from the baseline."""
+
+    path: Path
+    before: dict[Any, Any]
+    changed: dict[Any, Any]
+    read: Callable[[], dict[Any, Any]]
+    write: Callable[[dict[Any, Any]], None]
+    optional: frozenset[str] = frozenset()
+    is_within_attached: bool = False
+
+
+class Changes:
+    """The rank's unattached state. Made at the end of set-up, with the marked functions."""
+
+    def __init__(self, registry: "Registry", marked: dict[str, Any], on_inexact: Callable[[str], None]) -> None:
+        self._registry = registry
+        self._on_inexact = on_inexact
+        self.scopes = Scopes()
+        self.memory = Memory()
+        self.on_left: Callable[[list[Left]], None] = lambda _: None
+        self._origins = Origins()
+        self._left_alone: dict[int, object] = {}
+        self._of_handlers: set[str] = set()
+        self._changed_keys: dict[Path, set[Any]] = {}
+        self._own_flags: set[Path] = set()
+        self._made_here: dict[Path, Any] = {}
+        self._take_baseline(marked)
+
+    def _take_baseline(self, marked: dict[str, Any]) -> None:
+        for body in marked.values():
+            kinds.add_script_module(getattr(body, "__module__", None) or "__main__")
+        self._of_handlers = _changed_by(_code_of(signal.getsignal(number)) for number in signal.valid_signals())
+        frames = script_frames()
+        codes = [frame.f_code for frame in frames.values()]
+        self.coverage = Coverage(self._registry)
+        baseline = self.baseline = Baseline(self.coverage, codes, self._is_followed)
+        for name, frame in frames.items():
+            found = frame.f_globals if is_top_level(frame) else dict(frame.f_locals)
+            baseline.add_root(name, found, None)
+        for scope in self.scopes.running():
+            if not is_top_level(scope.frame):
+                scope.write(
+                    {
+                        name: value
+                        for name, value in baseline.variables_of(scope.name).items()
+                        if isinstance(value, iterators.Followed)
+                    }
+                )
+        modules = {frame.f_globals["__name__"] for frame in frames.values()}
+        baseline.add_root("modules()", {name: sys.modules.get(name) for name in sorted(modules)}, None)
+        baseline.add_root("attach()", dict(self._registry.attached), None)
+        baseline.add_root("marked()", marked, None)
+        baseline.walk()
+
+    def refresh_coverage(self) -> None:
+        self.coverage = Coverage(self._registry)
+
+    # Iterators.
+
+    def leave_alone(self, followed: iterators.Followed) -> None:
+        """It has a `job.iterate` loop within it, which keeps its place."""
+        self._left_alone[id(followed)] = followed
+
+    def _is_followed(self, value: Any) -> bool:
+        if kinds.kind_of(value) is not Kind.ITERATOR or isinstance(value, iterators.Followed):
+            return False
+        return not (id(value) in in_loops or value in self.coverage or getattr(value, "gi_running", False))
+
+    # What has changed.
+
+    def _holders(self, changed: list[Known]) -> Iterator[_Holder]:
+        for scope in self.scopes.running():
+            names = scope.needed | scope.helpful
+            before = self.baseline.variables_of(scope.name)
+            found = differences(before, scope.read(), names.__contains__) if names else {}
+            yield _Holder((scope.name,), before, found, scope.read_all, scope.write, scope.helpful)
+        for known in changed:
+            if known.members:
+                yield self._holder_of(known, known.members.differences())
+
+    def _holder_of(self, known: Known, changed: dict[Any, Any]) -> _Holder:
+        assert known.members
+        owner = known.members.owner
+
+        def write(values: dict[Any, Any]) -> None:
+            for key, value in values.items():
+                kinds.set_member(owner, key, value)
+
+        is_within = known.is_within_attached or self.coverage.has_own_state(owner)
+        return _Holder(
+            known.path, known.members.before, changed, lambda: kinds.members(owner), write, frozenset(), is_within
+        )
+
+    def _is_of_process(self, value: Any) -> bool:
+        kind = kinds.kind_of(value)
+        if kind not in (Kind.OF_PROCESS, Kind.LIBRARY_OBJECT) or value is ABSENT or value in self.baseline:
+            return False
+        return not is_plain(value) and not kinds.is_group(value)
+
+    def _is_carried(self, path: Path) -> bool:
+        return path not in self._own_flags and (path[-1] or path[-2]) not in self._of_handlers
+
+    def _carried(self, holder: _Holder) -> dict[Any, Any]:
+        """Leaves out a flag that says that this process has opened something."""
+        new = holder.changed.keys() - self._changed_keys.get(holder.path, ())
+        if new:
+            self._changed_keys.setdefault(holder.path, set()).update(new)
+            if any(self._is_of_process(holder.changed[key]) for key in new):
+                flags = [key for key in new if type(holder.changed[key]) is bool and self.baseline.is_guard(key)]
+                self._own_flags.update((*holder.path, key) for key in flags)
+        if not (self._own_flags or self._of_handlers):
+            return holder.changed
+        return {key: value for key, value in holder.changed.items() if self._is_carried((*holder.path, key))}
+
+    # Capturing.
+
+    def capture(self, reads: DeviceReads, large: list[Entry]) -> bytes | Later[bytes]:
+        encoder = Encoder(self.baseline, self.coverage, self.memory, large)
+        changed = self.baseline.changed()
+        contents = {}
+        for known in changed:
+            if isinstance(known.watch, StateWatch):
+                if id(known.value) not in self._left_alone:
+                    contents[known.path] = "state", known.watch.capture()
+            elif known.watch:
+                contents[known.path] = encoder.contents(known)
+        members = {}
+        for holder in self._holders(changed):
+            nodes = {}
+            for key, value in self._carried(holder).items():
+                if type(value) not in SCALARS and self._is_followed(value) and key not in holder.optional:
+                    value = iterators.follow(value)
+                    holder.write({key: value})
+                if id(value) not in self._left_alone:
+                    is_optional = key in holder.optional
+                    nodes[key] = encoder.variable(value, (*holder.path, key), holder.is_within_attached, is_optional)
+            if nodes or len(holder.path) == 1:
+                members[holder.path] = nodes
+        self.on_left(encoder.left)
+        whole = tuple(_Captured(PROCESS, contents, members, encoder.large))
+        return serialize_if_plain(whole) or serialize_later(whole, reads)
+
+    # Restoring.
+
+    @property
+    def has_large_tensors(self) -> bool:
+        """In a replacement: whether the state that it will take over has any."""
+        return bool(self._origins.preloaded)
+
+    def restore(self, blob: bytes, fill: Refill | None, purpose: Purpose) -> None:
+        captured = _Captured(*deserialize(blob))
+        if purpose is Purpose.PREPARE:
+            assert fill
+            self._origins.preloaded = {each[0]: (origin, load_large(each, fill)) for origin, each in captured.large}
+            return
+        if purpose is Purpose.WARM_UP:
+            for scope in self.scopes.running():
+                nodes = captured.members.get((scope.name,), {})
+                captured.members[scope.name,] = {name: nodes[name] for name in nodes.keys() & scope.needed}
+        decoder = Decoder(self.baseline, self.coverage, self._origins, fill)
+        # What another thread has done meanwhile, it will not do again.
+        of_threads = _changed_by(_codes_in_other_threads()) if captured.process == PROCESS else set()
+        changed = self.baseline.changed()
+        for known in changed:
+            if known.watch and known.path not in captured.contents and not _is_named(known.path, of_threads):
+                is_left_alone = known.is_within_attached or id(known.value) in self._left_alone
+                if not is_left_alone and not known.watch.reset():
+                    decoder.lost.append((known.path, TOO_LARGE))
+        for path, node in captured.contents.items():
+            if not _is_named(path, of_threads):
+                self._restore_contents(decoder, path, node)
+        holders = {holder.path: holder for holder in self._holders(changed)}
+        for path in [*captured.members, *holders.keys() - captured.members.keys()]:
+            holder = holders.get(path) or self._find_holder(path, holders)
+            is_running_function = holder and len(path) == 1 and not self.baseline.is_watched_root(path[0])
+            if holder and not _is_named(path, of_threads) and (path in captured.members or not is_running_function):
+                self._restore_members(decoder, holder, captured.members.get(path, {}), of_threads)
+            elif not holder and len(path) > 1:
+                decoder.note_missing(path)
+        if purpose is Purpose.CONTINUE:
+            self._origins.preloaded = {}
+            self._made_here = {}
+            for path, (why, cure) in decoder.lost[:_MOST_REPORTED]:
+                self._on_inexact(f"`{name_of(path)}` changed during training, and {why}; {cure}")
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Puts the variables back when the block ends."""
+        captured = self.capture(DeviceReads(), [])
+        yield
+        self.restore(captured if isinstance(captured, bytes) else captured(), None, Purpose.REPLAY)
+
+    def _find_holder(self, path: Path, holders: dict[Path, _Holder]) -> _Holder | None:
+        known = self.baseline.get(self.baseline.find(path))
+        if known is None or known.members is None:
+            return None
+        return holders.pop(known.path, None) or self._holder_of(known, {})
+
+    def _restore_contents(self, decoder: Decoder, path: Path, node: Node) -> None:
+        known = self.baseline.get(self.baseline.find(path))
+        if known is None or known.watch is None:
+            decoder.note_missing(path)
+            return
+        known.watch.note_change()
+        if isinstance(known.watch, StateWatch):
+            known.watch.restore(node[1])
+        else:
+            decoder.contents(node, known.value, path)
+
+    def _restore_members(self, decoder: Decoder, holder: _Holder, nodes: dict[Any, Node], skipped: set[str]) -> None:
+        changed = self._carried(holder)
+        now = holder.read()
+        values = {}
+        for key in changed.keys() - nodes.keys():
+            value = changed[key]
+            if not (self._is_of_process(value) or id(value) in self._left_alone):
+                values[key] = holder.before.get(key, ABSENT)
+                self._made_here[(*holder.path, key)] = value
+        for key, node in nodes.items():
+            path = (*holder.path, key)
+            current = now.get(key, ABSENT)
+            if type(node) is tuple and node[0] == "left" and key not in changed and path in self._made_here:
+                # The script makes it on first use, so a warm-up step has made it here too.
+                current = self._made_here[path] if describe(self._made_here[path]) == node[1] else current
+            if self._is_carried(path):
+                values[key] = decoder.variable(node, current, path)
+        holder.write(
+            {key: new for key, new in values.items() if new is not now.get(key, ABSENT) and key not in skipped}
+        )
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    return getattr(handler, "__code__", None) if kinds.is_script_module(getattr(handler, "__module__", None)) else None
+
+
+def _codes_in_other_threads() -> Iterator[CodeType]:
+    for thread, top in sys._current_frames().items():
+        if thread != threading.get_ident():
+            yield from (
+                frame.f_code for frame in stack(top) if kinds.is_script_frame(frame) and not is_top_level(frame)
+            )
+
+
+def _changed_by(codes: Iterable[CodeType | None]) -> set[str]:
+    return {name for code in codes if code for name in bytecode.changed_names(code)}
+
+
+def _is_named(path: Path, names: set[str]) -> bool:
+    """A closure's variable is in a cell, whose member has no name."""
+    return (path[-1] or path[-2]) in names
