@@ -332,7 +332,11 @@ class Call:
         if not self.marked.is_step or steps < FIRST_CALLS:
             return True
         is_unfinished = self._registry.wrappers.unbuilt() or len(counters.stepped) < len(self._registry.optimizers)
-        return bool(is_unfinished) and steps < MOST_UNSETTLED_STEPS
+        # However many micro-batches the first update takes, DDP settles its buckets only in the one after it.
+        before = self._progress.counters
+        is_accumulating = before.gradients_pending or counters.gradients_pending
+        awaits_first_update = is_accumulating and bool(self._registry.optimizers) and not before.stepped
+        return bool(is_unfinished) and (steps < MOST_UNSETTLED_STEPS or awaits_first_update)
 
     def _commit(self, vote: Vote) -> None:
         """Returns once the call has committed, or raises Dropped."""

@@ -3,9 +3,6 @@
 import threading
 from typing import Any
 
-import torch
-
-from samestep._compat import internals
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots.replay_log import Committing, Returned
 from samestep._worker.attached import Attached
@@ -18,6 +15,7 @@ from samestep._worker.runtime import Runtime
 from samestep._worker.state import iterators
 from samestep._worker.state.arguments import Arguments, refuse_iterators
 from samestep._worker.state.registry import Registry
+from samestep._worker.updates import StepHooks
 from samestep._worker.warm_up import WarmUp
 from samestep._worker.while_loops import WhileLoops, find_call_site
 
@@ -41,10 +39,7 @@ class Session:
         self._while_loops = WhileLoops(self.attached.replay_log)
         self._call: Call | None = None
         self._is_retired = False
-        self._pre_hook_ids: list[tuple[Any, int]] = []
-        self._hooks: list[Any] = []
-        for part in registry.optimizers:
-            self._hook(part.optimizer)
+        self._step_hooks = StepHooks(registry, self._before_update, self._after_update)
         self.driver.dispatcher.bind_to_this_thread()
         if threading.current_thread() is threading.main_thread():
             runtime.move_on_sigterm()
@@ -55,22 +50,12 @@ class Session:
         else:
             self.attached.writer.report()
 
-    def _hook(self, optimizer: Any) -> None:
-        pre_hook = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update))
-        post_hook = optimizer.register_step_post_hook(torch.compiler.disable(self._after_update))
-        internals.run_post_hook_first(optimizer, post_hook.id)
-        self._pre_hook_ids.append((optimizer, pre_hook.id))
-        self._hooks += [pre_hook, post_hook]
-
     def reattach(self, state: dict[str, Any]) -> None:
         """For a later training, on all ranks, with other keywords. Mark its functions, then call `commit_new_state`."""
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = []
-        self._pre_hook_ids = []
+        self._step_hooks.remove()
         self.attached.replace(state)
-        for part in self.attached.registry.optimizers:
-            self._hook(part.optimizer)
+        self.attached.writer.start_own_states()
+        self._step_hooks = StepHooks(self.attached.registry, self._before_update, self._after_update)
         if self.replacement:
             self.replacement.forget_takeover()
 
@@ -133,8 +118,7 @@ class Session:
         loop = unattached.scopes.innermost_loop
         site = find_call_site(loop.head if loop else None)
         unattached.scopes.note_call(site.while_loops)
-        for optimizer, hook_id in self._pre_hook_ids:
-            internals.run_pre_hook_last(optimizer, hook_id)  # the script's hooks may communicate
+        self._step_hooks.run_last()
         with iterators.keeping():
             if self.replacement and self._machine.is_catching_up:
                 result = self._replay(self.replacement, marked, arguments)

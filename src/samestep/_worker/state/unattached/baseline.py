@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from samestep._snapshots.device_reads import DeviceReads
-from samestep._worker.state import iterators, parts
+from samestep._worker.state import in_place, iterators, parts
 from samestep._worker.state.unattached import bytecode, kinds
 from samestep._worker.state.unattached.coverage import Coverage
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
@@ -136,8 +136,8 @@ class Baseline:
             case Kind.TENSOR if not is_covered:
                 self._enter_tensor(known)
             case Kind.GENERATOR if not is_covered:
-                capture = functools.partial(kinds.generator_state, value)
-                self._watch(known, StateWatch(capture, functools.partial(kinds.set_generator_state, value)))
+                capture = functools.partial(in_place.generator_state, value)
+                self._watch(known, StateWatch(capture, functools.partial(in_place.set_generator_state, value)))
             case Kind.ITERATOR if isinstance(value, iterators.Followed):
                 self._watch(known, StateWatch(value.capture, value.restore))
             case Kind.CODE:

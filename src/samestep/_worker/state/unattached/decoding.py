@@ -14,7 +14,7 @@ from samestep._snapshots import tensors
 from samestep._snapshots.serialization import deserialize
 from samestep._snapshots.tensor_records import allocate, blank_record
 from samestep._worker.collectives import late_groups
-from samestep._worker.state import iterators
+from samestep._worker.state import in_place, iterators
 from samestep._worker.state.unattached import kinds
 from samestep._worker.state.unattached.baseline import Baseline, Path
 from samestep._worker.state.unattached.coverage import Coverage
@@ -112,7 +112,7 @@ class Decoder:
             case ("generator", origin, blob, state):
                 made = pickle.loads(blob)
                 made = self._made[origin] = current if self._is_reusable(current, type(made), origin) else made
-                kinds.set_generator_state(made, state)
+                in_place.set_generator_state(made, state)
                 return made
             case ("tensor", origin, form, elements):
                 self._made[origin] = self._tensor(origin, form, elements, current)

@@ -24,7 +24,7 @@ from samestep._snapshots.device_reads import DeviceReads
 from samestep._snapshots.serialization import serialize_if_plain
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.collectives import late_groups
-from samestep._worker.state import iterators
+from samestep._worker.state import in_place, iterators
 from samestep._worker.state.unattached import kinds
 from samestep._worker.state.unattached.baseline import Baseline, Known, Path, is_plain
 from samestep._worker.state.unattached.coverage import Coverage
@@ -199,7 +199,7 @@ class Encoder:
                 return self._tensor(value, path)
             case Kind.GENERATOR:
                 self._seen[id(value)] = value
-                return "generator", origin_of(value), _pickle(value), kinds.generator_state(value)
+                return "generator", origin_of(value), _pickle(value), in_place.generator_state(value)
             case Kind.ITERATOR if isinstance(value, iterators.Followed):
                 return "iterator", value.capture()
             case Kind.CODE:

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from samestep._snapshots import tensors
 from samestep._worker.runtime import is_installed
+from samestep._worker.state.in_place import GENERATORS
 from samestep._worker.state.iterators import Followed
 
 ABSENT: Any = object()  # the value of a member that does not exist
@@ -30,7 +31,6 @@ _IMMUTABLE = (
     *SCALARS, numbers.Number, np.generic, np.dtype, Enum, PurePath, range, slice, datetime.date, datetime.timedelta,
     torch.dtype, torch.device, torch.Size,
 )  # fmt: skip
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _CODE = (
     type,
     types.ModuleType,
@@ -76,7 +76,7 @@ _by_base: list[tuple[Any, Kind]] = [
     ((DataLoader, Dataset, Sampler), Kind.LOADER),
     ((list, deque, set, dict), Kind.CONTAINER),
     ((torch.Tensor, np.ndarray), Kind.TENSOR),
-    (_GENERATORS, Kind.GENERATOR),
+    (GENERATORS, Kind.GENERATOR),
     (types.CellType, Kind.CELL),
     (_CODE, Kind.CODE),
     (nn.Module, Kind.MODULE),
@@ -233,27 +233,3 @@ def is_carried_member(owner: Any, key: Any) -> bool:
 def hooks_of(module: nn.Module) -> list[Any]:
     found = instance_dict(module)
     return [hook for key in sorted(_OF_EVERY_MODULE) if key.endswith("hooks") for hook in found.get(key, {}).values()]
-
-
-# Generators of random numbers.
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return getattr(generator, "bit_generator", generator).state
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(tensors.from_bytes(state, "uint8", (len(state),)))
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        getattr(generator, "bit_generator", generator).state = state
