@@ -1,5 +1,6 @@
 """All that the script can reach at the end of its set-up, and the path by which another process finds each object."""
 
+import copy
 import dataclasses
 import functools
 import gc
@@ -33,6 +34,7 @@ _MOST_OBJECTS = 100_000
 _MOST_ENTERED_ITEMS = 512  # a longer container is data, and only the container itself is watched
 _MOST_GLANCED_TENSORS = 64
 _COPIED_BYTES = 16 << 20
+_BUFFER_BYTES = 64 << 10
 _PLAIN_DEPTH = 4
 
 
@@ -138,6 +140,8 @@ class Baseline:
             case Kind.GENERATOR if not is_covered:
                 capture = functools.partial(in_place.generator_state, value)
                 self._watch(known, StateWatch(capture, functools.partial(in_place.set_generator_state, value)))
+            case Kind.BUFFER if memoryview(value).nbytes <= _BUFFER_BYTES and not _is_pointer(value):
+                self._watch(known, StateWatch(lambda: copy.copy(value), functools.partial(kinds.fill_buffer, value)))
             case Kind.ITERATOR if isinstance(value, iterators.Followed):
                 self._watch(known, StateWatch(value.capture, value.restore))
             case Kind.CODE:
@@ -294,6 +298,10 @@ def _containers_of(owner: Any) -> list[Any]:
     if isinstance(owner, dict | types.CellType):
         return [owner]
     return [kinds.instance_dict(owner), *([owner] if hasattr(type(owner), "__slots__") else [])]
+
+
+def _is_pointer(buffer: Any) -> bool:
+    return memoryview(buffer).format[-1] in "PzZO"
 
 
 def _known_part(value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import deserialize, serialize_if_plain, serialize_later
@@ -15,15 +15,12 @@ from samestep._snapshots.tensor_records import Entry
 from samestep._worker.state import iterators
 from samestep._worker.state.unattached import bytecode, kinds
 from samestep._worker.state.unattached.baseline import Baseline, Known, Path, is_plain, name_of
-from samestep._worker.state.unattached.coverage import Coverage
+from samestep._worker.state.unattached.coverage import AttachedState, Coverage
 from samestep._worker.state.unattached.decoding import Decoder, Origins, Refill, load_large
 from samestep._worker.state.unattached.encoding import PROCESS, TOO_LARGE, Encoder, Left, Memory, Node, describe
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
 from samestep._worker.state.unattached.scopes import Scopes, is_top_level, script_frames, stack
 from samestep._worker.state.unattached.watches import StateWatch, differences
-
-if TYPE_CHECKING:
-    from samestep._worker.state.registry import Registry
 
 _MOST_REPORTED = 3
 
@@ -63,7 +60,7 @@ class _Holder(NamedTuple):
 class Changes:
     """The rank's unattached state. Made at the end of set-up, with the marked functions."""
 
-    def __init__(self, registry: "Registry", marked: dict[str, Any], on_inexact: Callable[[str], None]) -> None:
+    def __init__(self, registry: AttachedState, marked: dict[str, Any], on_inexact: Callable[[str], None]) -> None:
         self._registry = registry
         self._on_inexact = on_inexact
         self.scopes = Scopes()

@@ -2,23 +2,31 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from samestep._snapshots import tensors
 from samestep._snapshots.serialization import serialize
+from samestep._worker.state.bulk import Unit
 from samestep._worker.state.unattached import kinds
 from samestep._worker.state.unattached.kinds import Kind
 
-if TYPE_CHECKING:
-    from samestep._worker.state.registry import Registry
+
+class AttachedState(Protocol):
+    """The registry."""
+
+    attached: dict[str, Any]
+    parts: dict[str, Any]
+    units: dict[str, Unit]
+
+    def buffers(self) -> dict[str, torch.Tensor]: ...
 
 
 class Coverage:
     """As of one moment. Make a new one when the attached objects may have grown."""
 
-    def __init__(self, registry: "Registry") -> None:
+    def __init__(self, registry: AttachedState) -> None:
         self._registry = registry
         self._objects = {id(obj): obj for pair in registry.attached.items() for obj in self._flatten(*pair)}
         for holder in [*registry.parts.values(), *self._objects.values()]:
@@ -47,7 +55,7 @@ class Coverage:
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
         registry = self._registry
-        entries = registry.entries(registry.units.values())
+        entries = [entry for unit in registry.units.values() for entry in unit.entries()]
         loose = {key: obj for key, obj in registry.attached.items() if isinstance(obj, torch.Tensor)}
         return {entry.name: entry.tensor for entry in entries} | registry.buffers() | loose
 
@@ -65,7 +73,7 @@ class Coverage:
 
     @cached_property
     def _storages(self) -> set[int]:
-        gradients = [entry.tensor for entry in self._registry.gradients(self._registry.units.values())]
+        gradients = [unit.param.grad for unit in self._registry.units.values() if unit.param.grad is not None]
         found = map(kinds.as_tensor, [*self.tensors.values(), *gradients])
         return {data.untyped_storage().data_ptr() for data in found if data is not None}
 

@@ -188,7 +188,7 @@ class Encoder:
         if self._nodes > _MOST_NODES or not depth:
             raise _Unfit(TOO_LARGE)
         match kinds.kind_of(value):
-            case Kind.IMMUTABLE:
+            case Kind.IMMUTABLE | Kind.BUFFER:
                 return "pickled", _pickle(value)
             case Kind.TUPLE:
                 return "tuple", self._class(type(value)), self._items(value, path, depth)

@@ -1,5 +1,7 @@
 """Sorts a script's objects by how they can be carried, and reads and writes their members."""
 
+import array
+import ctypes
 import datetime
 import functools
 import io
@@ -58,6 +60,7 @@ class Kind(Enum):
     CONTAINER = auto()  # a list, deque, set or dict
     TENSOR = auto()  # or a NumPy array
     GENERATOR = auto()  # of random numbers
+    BUFFER = auto()  # a bytearray, an array.array or a ctypes number
     ITERATOR = auto()
     CELL = auto()
     CODE = auto()
@@ -77,6 +80,7 @@ _by_base: list[tuple[Any, Kind]] = [
     ((list, deque, set, dict), Kind.CONTAINER),
     ((torch.Tensor, np.ndarray), Kind.TENSOR),
     (GENERATORS, Kind.GENERATOR),
+    ((bytearray, array.array, ctypes.c_int.__base__), Kind.BUFFER),
     (types.CellType, Kind.CELL),
     (_CODE, Kind.CODE),
     (nn.Module, Kind.MODULE),
@@ -151,6 +155,13 @@ def as_tensor(value: Any) -> torch.Tensor | None:
     data = tensors.local(value)
     # FSDP frees the memory of a gathered parameter, and keeps the tensor.
     return data if type(data) is torch.Tensor and (data.untyped_storage().size() or not data.numel()) else None
+
+
+def fill_buffer(buffer: Any, saved: Any) -> None:
+    if hasattr(buffer, "value"):
+        buffer.value = saved.value
+    else:
+        buffer[:] = saved
 
 
 # Members.
