@@ -6,7 +6,8 @@ from itertools import pairwise
 import pytest
 from msgspec import structs
 
-from samestep._coordinator.core.crash_loops import MOST_SHORT_LIVES, SHORT_LIFE_STEPS
+from samestep._coordinator.core.causes import WorkerExited, WorkerRaised
+from samestep._coordinator.core.crash_loops import MOST_SHORT_LIVES, SHORT_LIFE_STEPS, ShortLives
 from samestep._coordinator.core.effects import Record, Say, Send
 from samestep._protocol import events
 from samestep._protocol import messages as m
@@ -303,6 +304,17 @@ def test_replicas_are_compared_soon_after_lost_state_takes_effect_and_rarely_in_
 
 
 # Crash loops and busy ranks.
+
+
+def test_an_exception_that_the_first_worker_had_too_gets_more_tries():
+    def count_tries(first_cause):
+        lives = ShortLives()
+        lives.on_death(first_cause, None)
+        while not lives.is_crash_loop:
+            lives.on_death(WorkerRaised(f"raised OSError: sample {lives.count}"), 1)
+        return lives.count
+
+    assert (count_tries(WorkerExited(-signal.SIGKILL)), count_tries(WorkerRaised("raised OSError: x"))) == (5, 20)
 
 
 def test_a_recovery_waits_beyond_the_spare_timeout_for_a_rank_that_is_busy():

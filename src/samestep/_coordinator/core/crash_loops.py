@@ -18,6 +18,10 @@ def is_own_fault(cause: RankCause) -> bool:
     return isinstance(cause, WorkerStuck) or (isinstance(cause, WorkerRaised) and not cause.is_unfit)
 
 
+def _exception_type(cause: RankCause | None) -> str:
+    return cause.summary.partition(":")[0] if isinstance(cause, WorkerRaised) else ""
+
+
 @dataclass
 class ShortLives:
     """How many of a rank's replacements in a row have died by their own fault, soon after they joined."""
@@ -43,5 +47,6 @@ class ShortLives:
     @property
     def is_crash_loop(self) -> bool:
         # An exception that also struck the worker before them is not one of replacements, and a new try may pass.
-        is_flaky = isinstance(self._last_cause, WorkerRaised) and self._last_cause == self._first_cause
+        raised = _exception_type(self._last_cause)
+        is_flaky = raised and raised == _exception_type(self._first_cause)
         return self.count >= (MOST_SHORT_LIVES_OF_A_FLAKY_SCRIPT if is_flaky else MOST_SHORT_LIVES)
