@@ -115,8 +115,9 @@ class _PlainLoop(Iterator[T]):
 def attach(**state: Any) -> Job:
     """Registers what must survive a failure, under any keywords. All of it is restored in place.
 
-    Takes modules, optimizers, anything with `state_dict` and `load_state_dict`, tensors, `torch.Generator`s, lists of
-    these, a dict of plain values, and None. The RNG states of torch, CUDA, Python and NumPy are always included.
+    Takes modules, optimizers, anything with `state_dict` and `load_state_dict`, tensors, the random generators of
+    torch, Python and NumPy, the state of a DDP comm hook, lists of these, a dict of plain values, and None. The global
+    RNG states of torch, CUDA, Python and NumPy are always included.
     """
     registry = Registry(state)
     worker = runtime.current
