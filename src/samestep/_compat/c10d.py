@@ -18,6 +18,7 @@ import torch.distributed.distributed_c10d as _c10d
 from samestep._import_hooks import after_import
 
 c10d: Any = _c10d
+_TCP_STORE: Any = dist.TCPStore
 
 # The ProcessGroup methods, by which arguments they read and write. Names differ between releases, so all are here.
 IN_PLACE_COLLECTIVES = ("allreduce", "allreduce_coalesced", "broadcast", "reduce")
@@ -337,6 +338,33 @@ def replace_store(create: Callable[[int, timedelta], dist.Store | None]) -> None
         return native(hostname, port, rank, world_size, timeout, *more) if store is None else store
 
     rendezvous._create_c10d_store = create_store
+
+
+def connect_to_store(address: tuple[str, int], timeout: timedelta) -> Any:
+    return _TCP_STORE(*address, timeout=timeout)
+
+
+def route_store_clients(create: Callable[[str, int, timedelta], dist.Store | None]) -> None:
+    """`create` gets the host, port and timeout of each client of a TCPStore, and may leave it to torch with None."""
+
+    def create_if_client(
+        host_name: str = "",
+        port: int = 0,
+        world_size: int | None = None,
+        is_master: bool = False,
+        timeout: timedelta = timedelta(minutes=5),
+        *_: Any,
+        **__: Any,
+    ) -> dist.Store | None:
+        return None if is_master else create(host_name, port, timeout)
+
+    class TCPStore(_TCP_STORE):  # type: ignore[misc]
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            ours = create_if_client(*args, **kwargs) if cls is TCPStore else None
+            return super().__new__(cls) if ours is None else ours
+
+    for module in (dist, sys.modules["torch.distributed.rendezvous"]):
+        vars(module)["TCPStore"] = TCPStore
 
 
 def group_count() -> int:

@@ -15,8 +15,9 @@ from samestep._snapshots.replay_log import RecordedResult, read_setup_log
 from samestep._snapshots.store import SnapshotStore
 from samestep._worker.collectives import group, nccl
 from samestep._worker.collectives.board import Board
-from samestep._worker.collectives.dispatcher import Dispatcher
+from samestep._worker.collectives.dispatcher import Dispatcher, Mode
 from samestep._worker.collectives.identities import Identities
+from samestep._worker.collectives.job_store import JobStore
 from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.origins import Origins
 from samestep._worker.collectives.places import ScriptPlace, Stretch
@@ -28,7 +29,7 @@ from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
 from samestep._worker.machine import effects as e
 from samestep._worker.machine.machine import Effects, WorkerMachine
-from samestep._worker.machine.states import State
+from samestep._worker.machine.states import TRAINING, State
 from samestep._worker.machine.votes import Vote
 from samestep._worker.recorded_results import ResultPlayer, ResultRecorder, ThreadResults
 from samestep._worker.replicator import Replicator
@@ -52,6 +53,7 @@ class _Comms(msgspec.Struct, omit_defaults=True):
     groups: dict[str, int] = {}
     loop_heads: tuple[int, int] = (0, 0)
     saves: list[str] = []
+    store_writes: bytes = b""
 
 
 class ProtectedState(Protocol):
@@ -95,6 +97,7 @@ class Driver:
         )
         self._saves = BackgroundSaves(self.dispatcher, self._threads, control, assignment.world_size)
         self.dispatcher.serve_other_threads(self._threads)
+        self.job_store = JobStore(lambda: control.routes.store, assignment.rank, self._locate, self._pass_failure)
         is_one_node = assignment.node_size == assignment.world_size
         self.transfer_context = Context(
             secret, lambda: control.routes, is_one_node, self._uses_nccl, self.progress.tick
@@ -145,7 +148,10 @@ class Driver:
     # What snapshots carry of the script's communication.
 
     def capture_comms(self) -> bytes:
-        return msgspec.msgpack.encode(_Comms(self._identities.latest, self._origins.loop_heads, self._saves.under_way))
+        comms = _Comms(
+            self._identities.latest, self._origins.loop_heads, self._saves.under_way, self.job_store.capture()
+        )
+        return msgspec.msgpack.encode(comms)
 
     def adopt_comms(self, stored: bytes) -> None:
         comms = msgspec.msgpack.decode(stored, type=_Comms) if stored else _Comms()
@@ -153,6 +159,7 @@ class Driver:
         self._origins.adopt(comms.loop_heads)
         if self.machine.is_catching_up:
             self._saves.adopt(comms.saves)
+            self.job_store.adopt(comms.store_writes)
 
     def on_loop_head(self) -> None:
         """Before each item of `job.iterate`, also in a replay."""
@@ -176,6 +183,14 @@ class Driver:
     def recover(self) -> None:
         """Returns once the job goes on, with the logged collectives issued again."""
         self.run(self.machine.on_collective_failed())
+
+    def _pass_failure(self) -> None:
+        """For a wait on the store, which may be for a key that only a replacement will set."""
+        if not self.pool.is_aborted or self.dispatcher.is_in_other_thread() or self.machine.state not in TRAINING:
+            return
+        if self.dispatcher.mode is Mode.DROPPABLE:
+            raise RuntimeError("samestep is replacing a rank, and will run this function again")
+        self.recover()
 
     def hold_if_asked(self) -> None:
         """Waits before a step while a planned move or a drill asks for that, or until the groups are aborted."""
@@ -244,6 +259,7 @@ class Driver:
     def on_heartbeat(self) -> m.Activity:
         self._watch_nccl()
         self._threads.on_heartbeat()
+        self.job_store.on_heartbeat(self.pool.is_aborted and not self.machine.is_catching_up)
         activity = self.activity()
         if self._slow_transfers.have_moved(activity, self._listeners):
             self.progress.tick()
@@ -337,6 +353,7 @@ class Driver:
     def _rejoin(self, go: m.Go) -> None:
         self._end_transfers()
         self._identities.bind_replayed()
+        self.job_store.rejoin()
         if not self.pool.reconnect(go.generation):
             self.machine.on_superseded()
             return

@@ -200,7 +200,7 @@ class Link:
         if spec.has_nccl:
             name = f"samestep/{self.generation}/{spec.name}"
             # A client of its own: a wait on a shared one would hold up every other group.
-            client = dist.TCPStore(*self._settings.routes().store, timeout=spec.backend_timeout)
+            client = c10d.connect_to_store(self._settings.routes().store, spec.backend_timeout)
             store = dist.PrefixStore(name, client)
             backends["nccl"] = nccl.make_backend(store, spec.rank, spec.ranks, name, spec.options, timeout)
             self.communicator = nccl.Communicator(backends["nccl"])

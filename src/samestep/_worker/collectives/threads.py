@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
+import torch
 
+from samestep import _accelerator as accelerator
 from samestep._compat.handoffs import Way
 from samestep._compat.internals import count_bytes
 from samestep._worker.collectives.board import Board
@@ -333,7 +335,11 @@ class ThreadCollectives:
         terms = Terms(track.lane.name, self.read_offers(generation, track.lane.ranks))
         with self._changed:
             turns = [turn for turn in track.lane.to_repeat(terms) if not self._is_void(turn)]
-        copies = [turn.op.on_scratch_tensors() for turn in turns if turn.op]
+        ops = [turn.op for turn in turns if turn.op]
+        if any(op.is_cuda for op in ops):
+            # On the script's stream they could be behind a later collective, which peers join only after these.
+            accelerator.use_in_this_thread(torch.Stream(accelerator.device()))
+        copies = [op.on_scratch_tensors() for op in ops]
         with track.starting:
             for copy in copies:
                 self._run(copy, generation)

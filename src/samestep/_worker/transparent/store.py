@@ -1,7 +1,6 @@
 """The job's TCPStore, behind a client that can disconnect, and follow the store to another node."""
 
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 import torch.distributed as dist
 
 from samestep._protocol.cluster import Address
+from samestep._worker.collectives.movable_store import MovableStore
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)
-_FIRST_POLL_S = 0.001
-_LONGEST_POLL_S = 0.05
 
 
 class StoreClient:
@@ -24,11 +22,18 @@ class StoreClient:
         self._packed_at: Address | None = None
         self._stores: list[MovableStore] = []  # torch may hold only their C++ half
 
-    def new_store(self, timeout: timedelta) -> "MovableStore":
+    def new_store(self, timeout: timedelta) -> MovableStore:
         store = MovableStore(self)
         self._stores.append(store)
         store.set_timeout(timeout)
         return store
+
+    @property
+    def address(self) -> Address:
+        return self._address()
+
+    def on_wait(self) -> None:
+        """A move needs nothing of a thread that waits for a key."""
 
     def call(self, method: str, *arguments: Any) -> Any:
         """None of these may wait for another rank, since a move waits for them."""
@@ -55,42 +60,3 @@ class StoreClient:
             self.call("multi_set", list(self._contents), list(self._contents.values()))
             self.disconnect()
         self._contents = {}
-
-
-class MovableStore(dist.Store):
-    timeout: timedelta
-
-    def __init__(self, client: StoreClient) -> None:
-        super().__init__()
-        self._client = client
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        limit_s = (timeout or self.timeout).total_seconds()
-        began_at = time.monotonic()
-        pause_s = _FIRST_POLL_S
-        while not self._client.call("check", keys):
-            if 0 < limit_s < time.monotonic() - began_at:
-                raise dist.DistStoreError(f"wait timeout after {limit_s * 1000:.0f}ms, keys: {', '.join(keys)}")
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_POLL_S)
-
-    def get(self, key: str) -> Any:
-        return self.multi_get([key])[0]
-
-    def multi_get(self, keys: list[str]) -> Any:
-        self.wait(keys)
-        return self._client.call("multi_get", keys)
-
-    def has_extended_api(self) -> bool:
-        return True
-
-    def clone(self) -> "MovableStore":
-        return self._client.new_store(self.timeout)
-
-
-def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: self._client.call(name, *arguments)
-
-
-for _name in ("set", "add", "append", "check", "compare_set", "delete_key", "list_keys", "multi_set", "num_keys"):
-    setattr(MovableStore, _name, _forward(_name))
