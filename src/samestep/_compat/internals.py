@@ -15,6 +15,10 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     return _pytree.tree_map(function, nested)
 
 
+def leaves_of(nested: Any) -> list[Any]:
+    return list(_pytree.tree_leaves(nested))
+
+
 def version(tensor: torch.Tensor) -> int:
     """Rises with each change in place, except one made through `.data`."""
     return 0 if tensor.is_inference() else int(tensor._version)
@@ -100,14 +104,6 @@ class HookedStep:
         self._is_removed = True
         while self._handles:
             self._handles.pop().remove()
-
-
-def run_pre_hook_last(optimizer: Any, hook_id: int) -> None:
-    optimizer._optimizer_step_pre_hooks.move_to_end(hook_id)
-
-
-def run_post_hook_first(optimizer: Any, hook_id: int) -> None:
-    optimizer._optimizer_step_post_hooks.move_to_end(hook_id, last=False)
 
 
 def count_pre_hooks(optimizer: Any) -> int:
