@@ -1,8 +1,12 @@
 """Scripts that train more than once, and what their trackers hold when rank 0 has been replaced."""
 
+import os
+
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.harness import Job, fault
+from benchmarks.titan import launch
+from tests.harness import SCRIPTS, Job, fault
+from tests.stored_runs import SAMPLES, write_assets
 
 OFFLINE = {
     "WANDB_MODE": "offline",
@@ -26,7 +30,7 @@ def mlflow_metric_by_run(job, name):
 
 def assert_one_wandb_run(job):
     """Offline, each process has a folder, and `wandb sync` joins those with one id."""
-    ids = [path.name.rpartition("-")[2] for path in (job.out / "wandb").glob("offline-run-*")]
+    ids = [path.name.rpartition("-")[2] for path in job.out.rglob("offline-run-*")]
     assert len(ids) > 1 and len(set(ids)) == 1
 
 
@@ -68,3 +72,18 @@ def test_lightning(oracle, tmp_path):
         assert mlflow_metric_by_run(job, name) == mlflow_metric_by_run(plain, name) != []
     tables = [[path.read_text() for path in sorted(run.out.glob("tables/*/*/metrics.csv"))] for run in (job, plain)]
     assert tables[0] == tables[1] and len(tables[0]) == 2
+
+
+def test_torchtitan(tmp_path):
+    assets = write_assets(tmp_path / "assets")
+    env = launch.environment("llama4", assets) | OFFLINE
+    env["PYTHONPATH"] = os.pathsep.join(map(str, [env["PYTHONPATH"], SCRIPTS, SAMPLES / "scripts"]))
+    arguments = launch.arguments("llama4", assets, "tiny_llama4")
+    arguments += ["--training.seq_len", 8, "--training.local_batch_size", 2, "--training.steps", 8]
+    arguments += ["--metrics.log_freq", 1, "--metrics.enable_tensorboard", "--metrics.enable_wandb"]
+    plan = [fault("loop head", 0, 6)]  # after step 5 was logged, and before a snapshot shows that
+    job = Job(tmp_path, "torchtitan.train", *arguments, flags=["-m"], ranks=2, plan=plan, env=env).wait()
+    assert len(job.assert_lossless()) == 1
+    (losses,) = scalars_by_run(job.out, "loss_metrics/global_avg_loss")
+    assert [step for step, _ in losses] == list(range(1, 9))
+    assert_one_wandb_run(job)

@@ -55,7 +55,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _unless_repeated(native: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The run already has what a replacement logs before it joins."""
-    return None if _worker().files.is_active else native(*args, **kwargs)
+    return None if _worker().files.applies() else native(*args, **kwargs)
 
 
 def patch_wandb(wandb: Any) -> None:
@@ -156,7 +156,7 @@ def _add_columns(native: Callable[..., None], writer: Any, columns: list[str]) -
 
 
 def _save_table(native: Callable[[Any], None], writer: Any) -> None:
-    if _worker().files.is_active:
+    if _worker().files.applies():
         writer.metrics = []  # the table has them
     else:
         native(writer)

@@ -103,7 +103,8 @@ class Runtime:
         folder = Path(self.assignment.muted_log).parent
         ours = (folder, folder.with_name("once"), self.assignment.stdout, self.assignment.stderr)
         exempt = [os.path.realpath(path) for path in ours if path]
-        self.files.begin(Overlay(marks, lambda: self._save_marks(marks), exempt))
+        # In a warm-up after it has joined, the other threads are doing new work.
+        self.files.begin(Overlay(marks, lambda: self._save_marks(marks), exempt), in_all_threads=self.is_catching_up)
 
     def _release_files(self) -> None:
         self.files.end()

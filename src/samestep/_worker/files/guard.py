@@ -76,6 +76,7 @@ class FileGuard:
 
     def __init__(self, place: Callable[[], Hashable], warn: Callable[[str], None]) -> None:
         self.is_active = False
+        self._only_thread: int | None = None
         self._place = place
         self._warn = warn
         self._last_place: Hashable = None
@@ -85,7 +86,8 @@ class FileGuard:
         self._patches: list[_Patched] = []
         self._names = set(_ALIASES_OF_OPEN)
 
-    def begin(self, overlay: Overlay) -> None:
+    def begin(self, overlay: Overlay, in_all_threads: bool = True) -> None:
+        self._only_thread = None if in_all_threads else threading.get_ident()
         self._overlay = overlay
         self._last_place = None
         self._patch(io, open=self._open)
@@ -138,7 +140,8 @@ class FileGuard:
         self.is_active = False
 
     def applies(self) -> bool:
-        return self.is_active and not getattr(self._thread, "is_exempt", False)
+        is_watched = self.is_active and self._only_thread in (None, threading.get_ident())
+        return is_watched and not getattr(self._thread, "is_exempt", False)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
