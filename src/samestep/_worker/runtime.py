@@ -8,6 +8,7 @@ import sysconfig
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext, suppress
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 from types import FrameType
@@ -163,11 +164,24 @@ class Runtime:
         parallelism.track_ddp()
         loaders.track(self.control.report_inexact, self.control.report_uncarried)
         c10d.before_first_group(self._choose_groups)
+        if self.assignment.node_size < self.assignment.world_size:
+            c10d.route_store_clients(self._follow_job_store)
         if self.uses_samestep:
             self.report_imports(attached=False)
 
+    def _follow_job_store(self, host: str, port: int, timeout: timedelta) -> Any:
+        """A client that outlives rank 0's node. The script may have read the store's address at any time."""
+        at_start = self._environment.get("MASTER_ADDR"), int(self._environment.get("MASTER_PORT", 0))
+        is_job_store = (host, port) in (at_start, self.control.routes.store)
+        if is_job_store and not (self.is_forked_child or self.has_native_groups) and self._will_protect():
+            return self.driver().job_store.new_store(timeout)
+        return None
+
+    def _will_protect(self) -> bool:
+        return "samestep._worker.api" in sys.modules or (not self._has_declined and self._expects_protection())
+
     def _choose_groups(self) -> None:
-        if "samestep._worker.api" in sys.modules or (not self._has_declined and self._expects_protection()):
+        if self._will_protect():
             self.driver().install_groups()
         else:
             self.has_native_groups = True
