@@ -27,9 +27,15 @@ class _TooLarge(Exception):
 
 
 class Attributes:
-    """Those attributes that are made of numbers, strings and tensors. The rest starts anew on a replacement."""
+    """Those attributes that are made of numbers, strings and tensors.
 
-    def __init__(self, owner: object, leave_out: Iterable[str] = (), with_large: bool = False) -> None:
+    Large tensors are carried `with_large`, left to the owner's belongings with `skips_large`, and else named as lost.
+    """
+
+    def __init__(
+        self, owner: object, leave_out: Iterable[str] = (), with_large: bool = False, skips_large: bool = False
+    ) -> None:
+        self._skips_large = skips_large
         self._owner = owner
         self._with_large = with_large
         self._left_out = set(leave_out)
@@ -53,7 +59,7 @@ class Attributes:
             if isinstance(value, torch.nn.Parameter) or getattr(value, "is_meta", False):
                 raise _NotData
             if value.nbytes > host.INLINE_BYTES and not self._with_large:
-                raise _TooLarge
+                raise _NotData if self._skips_large and torch.is_tensor(value) else _TooLarge
         elif kind not in _SCALARS and not isinstance(value, np.generic | Enum | PurePath):
             raise _NotData
         if not budget:
@@ -71,6 +77,9 @@ class Attributes:
         except _NotData:
             pass
         return False
+
+    def covered(self) -> Iterable[object]:
+        return [self._owner]
 
     def state_dict(self) -> tuple[dict[str, Any], list[str]]:
         everything = vars(self._owner)
@@ -98,11 +107,10 @@ class Attributes:
 
 
 class CallbackState:
-    """A callback's attributes, with the weights of any model of its own, and what its `state_dict()` has."""
+    """A callback's plain attributes, and what its `state_dict()` has. Its models are among the trainer's belongings."""
 
-    def __init__(self, callback: Any, model: torch.nn.Module, framework: str) -> None:
+    def __init__(self, callback: Any, framework: str) -> None:
         self._callback = callback
-        self._model = model
         is_stock = type(callback).__module__.startswith(framework)
         # The framework's own keep readings of a clock that another node does not share.
         clocks = [name for name in vars(callback) if is_stock and "_time" in name]
@@ -110,38 +118,44 @@ class CallbackState:
         method = getattr(type(callback), "state_dict", None)
         self._has_own = bool(method and not method.__module__.startswith(framework))
 
-    def _models(self) -> dict[str, torch.nn.Module]:
-        found = vars(self._callback).items()
-        return {name: item for name, item in found if isinstance(item, torch.nn.Module) and item is not self._model}
+    def covered(self) -> Iterable[object]:
+        return [self._callback]
 
     def state_dict(self) -> tuple[Any, ...]:
-        weights = {name: model.state_dict() for name, model in self._models().items()}
-        return self._callback.state_dict() if self._has_own else None, self._attributes.state_dict(), weights
+        return self._callback.state_dict() if self._has_own else None, self._attributes.state_dict(), {}
 
     def load_state_dict(self, state: tuple[Any, ...]) -> None:
         own, attributes, weights = state
         if self._has_own:
             self._callback.load_state_dict(own)
         self._attributes.load_state_dict(attributes)
-        models = self._models()
-        for name, saved in weights.items():
-            if name in models:
-                models[name].load_state_dict(saved)
+        for name, saved in weights.items():  # only checkpoints from before belongings have any
+            model = getattr(self._callback, name, None)
+            if isinstance(model, torch.nn.Module):
+                model.load_state_dict(saved)
             else:
                 _warn_of_loss(f"{type(self._callback).__name__}.{name} is a model that was made after training began")
 
 
-def callback_states(callbacks: Iterable[Any], model: torch.nn.Module, framework: str) -> dict[str, CallbackState]:
-    """By class, since resuming from a checkpoint may change their order."""
+def _by_class(callbacks: Iterable[Any], framework: str) -> dict[str, Any]:
+    """Resuming from a checkpoint may change their order."""
     seen: Counter[str] = Counter()
-    states = {}
+    named = {}
     for callback in callbacks:
         name = type(callback).__name__
         if type(callback).__module__.startswith(framework) and "Progress" in name:
             continue  # a replacement's bar is a new one
         seen[name] += 1
-        states[f"{name}{seen[name]}"] = CallbackState(callback, model, framework)
-    return dict(sorted(states.items()))
+        named[f"{name}{seen[name]}"] = callback
+    return dict(sorted(named.items()))
+
+
+def callback_states(callbacks: Iterable[Any], framework: str) -> dict[str, CallbackState]:
+    return {name: CallbackState(callback, framework) for name, callback in _by_class(callbacks, framework).items()}
+
+
+def callback_owners(callbacks: Iterable[Any], framework: str) -> dict[str, host.Owner]:
+    return {name: host.Owner(callback) for name, callback in _by_class(callbacks, framework).items()}
 
 
 def _warn_of_loss(what: str) -> None:

@@ -16,6 +16,8 @@ from samestep._worker.committed_call import CommittedCall
 from samestep._worker.loop import Loop
 from samestep._worker.marked import Marked, name_of
 from samestep._worker.runtime import is_installed as is_installed
+from samestep._worker.state.belongings import Belongings, Reports, WithBelongings
+from samestep._worker.state.belongings import Owner as Owner
 from samestep._worker.state.registry import INLINE_BYTES as INLINE_BYTES
 from samestep._worker.state.variables import is_small as is_small
 
@@ -221,6 +223,17 @@ def _report_dropped_models() -> None:
             f"the {name} of an earlier training is still in memory, and is too large to be protected along with this "
             "one; a replacement would not get its weights, so delete it, or load it from a file"
         )
+
+
+def with_belongings(part: Any, owners: dict[str, Owner], attached: dict[str, Any]) -> Any:
+    """`part`, and the modules, schedulers and helpers that hang on `owners`. Checkpoints store the keys of both."""
+
+    def report_if_live(text: str) -> None:
+        if not is_catching_up():
+            report_inexact(text)
+
+    reports = Reports(is_installed, _runtime().control.report_uncarried, report_if_live)
+    return WithBelongings(part, Belongings(owners, attached, reports))
 
 
 def finished_training() -> Training | None:

@@ -19,7 +19,7 @@ import torch
 
 from samestep._compat.internals import version
 from samestep._integrations import host, side_effects
-from samestep._integrations.attributes import Attributes, CallbackState, callback_states
+from samestep._integrations.attributes import Attributes, CallbackState, callback_owners, callback_states
 from samestep._integrations.patching import replaced, why_unknown
 from samestep._snapshots.serialization import serialize
 
@@ -179,6 +179,19 @@ class _TrainerState:
         self._trainer.state.log_history[:] = pickle.loads(zlib.decompress(self._packed[1]))
 
 
+def _attributes(trainer: Any, model: Any) -> Any:
+    data_sets = [name for name in vars(trainer) if "dataset" in name]
+    owners = callback_owners(trainer.callback_handler.callbacks, "transformers")
+    owners["trainer"] = host.Owner(trainer, {*data_sets, "data_collator", "processing_class"}, with_large=True)
+    attached = {
+        "model": model,
+        "optimizer": trainer.optimizer,
+        "lr_scheduler": trainer.lr_scheduler,
+        "accelerator": [trainer.accelerator, trainer.accelerator.scaler],
+    }
+    return host.with_belongings(Attributes(trainer, data_sets, skips_large=True), owners, attached)
+
+
 class _TrainerLoop:
     """Stands in for the Trainer's loop over epochs, for the length of one `train()`."""
 
@@ -220,15 +233,14 @@ class _TrainerLoop:
 
     def _attach(self, model: Any) -> host.Training:
         trainer = self._trainer
-        data_sets = [name for name in vars(trainer) if "dataset" in name]
         training = host.Training(
             trainer.state.global_step,
             model=model,
             optimizer=trainer.optimizer,
             lr_scheduler=trainer.lr_scheduler,
             accelerator=trainer.accelerator,
-            trainer=[Attributes(trainer, data_sets), _TrainerState(trainer), self._last, self._side_effects.logs],
-            callbacks=callback_states(trainer.callback_handler.callbacks, trainer.model, "transformers"),
+            trainer=[_attributes(trainer, model), _TrainerState(trainer), self._last, self._side_effects.logs],
+            callbacks=callback_states(trainer.callback_handler.callbacks, "transformers"),
         )
         self._training = training
         self._step = training.step("train_step", self.train_step, has_small_tail=True)
@@ -317,5 +329,5 @@ class _TrainerLoop:
         return control
 
     def _fingerprint(self, callback: Any) -> bytes:
-        state = CallbackState(callback, self._trainer.model, "transformers").state_dict()
+        state = CallbackState(callback, "transformers").state_dict()
         return serialize(state, lambda obj: (obj.data_ptr(), version(obj)) if isinstance(obj, torch.Tensor) else None)

@@ -179,7 +179,7 @@ class _FitLoop:
             lr_scheduler=[config.scheduler for config in trainer.lr_scheduler_configs],
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             trainer=[*lightning_state.parts(self._package, trainer), self._side_effects.logs, self._output],
-            callbacks=callback_states(trainer.callbacks, trainer.lightning_module, self._package.__name__),
+            callbacks=callback_states(trainer.callbacks, self._package.__name__),
         )
         self._training = training
         is_automatic = trainer.lightning_module.automatic_optimization

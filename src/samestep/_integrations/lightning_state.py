@@ -2,12 +2,13 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from samestep._integrations.attributes import Attributes
+from samestep._integrations import host
+from samestep._integrations.attributes import Attributes, callback_owners
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _OF_A_RESULT = ("value", "cumulated_batch_size", "_forward_cache", "_computed", "_update_count", "has_reset")
@@ -22,17 +23,27 @@ def parts(package: Any, trainer: Any) -> list[Any]:
     metric = sys.modules["torchmetrics"].Metric
     metrics = [part for part in module.modules() if isinstance(part, metric)]
     of_lightning = vars(package.LightningModule()).keys() - {"_current_fx_name"}
-    return [
-        _Together(
-            _ValidationData(epoch_loop.val_loop),
-            *map(Attributes, [*loops, epoch_loop.val_loop, *counters, trainer._logger_connector]),
-            Attributes(trainer, ("_last_val_time", "_train_start_time")),
-            Attributes(module, of_lightning | _OF_EVERY_MODULE),
-            *(Attributes(part, _OF_EVERY_MODULE | {"_defaults"}, with_large=True) for part in metrics),
-            *(_Results(loop._results, trainer) for loop in (epoch_loop, epoch_loop.val_loop)),
-        ),
-        trainer.datamodule,
-    ]
+    together = _Together(
+        _ValidationData(epoch_loop.val_loop),
+        *map(Attributes, [*loops, epoch_loop.val_loop, *counters, trainer._logger_connector]),
+        Attributes(trainer, ("_last_val_time", "_train_start_time"), skips_large=True),
+        Attributes(module, of_lightning | _OF_EVERY_MODULE, skips_large=True),
+        *(Attributes(part, _OF_EVERY_MODULE | {"_defaults"}, with_large=True) for part in metrics),
+        *(_Results(loop._results, trainer) for loop in (epoch_loop, epoch_loop.val_loop)),
+    )
+    strategy = trainer.strategy
+    owners = callback_owners(trainer.callbacks, package.__name__) | {
+        "trainer": host.Owner(trainer, {"callbacks"}, with_large=True),
+        "module": host.Owner(module, of_lightning | _OF_EVERY_MODULE, with_large=True),
+        "strategy": host.Owner(strategy, vars(strategy).keys() - {"lr_scheduler_configs"}),
+    }
+    attached = {
+        "model": strategy.model,
+        "optimizer": [trainer.optimizers, strategy._lightning_optimizers],
+        "lr_scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
+        "datamodule": trainer.datamodule,
+    }
+    return [host.with_belongings(together, owners, attached), trainer.datamodule]
 
 
 def _counters(owner: Any) -> Iterator[Any]:
@@ -47,6 +58,9 @@ class _Together:
 
     def __init__(self, *parts: Any) -> None:
         self._parts = parts
+
+    def covered(self) -> Iterable[object]:
+        return [obj for part in self._parts if isinstance(part, Attributes) for obj in part.covered()]
 
     def state_dict(self) -> list[Any]:
         return [part.state_dict() for part in self._parts]
