@@ -299,6 +299,31 @@ def test_two_loaders_over_one_data_set_leave_its_cache_alone(said):
     assert not said.uncarried
 
 
+def test_loaders_from_one_helper_are_told_apart_when_a_replacement_has_only_some():
+    def make():
+        return sharded(Samples())
+
+    def for_training():
+        return make()
+
+    def for_evaluation():
+        return make()
+
+    def create(*makers):
+        return [maker() for maker in makers]
+
+    new_process()
+    training, evaluation = create(for_training, for_evaluation)
+    training.sampler.set_epoch(3)
+    evaluation.sampler.set_epoch(7)
+    state = capture()
+    for makers, epochs in (([for_training], [3]), ([for_evaluation, for_training], [7, 3])):
+        new_process()
+        made = create(*makers)
+        restore(state)
+        assert [loader.sampler.epoch for loader in made] == epochs
+
+
 class Unending(IterableDataset):
     def __init__(self):
         self.rows = itertools.count()

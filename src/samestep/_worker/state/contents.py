@@ -23,7 +23,8 @@ State = dict[str, bytes]  # by path
 
 LOADING_ROOTS = ("dataset", "collate_fn")  # what a fetch runs, and what worker processes have a copy of
 
-_ALWAYS_REFRESHED = 64  # with more objects than this, the rest are read only when the loader is used
+_ALWAYS_REFRESHED = 64  # beyond these nearest objects, only those that have changed or draw are read every time
+_MOST_ENCODED = 256  # a state with more values is taken anew only when the loader has been used
 _SAMPLED_ITEMS = 256
 _WHOLLY_HASHED_BYTES = 16 << 20
 _FREE_LOOKS = 64
@@ -129,6 +130,10 @@ class _Holder:
             self.lost[name] = iteration
         return False
 
+    @property
+    def is_active(self) -> bool:
+        return bool(self._carried or self.lost)
+
     def _names(self) -> list[str]:
         if not self.has_cache:
             return sorted(self._carried)
@@ -204,10 +209,12 @@ class Contents:
         self._roots = roots
         self._owns_state = owns_state
         self._holders: dict[str, _Holder] = {}
+        self._watched: dict[str, _Holder] = {}
         self._generators: dict[str, Any] = {}
         self._state: State | None = None
         self._iterators: dict[str, Any] = {}
         self._has_new_parts = False
+        self._has_fetched = False
         self._fetches = 0
         self._looks = 0
         self._next_look = 0.0
@@ -219,11 +226,25 @@ class Contents:
         found = data_objects.find(self._roots, self._owns_state)
         self._holders = {path: _holder_of(obj, path in found.owning) for path, obj in found.objects.items()}
         self._generators = found.generators
+        self._choose_watched()
         self._has_new_parts = False
         self._state = None
 
+    def _choose_watched(self) -> None:
+        nearest = set(sorted(self._holders, key=lambda path: path.count("."))[:_ALWAYS_REFRESHED])
+        self._watched = {path: holder for path, holder in self._holders.items() if path in nearest or holder.is_active}
+
+    def _refresh_the_rest(self, iteration: Iteration | None) -> None:
+        if len(self._watched) < len(self._holders):
+            for path, holder in self._holders.items():
+                if path not in self._watched:
+                    holder.has_fetched |= self._has_fetched and path.startswith(LOADING_ROOTS)
+                    self._has_new_parts |= holder.refresh(holder.has_fetched, iteration)
+        self._has_fetched = False
+
     def refresh(self, iteration: Iteration | None, in_fetch: bool = False) -> None:
-        for path, holder in self._holders.items():
+        self._has_fetched |= in_fetch
+        for path, holder in self._watched.items():
             is_loading = in_fetch and path.startswith(LOADING_ROOTS)
             holder.has_fetched |= is_loading
             self._has_new_parts |= holder.refresh(is_loading, iteration)
@@ -236,8 +257,10 @@ class Contents:
         self._looks += 1
         if self._looks > _FREE_LOOKS and began < self._next_look:
             return
+        self._refresh_the_rest(iteration)
         for holder in self._holders.values():
             holder.look(iteration)
+        self._choose_watched()
         if roots or self._has_new_parts:
             self.search(roots)
         self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME if self._looks > _FREE_LOOKS else 0
@@ -254,13 +277,13 @@ class Contents:
                 self.is_random = self._random_states() != before or self._has_counted()
 
     def _random_states(self) -> list[Any]:
-        own = [*self._generators.values(), *(each for holder in self._holders.values() for each in holder.generators())]
+        own = [*self._generators.values(), *(each for holder in self._watched.values() for each in holder.generators())]
         return [rng.capture(with_cuda=False), *map(encode, own)]
 
     def _has_counted(self) -> bool:
         """The first fetch may set things up."""
-        has_counted = any(holder.counted and not holder.has_cache for holder in self._holders.values())
-        for holder in self._holders.values():
+        has_counted = any(holder.counted and not holder.has_cache for holder in self._watched.values())
+        for holder in self._watched.values():
             holder.counted = False
         return has_counted and self._fetches > 1
 
@@ -282,7 +305,7 @@ class Contents:
     def take_lost(self) -> list[str]:
         """The attributes whose changes a replacement would neither get nor make again."""
         names = []
-        for holder in self._holders.values():
+        for holder in self._watched.values():
             for name, iteration in list(holder.lost.items()) if holder.lost else ():
                 if iteration and iteration.is_over:
                     del holder.lost[name]
@@ -290,11 +313,11 @@ class Contents:
         return names
 
     def capture(self, iteration: Iteration | None = None) -> State:
-        if self._state is not None and len(self._holders) + len(self._generators) > _ALWAYS_REFRESHED:
+        if self._state is not None and len(self._state) > _MOST_ENCODED:
             return self._state
         self.refresh(iteration)
         state = {path: _IN_PLACE + (encode(generator) or b"") for path, generator in self._generators.items()}
-        for path, holder in self._holders.items():
+        for path, holder in self._watched.items():
             holder.capture(path, state)
         self._state = state
         return state
@@ -311,5 +334,8 @@ class Contents:
                 path, _, name = key.rpartition("/")
                 by_holder.setdefault(path, {})[name] = blob
         for path, holder in self._holders.items():
-            holder.restore(by_holder.get(path, {}))
+            if path in by_holder or holder.is_active:
+                holder.restore(by_holder.get(path, {}))
+        if not by_holder.keys() <= self._watched.keys():
+            self._choose_watched()
         self._state = None

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from samestep._worker.state import loaders, rng
+from samestep._worker.state.loader_sites import name_in
 from samestep._worker.state.loaders import Activity
 
 Inputs = dict[str, Any]  # the states of the global generators and of the loaders, by name
@@ -113,9 +114,7 @@ class FetchLog:
             after = read_inputs()
         # A loader counts as changed if it was used, since the script may have set something in it that a fetch reads.
         changes = {
-            name: state
-            for name, state in after.items()
-            if before.get(name) != state or name.partition("#")[0] in activity.used
+            name: state for name, state in after.items() if before.get(name) != state or name_in(name) in activity.used
         }
         results = _collectives.store(made) if _collectives and made and (activity.begun or not position) else b""
         self._add(position, before, changes, activity, results)

@@ -18,6 +18,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from samestep._protocol.errors import SamestepError
 from samestep._snapshots.serialization import deserialize, try_serialize
 from samestep._worker.state import items, loaders, skipping
 from samestep._worker.state.arguments import Arguments
@@ -113,7 +114,11 @@ class _Cursor:
         return outcome.give()
 
     def _next(self) -> _Outcome:
-        assert self.iterator is not None
+        if self.iterator is None:
+            raise SamestepError(
+                "the script made an iterator in mid-run, over a DataLoader that its replacement does not have; make "
+                "the loader before the training loop, or take the batches from job.iterate(loader)"
+            )
         self._position += 1
         try:
             return _Outcome(next(self.iterator))

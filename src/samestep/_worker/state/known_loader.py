@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from samestep._compat import dataloader
 from samestep._worker.state import contents, data_objects, loader_workers, rng
 from samestep._worker.state.contents import Contents, Iteration
-from samestep._worker.state.loader_sites import Site
+from samestep._worker.state.loader_sites import Identity
 from samestep._worker.state.loader_workers import Board, Watcher
 
 MOST_PASSES_KEPT = 32
@@ -59,9 +59,10 @@ class _Workers:
 class Known:
     """A loader that the script has made."""
 
-    def __init__(self, loader: Any, site: Site, shared: Shared, on_freed: Callable[[Any], object]) -> None:
+    def __init__(self, loader: Any, identity: Identity, shared: Shared, on_freed: Callable[[Any], object]) -> None:
         self.loader = weakref.ref(loader, on_freed)
-        self.site = site
+        self.identity = identity
+        self.name = identity.name
         self._shared = shared
         self._is_stateful = is_stateful = hasattr(loader, "load_state_dict")
         self.contents = Contents(self._roots(loader), lambda obj: _owns_state(obj, is_stateful, shared.attached))
@@ -85,17 +86,17 @@ class Known:
         """Whether every sample so far has depended on its index alone."""
         dataset = getattr(self.loader(), "dataset", None)
         has_position = isinstance(dataset, IterableDataset) or hasattr(dataset, "state_dict")
-        return not has_position and self.site.name not in self._shared.random_sites
+        return not has_position and self.name not in self._shared.random_sites
 
     # Its state.
 
     def wrappers(self) -> dict[str, Any]:
         """A subclass may count passes too, so the loader is among them."""
         if self._wrappers is None:
-            is_unwrapped = self.site.name in self._shared.unwrapped_sites
+            is_unwrapped = self.name in self._shared.unwrapped_sites
             found = {} if is_unwrapped else data_objects.find_wrappers(self.loader())
             if not found:
-                self._shared.unwrapped_sites.add(self.site.name)
+                self._shared.unwrapped_sites.add(self.name)
             self._wrappers = {name: weakref.ref(wrapper) for name, wrapper in found.items()} | {"": self.loader}
             self._first_counters = {name: _numbers_in(wrapper()) for name, wrapper in self._wrappers.items()}
         return {name: wrapper() for name, wrapper in self._wrappers.items()}
@@ -116,7 +117,7 @@ class Known:
 
     def capture(self) -> State:
         self.counters_at_rest = self._changed_counters()
-        is_random = self.site.name in self._shared.random_sites
+        is_random = self.name in self._shared.random_sites
         state = None if self._is_busy() else self.contents.capture(self._shared.iteration)
         return state, self.counters_at_rest, is_random, tuple(vars(self._workers).values())
 
@@ -128,7 +129,7 @@ class Known:
     def restore(self, state: State) -> None:
         saved, counters, is_random, workers = state
         if is_random:
-            self._shared.random_sites.add(self.site.name)
+            self._shared.random_sites.add(self.name)
         if saved is None or self._is_busy():
             return
         self.contents.restore(saved)
@@ -158,7 +159,7 @@ class Known:
             since.append((self.pass_start(), taken))
         self.set_pass_start(here)
         set_generators(generators)
-        self._shared.random_sites.add(self.site.name)
+        self._shared.random_sites.add(self.name)
         if since:
             self._workers = _Workers(passes, _WHOLE_PASS, since[0][0], None, tuple(since), passes == len(since))
 
@@ -263,7 +264,7 @@ class Known:
             return self.contents.watch_fetch(fetch)
         finally:
             if self.contents.is_random:
-                self._shared.random_sites.add(self.site.name)
+                self._shared.random_sites.add(self.name)
 
     def _name_lost(self) -> None:
         for name in self.contents.take_lost():
@@ -278,7 +279,7 @@ class Known:
         if board is None:
             return
         if board.has_drawn:
-            self._shared.random_sites.add(self.site.name)
+            self._shared.random_sites.add(self.name)
         if board.holds_states and dataloader.batches_yielded(iterator):
             self._workers = replace(self._workers, taken=dataloader.batches_yielded(iterator))
             self._workers_here = (self._workers.passes, self._workers.taken)
@@ -310,7 +311,7 @@ class Known:
     def _note_persistent_pass(self, start: bytes) -> None:
         workers = self._workers
         if self._is_stateful:
-            if workers.passes and self.site.name in self._shared.random_sites:
+            if workers.passes and self.name in self._shared.random_sites:
                 self._shared.name_uncarried(
                     "the persistent workers of a StatefulDataLoader draw random numbers, whose state its state_dict() "
                     "leaves out; set persistent_workers=False, or use a plain DataLoader"

@@ -16,7 +16,7 @@ from samestep._import_hooks import after_import
 from samestep._worker.state import data_objects, loader_workers
 from samestep._worker.state.contents import Iteration
 from samestep._worker.state.known_loader import Known, Shared
-from samestep._worker.state.loader_sites import Site, keys_of, match_keys
+from samestep._worker.state.loader_sites import Identity, keys_for, match, name_in
 
 
 @dataclass
@@ -36,7 +36,7 @@ _activities: list[Activity] = []
 _latest_iterators: "weakref.WeakKeyDictionary[Known, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
-def track(on_inexact: Callable[[str], None], on_uncarried: Callable[[str], None] = print) -> None:
+def track(on_inexact: Callable[[str], None], on_uncarried: Callable[[str], None]) -> None:
     _shared.on_inexact = on_inexact
     _shared.on_uncarried = on_uncarried
     dataloader.link_iterators_to_loaders()
@@ -60,7 +60,7 @@ def _remember(loader: Any, caller: FrameType) -> None:
         key = id(loader)
         forget = _known.pop  # the module's names may be gone when the last loader is freed
         forget(key, None)
-        _known[key] = Known(loader, Site.of(caller), _shared, lambda _: forget(key, None))
+        _known[key] = Known(loader, Identity.of(loader, caller), _shared, lambda _: forget(key, None))
 
 
 def _watching() -> list[Activity]:
@@ -72,7 +72,7 @@ def _begin_pass(loader: Any, begin: Callable[[], Any]) -> Any:
     if known is None:
         return begin()
     for activity in _watching():
-        activity.begun.append(known.site.name)
+        activity.begun.append(known.name)
     iterator = known.begin_pass(loader, begin)
     _latest_iterators[known] = weakref.ref(iterator)
     return iterator
@@ -91,11 +91,11 @@ def _next_batch(iterator: Any, load: Callable[[], Any]) -> Any:
         batch = known.next_batch(iterator, load)
     except StopIteration:
         for activity in _watching():
-            activity.ended.append((known.site.name, dataloader.batches_yielded(iterator)))
+            activity.ended.append((known.name, dataloader.batches_yielded(iterator)))
         raise
     for activity in _watching():
         activity.batches += 1
-        activity.used.add(known.site.name)
+        activity.used.add(known.name)
     return batch
 
 
@@ -154,7 +154,7 @@ def find_passes_under_way(iterable: object) -> list[tuple[Any, int]]:
 
 def site_of(loader: Any) -> str:
     known = _known.get(id(loader))
-    return known.site.name if known else ""
+    return known.name if known else ""
 
 
 def is_pure(loader: Any) -> bool:
@@ -170,7 +170,7 @@ def _live() -> list[Known]:
 
 def _by_key() -> dict[str, Known]:
     live = _live()
-    return dict(zip(keys_of(known.site.name for known in live), live, strict=True))
+    return dict(zip(keys_for(known.identity for known in live), live, strict=True))
 
 
 def capture() -> dict[str, Any]:
@@ -179,9 +179,9 @@ def capture() -> dict[str, Any]:
 
 def restore(states: dict[str, Any]) -> None:
     # A loader may be made only later, at the head of a loop.
-    _shared.random_sites.update(key.partition("#")[0] for key, state in states.items() if state[2] is True)
+    _shared.random_sites.update(name_in(key) for key, state in states.items() if state[2] is True)
     live = _live()
-    keys = match_keys(list(states), [known.site for known in live], _shared.on_inexact)
+    keys = match(list(states), [known.identity for known in live], _shared.on_inexact)
     for key, known in reversed(list(zip(keys, live, strict=True))):
         if key is not None and isinstance(states[key][0], list):
             known.restore_released_format(*states[key])
@@ -227,7 +227,9 @@ def _describe_pass(key: str, known: Known, wrapper: str, inner: Any) -> bytes | 
 def reopen(origin: bytes) -> Iterator[Any] | None:
     """Begins the same pass again, and goes as far as it had. This changes the random states, and the loader's."""
     key, wrapper, start, before, first_fetch, count = pickle.loads(origin)
-    known = _by_key().get(key)
+    live = _live()
+    matched = match([key], [known.identity for known in live], _shared.on_inexact)
+    known = live[matched.index(key)] if key in matched else None
     iterable = known.wrappers().get(wrapper) if known else None
     if known is None or iterable is None:
         return None
