@@ -32,9 +32,8 @@ class Audit:
         self._report = report
         self._named: set[str] = set()
         self._checksums: dict[Path, Any] = {}
-        self._left: list[tuple[Path, str, tuple[str, str]]] = []  # at the last capture
+        self._left: list[Left] = []  # at the last capture
         self._left_at_step: dict[Path, tuple[str, object]] = {}  # with the loop that the step was in
-        self._is_looking = False
         self._last_call = -1
         self._generation = 0
         self._affordable_at = 0.0
@@ -59,15 +58,15 @@ class Audit:
         checksums = {path: sample_later(_tensors_of(group), reads, _BLOCK_ELEMENTS) for path, group in groups.items()}
         changes.baseline.look_closely(reads)
         when = "changes each step" if 0 <= self._last_call < _FIRST_CALLS else "changes during training"
+        is_in_state = changes.coverage.finder()
         for path, checksum in checksums.items():
             if self._has_changed(path, (checksum(), _settings_of(groups[path]))):
-                changed = [tensor for tensor in _tensors_of(groups[path]) if tensor is not None]
-                if not self._is_in_attached_state(changed):
+                held = [data for data in map(kinds.as_tensor, _tensors_of(groups[path])) if data is not None]
+                if not (held and all(map(is_in_state, held))):
                     self._name(path, f"{when} and is not attached; pass it to samestep.attach()")
         self._check_modules()
         if not changes.baseline.is_complete:
             self._name(("()", "the script"), "has too many objects to follow them all; keep its data in tensors")
-        self._is_looking = True
         self._affordable_at = began_at + (time.monotonic() - began_at) / SHARE
 
     def _has_changed(self, path: Path, checksum: Any) -> bool:
@@ -100,18 +99,6 @@ class Audit:
             groups[path].append(known)
         return groups
 
-    def _is_in_attached_state(self, changed: list[torch.Tensor]) -> bool:
-        """An attached object's state_dict() may return copies, so they are compared by their contents."""
-        coverage = self._changes.coverage
-        found = [data for data in map(kinds.as_tensor, changed) if data is not None]
-        others = [data for data in found if not coverage.shares_memory(data)]
-        if not others:
-            return bool(found)
-        shapes = {data.shape for data in others}
-        saved = [data for data in map(kinds.as_tensor, coverage.tensors_in_states()) if data is not None]
-        held = {_checksum(data) for data in saved if data.shape in shapes}
-        return all(_checksum(data) in held for data in others)
-
     def _check_modules(self) -> None:
         """A hook or a layer is code, which a replacement has only if it runs the lines that made it."""
         baseline = self._changes.baseline
@@ -131,21 +118,14 @@ class Audit:
     # Values that a capture had to leave out.
 
     def _note_left(self, left: list[Left]) -> None:
-        self._left = [(each.path, each.description, each.why) for each in left if not each.is_within_attached]
+        self._left = left
         for each in left:
-            if each.is_within_attached and self._is_looking:
-                self._check_within_attached(each)
-            elif each.is_contents and not each.is_within_attached:
-                self._name(each.path, f"changes during training and {each.why[0]}; {each.why[1]}")
-        self._is_looking = False
+            if each.is_contents:
+                self._name_left(each)
 
-    def _check_within_attached(self, left: Left) -> None:
-        value = left.value
-        inner = list(value.parameters()) if isinstance(value, nn.Module) else [value]
-        held = [item for item in inner if kinds.kind_of(item) is Kind.TENSOR]
-        checksum = sample_later(held, DeviceReads(), _BLOCK_ELEMENTS)()
-        if held and self._has_changed(left.path, checksum) and not self._is_in_attached_state(held):
-            self._name(left.path, "changes during training and is not in its owner's state_dict(); add it there")
+    def _name_left(self, left: Left) -> None:
+        why, cure = left.why
+        self._name(left.path, f"changes during training and {why}; {cure}")
 
     def note_step(self) -> None:
         """After the capture at a step's entry.
@@ -154,15 +134,11 @@ class Audit:
         of a model from the wrong weights.
         """
         loop = self._changes.scopes.innermost_loop
-        for path, description, why in self._left:
-            before, loop_before = self._left_at_step.get(path, (description, loop))
-            if before != description and (loop_before is loop or why == NOT_ATTACHED):
-                self._name(path, f"changes during training and {why[0]}; {why[1]}")
-            self._left_at_step[path] = description, loop
-
-
-def _checksum(data: torch.Tensor) -> int:
-    return sample_later([data], DeviceReads(), _BLOCK_ELEMENTS)()
+        for left in self._left:
+            before, loop_before = self._left_at_step.get(left.path, (left.description, loop))
+            if before != left.description and (loop_before is loop or left.why == NOT_ATTACHED):
+                self._name_left(left)
+            self._left_at_step[left.path] = left.description, loop
 
 
 def _tensors_of(group: list[Known]) -> list[Any]:

@@ -328,7 +328,7 @@ def name_of(path: Path) -> str:
     """As the script might write it."""
     name = "" if path[0] == "__main__" or path[0].endswith(")") else path[0]
     for key in path[1:]:
-        if isinstance(key, int):
+        if isinstance(key, int) or (isinstance(key, str) and key.isdigit()):
             name += f"[{key}]"
         elif isinstance(key, str) and key and not key.startswith("__"):
             name += f".{key}" if key.isidentifier() else f"[{key!r}]"

@@ -134,15 +134,16 @@ def loops_around(code: CodeType, offset: int) -> tuple[LoopSpan, ...]:
 
 
 def changed_names(code: CodeType) -> set[str]:
-    """Those that it assigns, and those on a line that changes a container."""
-    by_line: dict[int | None, list[dis.Instruction]] = {}
-    for instruction in _instructions(code):
-        by_line.setdefault(instruction.positions.lineno if instruction.positions else None, []).append(instruction)
+    """Those that it assigns, and those of the containers that it changes."""
     found = set(written_names(code))
-    for line in by_line.values():
-        names = {instruction.argval for instruction in line if isinstance(instruction.argval, str)}
-        if names & _CHANGING_METHODS or any(instruction.opname == "STORE_SUBSCR" for instruction in line):
-            found |= names
+    last_from: dict[tuple[int | None, ...], str] = {}  # the end of the dotted name that begins at a line and column
+    for instruction in _instructions(code):
+        start = (instruction.positions.lineno, instruction.positions.col_offset) if instruction.positions else ()
+        is_name = instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str)
+        if instruction.opname == "STORE_SUBSCR" or (is_name and instruction.argval in _CHANGING_METHODS):
+            found.update([last_from[start]] if start in last_from else [])
+        elif is_name:
+            last_from[start] = instruction.argval
     return found
 
 

@@ -211,8 +211,8 @@ class Changes:
         changed = self.baseline.changed()
         for known in changed:
             if known.watch and known.path not in captured.contents and not _is_named(known.path, of_threads):
-                is_left_alone = known.is_within_attached or id(known.value) in self._left_alone
-                if not is_left_alone and not known.watch.reset():
+                is_reset = id(known.value) in self._left_alone or known.watch.reset()
+                if not (is_reset or known.is_within_attached):
                     decoder.lost.append((known.path, TOO_LARGE))
         for path, node in captured.contents.items():
             if not _is_named(path, of_threads):

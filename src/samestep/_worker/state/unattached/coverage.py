@@ -1,9 +1,10 @@
 """What `attach` carries already."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from samestep._snapshots import tensors
@@ -11,6 +12,8 @@ from samestep._snapshots.serialization import serialize
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.unattached import kinds
 from samestep._worker.state.unattached.kinds import Kind
+
+_SAMPLED_ELEMENTS = 256
 
 
 class AttachedState(Protocol):
@@ -77,19 +80,31 @@ class Coverage:
         found = map(kinds.as_tensor, [*self.tensors.values(), *gradients])
         return {data.untyped_storage().data_ptr() for data in found if data is not None}
 
-    def tensors_in_states(self) -> list[torch.Tensor]:
-        """All that the attached objects' `state_dict()`s return now."""
-        found = []
+    def finder(self) -> Callable[[torch.Tensor], bool]:
+        """Tells whether a tensor is among what the attached objects' `state_dict()`s return now, or a copy of it is."""
 
-        def collect(obj: object) -> int | None:
-            if not isinstance(obj, torch.Tensor):
-                return None
-            found.append(obj)
-            return 0
+        @cache
+        def samples() -> set[bytes]:
+            found = set()
 
-        for part in self._registry.parts.values():
-            serialize(part.capture(), collect)
-        return found
+            def collect(obj: object) -> int | None:
+                if not isinstance(obj, torch.Tensor | np.ndarray):
+                    return None
+                data = kinds.as_tensor(obj)
+                found.add(b"" if data is None else _sample(data))
+                return 0
+
+            for part in self._registry.parts.values():
+                serialize(part.capture(), collect)
+            return found
+
+        return lambda data: self.shares_memory(data) or _sample(data) in samples()
+
+
+def _sample(data: torch.Tensor) -> bytes:
+    """The same for a copy on another device, or with more precision."""
+    spread = data.reshape(-1)[:: max(1, data.numel() // _SAMPLED_ELEMENTS)]
+    return tensors.to_bytes([spread.cpu().to(torch.complex128)])
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:

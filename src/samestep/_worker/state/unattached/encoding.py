@@ -55,11 +55,13 @@ class Left:
     """A value that is state, and can't be carried."""
 
     path: Path
-    value: Any
     why: tuple[str, str]  # and the cure
     description: str
     is_contents: bool  # it is from the baseline, and has changed in place
-    is_within_attached: bool  # so it may well be in that object's state_dict()
+
+
+class _IsInStateDict(Exception):
+    """The attached object that has this member carries it itself."""
 
 
 class _Unfit(Exception):
@@ -78,6 +80,7 @@ class Memory:
 
     def __init__(self) -> None:
         self._descriptions: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self.is_in_state_dict: dict[Path, bool] = {}  # for the members of attached objects that hold tensors
         self.too_long: dict[Path, tuple[int, int]] = {}  # the id and the length of containers
 
     def forget_descriptions(self) -> None:
@@ -118,7 +121,8 @@ class Encoder:
         self._inline_bytes = 0
         self._large_bytes = 0
         self._has_waited = False
-        self._is_within_attached = False
+        self._unsure: Path | None = None  # the member of an attached object that is being encoded for the first time
+        self._is_in_state = coverage.finder()
         self._is_optional = False
         self.large: list[tuple[int, tuple[Any, ...]]] = []
         self.left: list[Left] = []
@@ -126,16 +130,33 @@ class Encoder:
     def variable(self, value: Any, path: Path, is_within_attached: bool, is_optional: bool) -> Node:
         if type(value) in SCALARS:
             return value
-        self._nodes = 0
-        self._is_within_attached = is_within_attached
         self._is_optional = is_optional
-        return self._part(value, path, _DEPTH)
+        return self._whole(value, path, is_within_attached, is_contents=False)
 
     def contents(self, known: Known) -> Node:
-        self._nodes = 0
-        self._is_within_attached = known.is_within_attached
         self._is_optional = False
-        return self._part(known.value, known.path, _DEPTH, is_contents=True)
+        return self._whole(known.value, known.path, known.is_within_attached, is_contents=True)
+
+    def _whole(self, value: Any, path: Path, is_within_attached: bool, is_contents: bool) -> Node:
+        is_in_state_dict = self._memory.is_in_state_dict.get(path)
+        self._nodes = 0
+        self._unsure = path if is_within_attached and is_in_state_dict is None else None
+        seen = len(self._seen)
+        try:
+            return OWN if is_in_state_dict else self._part(value, path, _DEPTH, is_contents)
+        except _IsInStateDict:
+            self._forget_seen(seen)
+            return OWN
+
+    def _check_state_dict(self, data: torch.Tensor) -> None:
+        """A member's first tensor decides for all of it."""
+        path, self._unsure = self._unsure, None
+        if path and self._memory.is_in_state_dict.setdefault(path, self._is_in_state(data)):
+            raise _IsInStateDict
+
+    def _forget_seen(self, kept: int) -> None:
+        while len(self._seen) > kept:
+            self._seen.popitem()
 
     def _part(self, value: Any, path: Path, depth: int, is_contents: bool = False) -> Node:
         """What can't be carried is left out, and the rest of its owner is carried still."""
@@ -149,8 +170,7 @@ class Encoder:
                 raise _Unfit(TOO_LARGE)
             return self._contents(value, path, depth) if is_contents else self._encode(value, path, depth)
         except _Unfit as unfit:
-            while len(self._seen) > seen:
-                self._seen.popitem()
+            self._forget_seen(seen)
             for each, kept in zip(lists, lengths, strict=True):
                 del each[kept:]
             self._inline_bytes, self._large_bytes = spent
@@ -161,9 +181,9 @@ class Encoder:
     def _leave_out(self, value: Any, path: Path, why: tuple[str, str] | None, is_contents: bool) -> Node:
         if why is None or self._is_optional:
             return OWN
-        description = "" if self._is_within_attached else self._memory.describe(value)
-        self.left.append(Left(path, value, why, description, is_contents, self._is_within_attached))
-        return OWN if self._is_within_attached else ("left", description, why)
+        description = self._memory.describe(value)
+        self.left.append(Left(path, why, description, is_contents))
+        return "left", description, why
 
     def _encode(self, value: Any, path: Path, depth: int) -> Node:
         if type(value) in SCALARS:
@@ -235,6 +255,8 @@ class Encoder:
     def _pack(self, items: list[Any], path: Path) -> Node:
         """A history of losses is long, so it is not taken item by item."""
         classes = set(map(type, items))
+        if self._unsure and torch.Tensor in classes:
+            return None
         is_few = classes == {torch.Tensor} and len(items) <= _MOST_STACKED
         if (
             is_few
@@ -286,6 +308,7 @@ class Encoder:
             if isinstance(value, np.ndarray) and value.nbytes <= _INLINE_BYTES:
                 return "pickled", _pickle(value)
             raise _Unfit(NOT_DATA)
+        self._check_state_dict(data)
         alias = self._coverage.name_of(data) if data.numel() else None
         if alias:
             return "attached", alias
@@ -309,7 +332,7 @@ class Encoder:
         if data.nbytes <= _INLINE_BYTES and self._inline_bytes + data.nbytes <= _ALL_INLINE_BYTES:
             self._inline_bytes += data.nbytes
             return data
-        if self._is_optional or self._is_within_attached or self._large_bytes + data.nbytes > LARGE_BYTES:
+        if self._is_optional or self._large_bytes + data.nbytes > LARGE_BYTES:
             raise _Unfit(TOO_LARGE)
         self._large_bytes += data.nbytes
         name = "variables." + ".".join(map(str, path))
@@ -323,6 +346,8 @@ class Encoder:
         if kind is Kind.LIBRARY_OBJECT and not (is_plain(value) or isinstance(value, UserDict)):
             raise _Unfit(None)
         parameters = list(value.parameters()) if kind is Kind.MODULE else []
+        if parameters and (first := kinds.as_tensor(parameters[0])) is not None:
+            self._check_state_dict(first)
         if parameters:  # with none of its own, it is a wrapper, such as torch.compile() makes
             raise _Unfit(None if all(param in self._coverage for param in parameters) else NOT_ATTACHED)
         self._seen[id(value)] = value

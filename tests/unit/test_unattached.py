@@ -1,0 +1,284 @@
+"""State that a script has not attached. Two runs of it in this process stand for a worker and its replacement."""
+
+import sys
+import threading
+from contextlib import contextmanager
+from textwrap import dedent
+from types import ModuleType
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from samestep._worker.state import iterators
+from samestep._worker.state.registry import Registry
+from samestep._worker.state.unattached import bytecode
+from samestep._worker.state.unattached.audit import Audit
+from samestep._worker.state.unattached.changes import Changes, Purpose
+from tests import places
+
+
+class Worker:
+    """The script has `net`, `optimizer`, and a `main()` that returns its step."""
+
+    def __init__(self, source):
+        self.modules = {name: ModuleType(name) for name in ("__main__", "outcome")}
+        for module in self.modules.values():
+            module.__file__ = __file__
+        self.script = self.modules["__main__"]
+        self.named = []
+        self.inexact = []
+        self.calls = 0
+        with self.running():
+            exec(source, vars(self.script))
+            self.body = self.script.main()
+            attached = getattr(self.script, "attached", {})
+            self.registry = Registry({"model": self.script.net, "optimizer": self.script.optimizer, **attached})
+            self.registry.unattached = Changes(self.registry, {"step": self.body}, self.inexact.append)
+            self.audit = Audit(self.registry.unattached, self.named.append)
+
+    @contextmanager
+    def running(self):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, module in self.modules.items():
+                patch.setitem(sys.modules, name, module)
+            yield
+
+    def capture(self):
+        with self.running():
+            self.audit.run_if_due(self.calls, 0)
+            small = self.registry.capture()
+            self.audit.note_step()
+        return small.blob, {entry.name: entry.tensor.clone() for entry in small.large}
+
+    def restore(self, state):
+        blob, large = state
+        with self.running():
+            self.registry.restore(blob, lambda name, tensor: tensor.copy_(large[name]), Purpose.CONTINUE)
+
+    def steps(self, count):
+        shown = []
+        for _ in range(count):
+            self.capture()
+            with self.running():
+                shown.append(self.body())
+            self.calls += 1
+        return shown
+
+
+@pytest.fixture(autouse=True)
+def tests_are_no_script(monkeypatch):
+    monkeypatch.setattr(
+        "samestep._worker.state.unattached.kinds.is_script_frame",
+        lambda frame: frame.f_code.co_filename == "<string>",
+    )
+
+
+def moved(source, steps=3):
+    """A worker, and a replacement that has warmed up and taken its state over. Also that state."""
+    first = Worker(source)
+    first.steps(steps)
+    state = first.capture()
+    second = Worker(source)
+    before = second.capture()
+    with iterators.playing(None):
+        second.steps(1)
+    second.restore(before)
+    second.inexact.clear()
+    second.restore(state)
+    return first, second, state
+
+
+pieces = st.tuples(st.sampled_from(sorted(places.VALUES)), st.sampled_from(sorted(places.PLACES)))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(pieces, min_size=1, max_size=6), st.integers(0, 9))
+def test_state_in_any_place_is_carried_and_rolled_back_or_else_named(drawn, steps):
+    chosen = [places.Piece(f"state{index}", *pair, "forward") for index, pair in enumerate(drawn)]
+    first, second, state = moved(places.without_processes(chosen), steps)
+    replaced = second.steps(3)
+    first.restore(state)
+    with iterators.keeping():
+        expected = first.steps(3)
+        first.restore(state)
+        redone = first.steps(3)
+    said = " ".join(first.named + second.inexact)
+    for index, piece in enumerate(chosen):
+        is_same = all(run[step][index] == expected[step][index] for run in (replaced, redone) for step in range(3))
+        if places.VALUES[piece.value].is_carried:
+            assert is_same and piece.name not in said, (piece, said)
+        else:
+            assert piece.name in said + " ".join(first.inexact), piece
+
+
+def script(setup, step):
+    head = "import torch\nnet = torch.nn.Linear(4, 4)\noptimizer = torch.optim.SGD(net.parameters())\n"
+    return f"{head}{dedent(setup)}\n{dedent(step)}\ndef main():\n    return step\n"
+
+
+def test_a_teacher_on_a_trainer_is_named_with_its_cure_and_a_frozen_one_is_not():
+    setup = """
+        class Trainer:
+            def __init__(self):
+                self.student = net
+                self.teacher = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+                self.reference = torch.nn.Linear(4, 4)
+        trainer = Trainer()
+    """
+    step = """
+        def step():
+            for model in (trainer.student, trainer.teacher):
+                for param in model.parameters():
+                    param.data.mul_(0.9)
+    """
+    worker = Worker(script(setup, step))
+    worker.steps(5)
+    assert worker.named == ["`trainer.teacher` changes each step and is not attached; pass it to samestep.attach()"]
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("teacher.bias.data += 1", "`teacher` changes during training"),
+        ("net.register_forward_hook(lambda *_: None)", "`model` got a hook"),
+        ("net.extra = torch.nn.Tanh()", "`model.extra` was set during training"),
+    ],
+)
+def test_a_change_late_in_the_run_is_named_by_a_later_audit(change, name):
+    step = f"""
+        def step():
+            global count
+            count += 1
+            if count == 20:
+                {change}
+    """
+    worker = Worker(script("count = 0; teacher = torch.nn.Linear(4, 4)", step))
+    worker.steps(20)
+    assert worker.named == []
+    worker.steps(13)
+    assert len(worker.named) == 1 and name in worker.named[0]
+
+
+@pytest.mark.parametrize("saves_it", [True, False])
+def test_a_large_tensor_on_an_attached_object_is_carried_once(saves_it):
+    setup = f"""
+        class Average:
+            values = None
+            def state_dict(self):
+                return {{"values": self.values.clone()}} if {saves_it} else {{}}
+            def load_state_dict(self, state):
+                vars(self).update(state)
+        attached = {{"average": Average()}}
+        attached["average"].values = torch.zeros(500, 500)
+    """
+    first, second, state = moved(script(setup, "def step(): attached['average'].values.add_(1)"), steps=5)
+    assert len(state[1]) == 1 and not first.named
+    assert torch.equal(second.script.attached["average"].values, torch.full((500, 500), 5.0))
+
+
+def test_what_belongs_to_a_process_stays_its_own():
+    setup = """
+        import os, tempfile, threading
+        folder = tempfile.mktemp()
+        state = {"started": object(), "lock": threading.Lock(), "count": 0}
+        is_open = False
+        is_late = False
+    """
+    step = """
+        def step():
+            global is_open, is_late, log
+            state["count"] += 1
+            if state["count"] > 1 and not is_open:
+                log = open(os.devnull, "w")
+                is_open = True
+            is_late = state["count"] > 1
+            return state["count"], is_late, is_open and log.write("a")
+    """
+    first, second, _ = moved(script(setup, step))
+    assert second.script.is_late and not second.script.is_open
+    assert second.script.folder != first.script.folder
+    assert second.script.state["lock"] is not first.script.state["lock"]
+    assert second.steps(1) == first.steps(1) == [(4, True, 1)]
+    assert second.script.log is not first.script.log
+    assert not (first.named or second.named or second.inexact)
+
+
+def test_a_redo_never_writes_into_the_data_that_a_batch_is_a_view_of():
+    step = """
+        def step():
+            global at, batch
+            at += 1
+            batch = {"x": data[at]}
+    """
+    worker = Worker(script("data = torch.arange(8.0).view(8, 1); at = 0; batch = None", step))
+    worker.steps(2)
+    state = worker.capture()
+    worker.steps(1)
+    worker.restore(state)
+    assert worker.script.batch == {"x": 2}
+    assert worker.script.data.flatten().tolist() == list(range(8))
+
+
+def test_two_names_for_one_object_stay_so_and_the_weights_are_not_copied():
+    step = """
+        def step():
+            global one, other, weights
+            one = other = [1]
+            weights = net.state_dict()
+    """
+    _, second, _ = moved(script("", step))
+    assert second.script.one is second.script.other
+    assert second.script.weights["weight"].data_ptr() == second.script.net.weight.data_ptr()
+
+
+def test_a_redo_keeps_what_another_thread_has_done():
+    setup = """
+        sent = []
+        count = 0
+        def send(has_sent, may_end):
+            sent.append(count)
+            has_sent.set()
+            may_end.wait()
+    """
+    worker = Worker(script(setup, "def step():\n    global count\n    count += 1"))
+    state = worker.capture()
+    worker.steps(1)
+    has_sent, may_end = threading.Event(), threading.Event()
+    threading.Thread(target=worker.script.send, args=(has_sent, may_end)).start()
+    has_sent.wait()
+    worker.restore(state)
+    may_end.set()
+    assert (worker.script.sent, worker.script.count) == ([1], 0)
+
+
+def test_a_class_that_an_edited_script_no_longer_has_is_reported():
+    step = "def step():\n    global meter\n    meter = Meter()"
+    first = Worker(script("class Meter: pass", step))
+    first.steps(1)
+    second = Worker(script("", step))
+    second.restore(first.capture())
+    assert len(second.inexact) == 1 and "`meter`" in second.inexact[0]
+
+
+def test_only_what_a_later_iteration_may_read_is_live():
+    def train(loader, model):
+        total = 0
+        previous = None
+        for batch in loader:
+            logits = model(batch, previous)
+            total += logits
+            if total > 3:
+                previous = logits
+        return total
+
+    live = []
+
+    def loader():
+        frame = sys._getframe(1)
+        live.append(bytecode.live_after(frame.f_code, frame.f_lasti))
+        yield 1
+
+    train(loader(), lambda *_: 1)
+    assert live == [{"model", "total", "previous"}]
