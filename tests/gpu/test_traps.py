@@ -78,13 +78,11 @@ def test_a_stuck_rank_is_told_from_those_whose_gpus_wait_for_it(survive):
         assert asked == [None] * RANKS, "asking a Work holds the GIL while it waits for an abort's lock"
 
 
-def test_another_threads_collective_raises_and_gives_no_garbage(survive):
+def test_another_threads_collective_gives_its_true_result(survive):
     sums = [fault("loop head", rank, 4, "sum in a thread") for rank in range(RANKS)]
-    sums += [fault("loop head", rank, 6, "sum in a thread") for rank in (0, 2)]
-    job, _ = survive(*sums, fault("loop head", 1, 6, "freeze"), flags=["--hang-timeout", 3])
-    first, second = (job.out / "thread-0.txt").read_text().splitlines()
-    assert first == "3.0"
-    assert "samestep is replacing a rank" in second
+    sums += [fault("between", rank, 6, "sum in a thread") for rank in range(RANKS)]
+    job, _ = survive(fault("between", 1, 6, "freeze"), *sums, flags=["--hang-timeout", 3])
+    assert (job.out / "thread-0.txt").read_text().splitlines() == ["3.0", "3.0"]
 
 
 def test_nccl_is_set_up_to_survive_whatever_the_launcher_set(survive):

@@ -59,13 +59,9 @@ def send_a_wrong_tensor():
 def sum_in_a_thread():
     def add_up():
         total = torch.ones((), device=device)
-        try:
-            dist.all_reduce(total, group=background)
-            result = str(total.item())
-        except RuntimeError as error:
-            result = str(error)
+        dist.all_reduce(total, group=background)
         with open(faults.OUT / f"thread-{rank}.txt", "a") as file:
-            print(result, file=file)
+            print(total.item(), file=file)
 
     thread = threading.Thread(target=add_up)
     thread.start()
