@@ -6,16 +6,15 @@ import re
 import pytest
 
 from tests.gpu import machine
-from tests.harness import Job, fault
-
-BACKENDS = pytest.mark.parametrize("backend", ["gloo", "nccl"])
+from tests.harness import Job, fault, wait_until
+from tests.hosts import Cluster, Loopback
 
 
 def environment(backend):
     return machine.environment(gpus=3) if backend == "nccl" else {}
 
 
-@BACKENDS
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.thorough)])
 def test_groups_that_are_made_in_mid_run_outlive_their_makers(oracle, tmp_path, backend):
     plan = [
         fault("backward", 1, 4),
@@ -46,7 +45,7 @@ def read_save(job, step):
     return {key: value.tolist() for key, value in state.items()}
 
 
-@BACKENDS
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_other_threads_get_through_recoveries_and_what_is_lost_is_named(oracle, tmp_path, backend):
     plan = [
@@ -77,3 +76,15 @@ def test_other_threads_get_through_recoveries_and_what_is_lost_is_named(oracle, 
         assert read_save(job, step) == read_save(plain, step) is not None
     assert read_save(job, 10) is None
     assert re.findall(r"save-(\d+) is incomplete", job.console) == ["10"]
+
+
+def test_the_scripts_keys_outlive_the_node_of_rank_0(oracle, tmp_path):
+    """The other rank waits for a key each time: once between steps, and once inside a step."""
+    plan = [fault("between", 0, 5, "kill node"), fault("forward", 0, 9, "kill node")]
+    with Cluster(tmp_path, Loopback("abcd"), "use_store.py", nodes=2, plan=plan) as job:
+        job.start("a")
+        wait_until(job.run.contact, "a first coordinator")
+        job.start(*"bc")
+        job.outlive_a_node().start("d")
+        job.outlive_a_node().wait()
+    job.assert_same_as(oracle("use_store.py", ranks=2)).assert_lossless()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from samestep._compat import handoffs
 from samestep._worker.collectives import lanes, store_journal
-from samestep._worker.collectives.lanes import SETUP, Lane, Origin, RankOffer, Tag, Terms
+from samestep._worker.collectives.lanes import SETUP, ThreadLane, Origin, RankOffer, Tag, Terms
 from samestep._worker.collectives.store_journal import StoreJournal, StoreWrite, set_in_replay, write_again
 
 OP = object()
@@ -22,7 +22,7 @@ def after(step):
 
 def survivor(finished, waits_at=None, saved_bytes=0):
     """Its thread has made one collective after each of those steps."""
-    lane = Lane("metrics", (0, 1))
+    lane = ThreadLane("metrics", (0, 1))
     for step in finished:
         lane.finish(lane.add(after(step), OP, saved_bytes))
     if waits_at is not None:

@@ -14,12 +14,12 @@ from samestep._protocol.points import START
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
 from samestep._snapshots.store import SnapshotStore
 from samestep._worker.collectives import group, nccl
-from samestep._worker.collectives.board import Board
+from samestep._worker.collectives.board import NoteBoard
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
 from samestep._worker.collectives.identities import Identities
 from samestep._worker.collectives.job_store import JobStore
 from samestep._worker.collectives.ops import Op
-from samestep._worker.collectives.origins import Origins
+from samestep._worker.collectives.origins import OriginTracker
 from samestep._worker.collectives.places import ScriptPlace, Stretch
 from samestep._worker.collectives.pool import CommunicatorPool
 from samestep._worker.collectives.saves import BackgroundSaves
@@ -88,9 +88,9 @@ class Driver:
         self.pool = CommunicatorPool(assignment, secret, lambda: control.routes)
         self.recorder = ResultRecorder()
         self.dispatcher = Dispatcher(self.pool, self.recover, self.recorder.listen)
-        board = Board(self.pool, secret, lambda: control.routes, assignment.rank)
+        board = NoteBoard(self.pool, secret, lambda: control.routes, assignment.rank)
         self._identities = Identities(self.pool, board, self._locate, lambda: self.dispatcher.try_count)
-        self._origins = Origins(self.dispatcher, self._locate)
+        self._origins = OriginTracker(self.dispatcher, self._locate)
         records = ThreadResults(self.recorder, self.dispatcher)
         self._threads = ThreadCollectives(
             self.dispatcher, board, self._origins, control, records, lambda: self.progress.ticks

@@ -11,7 +11,7 @@ from samestep._worker.collectives.link import Aborted
 from samestep._worker.collectives.pool import CommunicatorPool
 
 
-class Board:
+class NoteBoard:
     """A rank's first note on a topic stays for one generation. Raises Aborted once that generation is over."""
 
     def __init__(self, pool: CommunicatorPool, secret: str, routes: Callable[[], Routes], rank: int) -> None:

@@ -17,7 +17,7 @@ from samestep import _accelerator as accelerator
 from samestep._compat import c10d
 from samestep._protocol.errors import SamestepError
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
-from samestep._worker.collectives.identities import Identities, Identity
+from samestep._worker.collectives.identities import Identities, GroupIdentity
 from samestep._worker.collectives.ops import BATCH, LAYOUTS, Op
 from samestep._worker.collectives.specs import GroupSpec
 
@@ -81,7 +81,7 @@ class StableGroup(c10d.PythonGroup):
         """A job whose processes are never replaced needs no `identities`."""
         super().__init__(spec.rank, len(spec.ranks), list(spec.backends))
         self.request = request
-        self.identity: Identity | None = None
+        self.identity: GroupIdentity | None = None
         if identities is None:
             dispatcher.pool.add(spec)
         elif carried := _carried.get():

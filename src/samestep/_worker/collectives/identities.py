@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from hashlib import blake2b
 from types import FrameType
 
-from samestep._worker.collectives.board import Board
+from samestep._worker.collectives.board import NoteBoard
 from samestep._worker.collectives.link import Aborted
 from samestep._worker.collectives.places import ScriptPlace, Stretch
 from samestep._worker.collectives.pool import CommunicatorPool
@@ -28,7 +28,7 @@ _UNKNOWN = -1
 
 
 @dataclass(eq=False)
-class Identity:
+class GroupIdentity:
     """Of one group that the script holds."""
 
     family: str
@@ -49,7 +49,11 @@ class Identity:
 
 class Identities:
     def __init__(
-        self, pool: CommunicatorPool, board: Board, locate: Callable[[], ScriptPlace], count_tries: Callable[[], int]
+        self,
+        pool: CommunicatorPool,
+        board: NoteBoard,
+        locate: Callable[[], ScriptPlace],
+        count_tries: Callable[[], int],
     ) -> None:
         self.latest: dict[str, int] = {}  # by site
         self._pool = pool
@@ -59,36 +63,36 @@ class Identities:
         self._lock = threading.RLock()
         self._made_in_setup: Counter[str] = Counter()
         self._specs: dict[str, GroupSpec] = {}
-        self._held: dict[str, Identity] = {}  # by site: the last that this process has made or been given
+        self._held: dict[str, GroupIdentity] = {}  # by site: the last that this process has made or been given
         self._place: tuple[int, bool] | None = None
         self._try = 0
-        self._made_here: dict[str, Identity] = {}  # by site: in this call, or since the last
+        self._made_here: dict[str, GroupIdentity] = {}  # by site: in this call, or since the last
         self._repeats: Counter[str] = Counter()  # by line: in this try
 
     def adopt(self, latest: dict[str, int]) -> None:
         self.latest = latest
 
-    def for_new_group(self, wanted: GroupSpec, backends: dict[str, str]) -> Identity:
+    def for_new_group(self, wanted: GroupSpec, backends: dict[str, str]) -> GroupIdentity:
         family = blake2b(repr((wanted.ranks, sorted(backends.items()))).encode(), digest_size=6).hexdigest()
         place = self._locate()
         with self._lock:
             if place.stretch is Stretch.SETUP:
-                identity = Identity(family, "", wanted)
+                identity = GroupIdentity(family, "", wanted)
                 self._bind(identity, self._made_in_setup[family])
                 self._made_in_setup[family] += 1
                 return identity
             site = self._find_site(family, (place.calls, place.is_in_call))
             if place.is_offline:
-                identity = self._held[site] = Identity(family, site, wanted)
+                identity = self._held[site] = GroupIdentity(family, site, wanted)
                 return identity
             if site not in self._made_here:
-                self._made_here[site] = self._make(Identity(family, site, wanted))
+                self._made_here[site] = self._make(GroupIdentity(family, site, wanted))
             identity = self._made_here[site]  # a redo gets the same, since some ranks did not get this far before
             identity.spec.reopen()
             return identity
 
-    def for_carried_group(self, wanted: GroupSpec, family: str, site: str, number: int, is_open: bool) -> Identity:
-        identity = Identity(family, site, wanted, number)
+    def for_carried_group(self, wanted: GroupSpec, family: str, site: str, number: int, is_open: bool) -> GroupIdentity:
+        identity = GroupIdentity(family, site, wanted, number)
         with self._lock:
             if not is_open:
                 wanted.close()
@@ -108,7 +112,7 @@ class Identities:
         self._repeats[line] += 1
         return f"{line} {self._repeats[line]}"
 
-    def _make(self, identity: Identity) -> Identity:
+    def _make(self, identity: GroupIdentity) -> GroupIdentity:
         self.bind_replayed()
         before = self._held.get(identity.site)
         if before:
@@ -123,11 +127,11 @@ class Identities:
         after = [number + 1 for site, number in self.latest.items() if site.startswith(family)]
         return max([self._made_in_setup[family], *after])
 
-    def _bind_as_latest(self, identity: Identity, number: int) -> None:
+    def _bind_as_latest(self, identity: GroupIdentity, number: int) -> None:
         self.latest = self.latest | {identity.site: number}
         self._bind(identity, number)
 
-    def _bind(self, identity: Identity, number: int) -> None:
+    def _bind(self, identity: GroupIdentity, number: int) -> None:
         identity.number = number
         self._specs = {name: spec for name, spec in self._specs.items() if self._pool.holds(spec)}
         if identity.name not in self._specs:
@@ -143,11 +147,11 @@ class Identities:
             for identity in self._held.values():
                 self._bind_if_replayed(identity)
 
-    def _bind_if_replayed(self, identity: Identity) -> None:
+    def _bind_if_replayed(self, identity: GroupIdentity) -> None:
         if identity.number == _UNKNOWN and not identity.spec.is_closed:
             self._bind_as_latest(identity, self.latest.get(identity.site, self._next_number(identity.family)))
 
-    def settle(self, identity: Identity, peer: int | None) -> None:
+    def settle(self, identity: GroupIdentity, peer: int | None) -> None:
         """Before a collective that reaches other ranks. Raises Aborted if a failure leaves the doubt open."""
         with self._lock:
             self._bind_if_replayed(identity)
@@ -164,7 +168,7 @@ class Identities:
             self._bind_as_latest(identity, number)
             identity.is_in_doubt = False
 
-    def announce_use(self, identity: Identity) -> None:
+    def announce_use(self, identity: GroupIdentity) -> None:
         """For a peer that is in doubt. Only a replacement can be, so the job's first generation posts nothing."""
         generation = self._pool.generation
         if generation == self._pool.first_generation or identity.is_in_doubt:

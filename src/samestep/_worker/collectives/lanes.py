@@ -88,7 +88,7 @@ class Turn:
 
 
 @dataclass(eq=False)
-class Lane:
+class ThreadLane:
     """The turns of this rank's threads on one group, in the order of their issue."""
 
     name: str

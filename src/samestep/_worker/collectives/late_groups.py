@@ -13,7 +13,7 @@ from samestep._compat import c10d
 from samestep._protocol.errors import SamestepError
 from samestep._worker.collectives import nccl
 from samestep._worker.collectives.group import StableGroup, carried_identity
-from samestep._worker.collectives.identities import Identity
+from samestep._worker.collectives.identities import GroupIdentity
 
 _lock = threading.Lock()
 _destroyed: dict[tuple[str, int, str], StableGroup] = {}
@@ -82,7 +82,7 @@ def _describe(group: StableGroup) -> tuple[Any, ...]:
     )
 
 
-def _key_of(group: Identity | _GroupReference) -> tuple[str, int, str]:
+def _key_of(group: GroupIdentity | _GroupReference) -> tuple[str, int, str]:
     """One that was made offline has no number yet."""
     return group.family, group.number, group.site if group.number < 0 else ""
 

@@ -23,7 +23,7 @@ class Handoff(NamedTuple):
     is_in_protected: bool
 
 
-class Origins:
+class OriginTracker:
     def __init__(self, dispatcher: Dispatcher, locate: Callable[[], ScriptPlace]) -> None:
         self.loop_heads = (0, 0)  # the calls that had ended at the last, and how many there have been since then
         self._dispatcher = dispatcher

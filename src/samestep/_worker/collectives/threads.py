@@ -18,12 +18,12 @@ import torch
 from samestep import _accelerator as accelerator
 from samestep._compat.handoffs import Way
 from samestep._compat.internals import count_bytes
-from samestep._worker.collectives.board import Board
+from samestep._worker.collectives.board import NoteBoard
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode, await_stream
-from samestep._worker.collectives.lanes import SETUP, Lane, Origin, RankOffer, Tag, Terms, Turn
+from samestep._worker.collectives.lanes import SETUP, ThreadLane, Origin, RankOffer, Tag, Terms, Turn
 from samestep._worker.collectives.link import Aborted
 from samestep._worker.collectives.ops import Op
-from samestep._worker.collectives.origins import Handoff, Origins
+from samestep._worker.collectives.origins import Handoff, OriginTracker
 from samestep._worker.collectives.owner import OwnerWatch
 from samestep._worker.collectives.specs import GroupSpec
 
@@ -55,7 +55,7 @@ class Records(Protocol):
 class Track:
     """A lane, and how far it has got since the last recovery. Each number is a generation."""
 
-    lane: Lane
+    lane: ThreadLane
     spec: GroupSpec
     terms: Terms
     agreed_in: int | None = None
@@ -69,8 +69,8 @@ class ThreadCollectives:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        board: Board,
-        origins: Origins,
+        board: NoteBoard,
+        origins: OriginTracker,
         notices: Notices,
         records: Records,
         count_progress: Callable[[], int],
@@ -210,7 +210,9 @@ class ThreadCollectives:
                 for name, track in self._tracks.items()
                 if track.lane.pending or self._pool.holds(track.spec)
             }
-            self._tracks[name] = Track(Lane(name, ranks), spec, Terms(name), agreed_in=self._pool.first_generation)
+            self._tracks[name] = Track(
+                ThreadLane(name, ranks), spec, Terms(name), agreed_in=self._pool.first_generation
+            )
         return self._tracks[name]
 
     def _is_void(self, turn: Turn) -> bool:
