@@ -127,7 +127,7 @@ class Belongings:
                 self._retired[thing.token] = weakref.ref(thing.obj) if thing.module else thing
 
     def _describe_owner(self, name: str, owner: Owner) -> dict[str, Place]:
-        places = {}
+        places: dict[str, Place] = {}
         for attribute, value in list(vars(owner.obj).items()):
             if type(value) not in _SCALARS and attribute not in owner.leave_out:
                 path = f"{name}.{attribute}"

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep._compat import internals
 from samestep._snapshots import tensors
-from samestep._snapshots.serialization import serialize
+from samestep._snapshots.serialization import deserialize, serialize
 
 _CAREFUL_READS = 32  # they cover the first steps
-_CHEAP_S = 0.0002
+_QUIET_S = 0.0001  # of each capture, on average, for a part's state_dict()s that have had nothing to carry
+_SMALL_BYTES = 32 << 10
 _SOME = "samestep.some"  # the only key of a dict that stands for some items of a dict or a list; checkpoints hold it
 
 
@@ -38,6 +40,8 @@ class OwnState:
         self._surroundings: Surroundings | None = None
         self._careful_reads = _CAREFUL_READS
         self._least_s = float("inf")
+        self._among = 1
+        self._skipped_reads = 0
         self._has_any = False
         self._has_failed = False
 
@@ -48,8 +52,13 @@ class OwnState:
     def _load(self, saved: Any) -> None:
         raise NotImplementedError
 
-    def start(self, surroundings: Surroundings) -> None:
+    def _is_worth_carrying(self, own: Any) -> bool:
+        return bool(own)
+
+    def start(self, surroundings: Surroundings, among: int = 1) -> None:
+        """`among` is how many of these the part has."""
         self._surroundings = surroundings
+        self._among = among
 
     def look_again(self) -> None:
         self._careful_reads = max(self._careful_reads, 1)
@@ -60,11 +69,14 @@ class OwnState:
         if self._careful_reads:
             self._careful_reads -= 1
             own = self._read_carefully(self._surroundings)
+        elif self._has_any or (self._skipped_reads + 1) * _QUIET_S >= self._least_s * self._among:
+            own = self._read()
         else:
-            # One that is slow and has had nothing of its own waits for `look_again`.
-            own = self._read() if self._has_any or self._least_s < _CHEAP_S else None
-        self._has_any |= bool(own)
-        return own or None
+            self._skipped_reads += 1
+            return None
+        self._skipped_reads = 0
+        self._has_any = self._has_any or (not self._has_failed and self._is_worth_carrying(own))
+        return (own or None) if self._has_any else None
 
     def _read_carefully(self, surroundings: Surroundings) -> Any:
         """All ranks make these reads at the same places, so one that communicates gets through."""
@@ -129,9 +141,29 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 class ModuleOwnState(OwnState):
+    """It is carried only once it differs from what set-up made. A quantized layer's scales never do."""
+
     def __init__(self, name: str, module: nn.Module) -> None:
         super().__init__(name)
         self.module = module
+        self._first: Any = None  # alive, so that no other tensor gets the address of one of its own
+        self._first_fingerprint = b""
+        self._first_copy: Any = None
+
+    def _is_worth_carrying(self, own: Any) -> bool:
+        if not self._first_fingerprint:
+            self._first = own
+            self._first_fingerprint = _fingerprint(own)
+            self._first_copy = _copied(own)
+        return _fingerprint(own) != self._first_fingerprint
+
+    def restore(self, saved: Any) -> None:
+        if saved:
+            super().restore(saved)
+        elif self._first_copy and not self._has_failed and (self._has_any or not self._skipped_reads):
+            had_any = self._has_any
+            super().restore(_copied(self._first_copy))
+            self._has_any = had_any
 
     def _common(self) -> dict[str, torch.Tensor]:
         module = self.module
@@ -167,6 +199,34 @@ class ModuleOwnState(OwnState):
         whole.update({key: common[key].detach() for key in whole if key in common})
         whole.update(saved)
         self.module.load_state_dict(whole)
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes > _SMALL_BYTES
+
+
+def _fingerprint(own: Any) -> bytes:
+    """It reads no tensor that is large or on a GPU."""
+
+    def refer(obj: object) -> object | None:
+        if isinstance(obj, torch.Tensor) and (_is_large(obj) or not obj.is_cpu):
+            return _storage(obj), internals.version(obj)
+        return None
+
+    return serialize(own, refer)
+
+
+def _copied(own: Any) -> Any:
+    """It shares the large tensors."""
+    found: list[torch.Tensor] = []
+
+    def refer(obj: object) -> int | None:
+        if not isinstance(obj, torch.Tensor):
+            return None
+        found.append(obj if _is_large(obj) else obj.detach().clone())
+        return len(found) - 1
+
+    return deserialize(serialize(own, refer), found.__getitem__)
 
 
 def _is_extra_state(key: object) -> bool:

@@ -66,7 +66,7 @@ class ModulePart:
     def start(self, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
         for own in self._own.values():
-            own.start(surroundings)
+            own.start(surroundings, len(self._own))
 
     def carry_hook_states(self, states: list[object]) -> None:
         self._hook_states = list(map(HookStatePart, states))
@@ -108,10 +108,10 @@ class ModulePart:
             restore_items(internals.buffer_dict(self.modules[path]), saved)
         for path, saved in extra.items():
             self.modules[path].set_extra_state(saved)
-        own, hook_states, unreduced = more or ({}, [], {})
+        own, hook_states, unreduced = more or (dict[str, Any](), [], {})
         self._unreduced.restore(unreduced)
-        for path in own.keys() & self._own.keys():
-            self._own[path].restore(own[path])
+        for path, own_state in self._own.items():
+            own_state.restore(own.get(path))
         for part, saved in zip(self._hook_states, hook_states, strict=False):
             part.restore(saved)
         if self._surroundings and (len(hook_states) > len(self._hook_states) or own.keys() - self._own.keys()):
@@ -189,7 +189,8 @@ class StatefulPart:
         self._obj = obj
 
     def covered(self) -> Iterable[object]:
-        return [self._obj, *getattr(self._obj, "covered", tuple)()]
+        is_ours = type(self._obj).__module__.startswith("samestep.")
+        return [self._obj, *(self._obj.covered() if is_ours and hasattr(self._obj, "covered") else ())]
 
 
 class DictPart:
