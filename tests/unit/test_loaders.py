@@ -51,6 +51,7 @@ def said(monkeypatch):
 
 def new_process():
     loaders._known.clear()
+    loaders.carry_script_data({})
     loaders._shared.random_sites.clear()
     loaders._shared.unwrapped_sites.clear()
     loaders.enter_iteration(None)
@@ -322,6 +323,41 @@ def test_loaders_from_one_helper_are_told_apart_when_a_replacement_has_only_some
         made = create(*makers)
         restore(state)
         assert [loader.sampler.epoch for loader in made] == epochs
+
+
+def test_a_data_set_keeps_its_state_between_the_loaders_of_two_epochs():
+    def run(epochs, state=None):
+        new_process()
+        data = Samples(Jitter(random.Random(1)))
+        loaders.carry_script_data({"data": data})
+        if state:
+            restore(state)
+        return [(capture(), [batch.tolist() for batch in DataLoader(data, 8)]) for _ in range(epochs)]
+
+    epochs = run(3)
+    assert run(1, epochs[2][0])[0][1] == epochs[2][1]
+
+
+def test_a_data_set_that_is_indexed_directly_keeps_its_counter_and_not_its_cache(said):
+    class Both(Cached):
+        calls = 0
+
+        def __getitem__(self, index):
+            self.calls += 1
+            return Cached.__getitem__(self, index) + self.calls
+
+    def begin():
+        new_process()
+        data = Both()
+        loaders.carry_script_data({"data": data})
+        return data
+
+    data = begin()
+    steps = [(capture(), data[index]) for index in range(20)]
+    data = begin()
+    restore(steps[15][0])
+    assert data[15] == steps[15][1]
+    assert not said.uncarried
 
 
 class Unending(IterableDataset):

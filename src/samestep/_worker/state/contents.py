@@ -66,6 +66,8 @@ class _Holder:
 
     def __init__(self, obj: Any, is_owned: bool) -> None:
         self.obj = obj
+        self._kind: Any = type(obj)
+        self.has_served = False  # in a loader's pass
         self.is_owned = is_owned
         self.has_fetched = False  # since the last look
         self._attributes = data_objects.attributes_of(obj)
@@ -78,6 +80,12 @@ class _Holder:
         self.has_cache = False  # a fetch changed something that can't be carried, and its counters describe that
         self.counted = False  # a fetch changed a number or a word
         self.lost: dict[str, Iteration | None] = {}  # changes that can't be carried, and the code that repeats them
+
+    def leave_to_owner(self) -> None:
+        self.is_owned = True
+        self._first = {}
+        self._carried = set(filter(self._is_generator, self._carried))
+        self.lost = {}
 
     def refresh(self, in_fetch: bool, iteration: Iteration | None) -> bool:
         """Notes the attributes that have been rebound. Returns whether one of them may have objects in it."""
@@ -124,8 +132,10 @@ class _Holder:
             return True
         self._carried.discard(name)
         self._signatures[name] = _signature(value)
-        if in_fetch:
+        assigned, _ = data_objects.set_by_loading(self._kind)
+        if in_fetch or name in assigned:  # the script may also index its data set directly
             self.has_cache = True
+            self._changed_by_fetch |= assigned
         else:
             self.lost[name] = iteration
         return False
@@ -137,9 +147,8 @@ class _Holder:
     def _names(self) -> list[str]:
         if not self.has_cache:
             return sorted(self._carried)
-        return [
-            name for name in sorted(self._carried) if name not in self._changed_by_fetch or self._is_generator(name)
-        ]
+        of_cache = self._changed_by_fetch - data_objects.set_by_loading(self._kind)[1]
+        return [name for name in sorted(self._carried) if name not in of_cache or self._is_generator(name)]
 
     def _is_generator(self, name: str) -> bool:
         return is_generator(self._attributes.get(name))
@@ -147,7 +156,7 @@ class _Holder:
     @property
     def holds_position(self) -> bool:
         """Whether fetches have left something here that later ones go on from, and that can't be carried."""
-        values = [self._attributes.get(name) for name in self._changed_by_fetch]
+        values = [self._attributes.get(name) for name in self._changed_by_fetch - set(self._names())]
         counts = isinstance(self.obj, IterableDataset) or any(type(value) is int for value in values)
         return bool(self.iterators()) or (self.has_cache and counts)
 
@@ -192,8 +201,10 @@ _holders: "weakref.WeakValueDictionary[int, _Holder]" = weakref.WeakValueDiction
 
 def _holder_of(obj: Any, is_owned: bool) -> _Holder:
     holder = _holders.get(id(obj))
-    if holder is None or (is_owned and not holder.is_owned):
+    if holder is None:
         holder = _holders[id(obj)] = _Holder(obj, is_owned)
+    elif is_owned and not holder.is_owned:
+        holder.leave_to_owner()
     return holder
 
 
@@ -302,15 +313,22 @@ class Contents:
         }
         return [name for name, iterator in self._iterators.items() if before.get(name) is iterator]
 
-    def take_lost(self) -> list[str]:
+    def begin_serving(self) -> None:
+        """A replacement runs the set-up too, so what that did to an object is not lost."""
+        for holder in self._holders.values():
+            if not holder.has_served:
+                holder.has_served = True
+                holder.lost = {}
+
+    def find_lost(self, without_loader: bool = False) -> dict[str, Iteration]:
         """The attributes whose changes a replacement would neither get nor make again."""
-        names = []
-        for holder in self._watched.values():
-            for name, iteration in list(holder.lost.items()) if holder.lost else ():
-                if iteration and iteration.is_over:
-                    del holder.lost[name]
-                    names.append(f"{type(holder.obj).__name__}.{name}")
-        return names
+        return {
+            f"{type(holder.obj).__name__}.{name}": iteration
+            for holder in self._watched.values()
+            if holder.lost and holder.has_served != without_loader
+            for name, iteration in list(holder.lost.items())
+            if iteration and iteration.is_over
+        }
 
     def capture(self, iteration: Iteration | None = None) -> State:
         if self._state is not None and len(self._state) > _MOST_ENCODED:

@@ -1,5 +1,6 @@
 """Finds the objects and the random generators that a loader is made of, however they are nested."""
 
+import dis
 import functools
 import gc
 import io
@@ -20,6 +21,7 @@ _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 64  # a longer container holds samples, unless it begins with a data set or a generator
 _HELPER_DEPTH = 3  # below a data set, a sampler or a callable
 _WRAPPER_DEPTH = 3
+_LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
 _NOT_ENTERED = (type, ModuleType, io.IOBase, torch.Tensor, torch.optim.Optimizer, DataLoader)
 _NOT_ENTERED_MODULES = ("samestep.", "logging", "threading", "multiprocessing", "concurrent", "queue", "torch.distrib")
 _LIBRARIES = (sys.base_prefix + "/lib", *site.getsitepackages())
@@ -144,6 +146,25 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+
+
+@functools.cache
+def set_by_loading(kind: type) -> tuple[set[str], set[str]]:
+    """The attributes that a class assigns to while it loads a sample, and those that it counts on with `+=`."""
+    names = [] if issubclass(kind, Sampler) else list(_LOADING_METHODS)
+    assigned: set[str] = set()
+    counted: set[str] = set()
+    for name in names:
+        members = [vars(base).get(name) for base in kind.__mro__]
+        functions = [member.fget if isinstance(member, property) else member for member in members]
+        codes = [function.__code__ for function in functions if isinstance(function, FunctionType)]
+        names += sorted({used for code in codes for used in _names_in(code)} - {*names, "__init__"})
+        steps = [step for code in codes for step in dis.get_instructions(code)]
+        for index, step in enumerate(steps):
+            if step.opname == "STORE_ATTR":
+                is_counted = any(before.argrepr == "+=" for before in steps[max(0, index - 2) : index])
+                (counted if is_counted else assigned).add(step.argval)
+    return assigned, counted - assigned
 
 
 def find_wrappers(loader: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -233,6 +233,10 @@ class Followed:
     def can_be_rebuilt(self) -> bool:
         return self.capture()[0] is not None
 
+    @property
+    def has_begun(self) -> bool:
+        return self.capture()[1] > 0
+
     def capture(self) -> State:
         return self._samestep_cursor.state
 
@@ -249,6 +253,11 @@ def follow(iterator: Iterator[Any]) -> Followed:
         if followed._samestep_cursor.iterator is iterator and followed.capture()[0] == origin:
             return followed
     return Followed(iterator)
+
+
+def lazily(iterable: Iterable[Any]) -> Iterator[Any]:
+    """Begins the pass within the first fetch, so that a redo repeats what that draws."""
+    yield from iterable
 
 
 def unwrap(iterable: object) -> Any:

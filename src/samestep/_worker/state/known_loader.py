@@ -3,7 +3,7 @@
 import pickle
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -43,6 +43,34 @@ class Shared:
             self.named.add(text)
             self.on_uncarried(text)
 
+    def name_lost(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.name_uncarried(
+                f"`{name}` changes during training, and is too large or too complex to be carried with its data "
+                "set; set it afresh at the start of each epoch, or give its object state_dict() and "
+                "load_state_dict() and attach that"
+            )
+
+
+class ScriptData:
+    """The data sets and samplers in the script's variables. They may outlive their loaders, or have none."""
+
+    def __init__(self, roots: dict[str, Any], shared: Shared) -> None:
+        self._shared = shared
+        self.contents = Contents(roots, lambda obj: _owns_state(obj, False, shared.attached))
+        self._captures = 0
+        self._lost: dict[str, Iteration] = {}
+
+    def capture(self) -> contents.State:
+        self._captures += 1
+        if _is_power_of_two(self._captures):
+            self.contents.look(self._shared.iteration)
+            before = self._lost
+            self._lost = self.contents.find_lost(without_loader=True)
+            # A single look may fall between the end of an epoch and the code that sets the attribute afresh.
+            self._shared.name_lost(name for name, iteration in self._lost.items() if before.get(name) is iteration)
+        return self.contents.capture(self._shared.iteration)
+
 
 @dataclass(frozen=True)
 class _Workers:
@@ -74,7 +102,6 @@ class Known:
         self._states_to_give: list[bytes] | None = None
         self._board_passes = 0
         self._awaits_states = False
-        self._has_begun = False
         self._loading_thread: int | None = None
 
     @staticmethod
@@ -118,10 +145,10 @@ class Known:
     def capture(self) -> State:
         self.counters_at_rest = self._changed_counters()
         is_random = self.name in self._shared.random_sites
-        state = None if self._is_busy() else self.contents.capture(self._shared.iteration)
+        state = None if self.is_busy() else self.contents.capture(self._shared.iteration)
         return state, self.counters_at_rest, is_random, tuple(vars(self._workers).values())
 
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         """Another thread loads ahead of the script, and must not be disturbed."""
         thread = self._loading_thread
         return thread not in (None, threading.get_ident()) and any(t.ident == thread for t in threading.enumerate())
@@ -130,7 +157,7 @@ class Known:
         saved, counters, is_random, workers = state
         if is_random:
             self._shared.random_sites.add(self.name)
-        if saved is None or self._is_busy():
+        if saved is None or self.is_busy():
             return
         self.contents.restore(saved)
         self.set_counters(counters)
@@ -181,10 +208,8 @@ class Known:
 
     def begin_pass(self, loader: Any, begin: Callable[[], Any]) -> Any:
         self._loading_thread = threading.get_ident()
-        self.contents.look(self._shared.iteration if self._has_begun else None, self._roots(loader))
-        if not self._has_begun:
-            self.contents.take_lost()  # a replacement runs the set-up too
-        self._has_begun = True
+        self.contents.look(self._shared.iteration, self._roots(loader))
+        self.contents.begin_serving()
         self._name_lost()
         start = self.pass_start()
         is_persistent = dataloader.has_persistent_workers(loader)
@@ -267,12 +292,7 @@ class Known:
                 self._shared.random_sites.add(self.name)
 
     def _name_lost(self) -> None:
-        for name in self.contents.take_lost():
-            self._shared.name_uncarried(
-                f"`{name}` changes during training, and is too large or too complex to be carried with its "
-                "DataLoader; set it afresh at the start of each epoch, or give its object state_dict() and "
-                "load_state_dict() and attach that"
-            )
+        self._shared.name_lost(self.contents.find_lost())
 
     def _read_board(self, iterator: Any) -> None:
         board: Board | None = vars(iterator).get("_samestep_board")

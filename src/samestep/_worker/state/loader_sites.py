@@ -6,12 +6,13 @@ A helper or a trainer makes all its loaders in one statement, and a replacement 
 loader holds and who asked for it count too.
 """
 
+import operator
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -54,7 +55,7 @@ class Identity:
         if not isinstance(loader.dataset, IterableDataset):
             with suppress(Exception):
                 kind.append(len(loader.dataset))
-        return cls(site, f"{site.name}~{_digest(kind)}", "".join(f"{_digest(each)}-" for each in _callers_of(frame)))
+        return cls(site, f"{site.name}~{_digest(kind)}", "-".join(map(_digest, _callers_of(frame))))
 
 
 def _digest(parts: object) -> str:
@@ -100,7 +101,7 @@ def match(saved: list[str], live: list[Identity], on_doubt: Callable[[str], None
 
 
 def _callers_in_common(identity: Identity, key: str) -> int:
-    return commonprefix([identity.callers, key.split("#")[1]]).count("-")
+    return len(list(takewhile(bool, map(operator.eq, identity.callers.split("-"), key.split("#")[1].split("-")))))
 
 
 def _match_edited(saved: list[str], live: list[Identity], on_doubt: Callable[[str], None]) -> list[str | None]:

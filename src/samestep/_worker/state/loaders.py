@@ -15,8 +15,10 @@ from samestep._compat import dataloader
 from samestep._import_hooks import after_import
 from samestep._worker.state import data_objects, loader_workers
 from samestep._worker.state.contents import Iteration
-from samestep._worker.state.known_loader import Known, Shared
+from samestep._worker.state.known_loader import Known, ScriptData, Shared
 from samestep._worker.state.loader_sites import Identity, keys_for, match, name_in
+
+_SCRIPT_DATA = "variables"  # the key of their state, beside those of the loaders
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Activity:
 
 _known: dict[int, Known] = {}  # by the loader's id, oldest first
 _shared = Shared()
+_script_data: list[ScriptData] = []  # one, after the set-up
 _activities: list[Activity] = []
 _latest_iterators: "weakref.WeakKeyDictionary[Known, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
@@ -142,6 +145,15 @@ def leave_to_owners(attached: Iterable[object]) -> None:
         known.contents.search()
 
 
+def carry_script_data(by_path: dict[str, Any]) -> None:
+    """Takes the data sets and samplers that the script's variables lead to."""
+    _script_data[:] = [ScriptData(by_path, _shared)] if by_path else []
+
+
+def _carried_script_data() -> ScriptData | None:
+    return _script_data[0] if _script_data and not any(known.is_busy() for known in _live()) else None
+
+
 def name_uncarried(text: str) -> None:
     _shared.name_uncarried(text)
 
@@ -174,10 +186,18 @@ def _by_key() -> dict[str, Known]:
 
 
 def capture() -> dict[str, Any]:
-    return {key: known.capture() for key, known in _by_key().items()} if _known else {}
+    states: dict[str, Any] = {key: known.capture() for key, known in _by_key().items()} if _known else {}
+    if data := _carried_script_data():
+        states[_SCRIPT_DATA] = data.capture()
+    return states
 
 
 def restore(states: dict[str, Any]) -> None:
+    if _SCRIPT_DATA in states:
+        states = dict(states)
+        saved = states.pop(_SCRIPT_DATA)
+        if data := _carried_script_data():
+            data.contents.restore(saved)
     # A loader may be made only later, at the head of a loop.
     _shared.random_sites.update(name_in(key) for key, state in states.items() if state[2] is True)
     live = _live()
