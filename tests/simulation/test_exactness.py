@@ -248,6 +248,7 @@ def blamed_nodes(world):
         (2, [0], {0: FLIPPED}, 1),
         (3, [1], {1: APART}, 100),
         (3, [1], {1: FLIPPED}, 2),
+        (2, [1], {1: (1, 1, *GOOD[2:])}, 100),
         (3, [0, 1], {0: APART, 1: APART}, 1),  # the majority is wrong
     ],
 )

@@ -156,3 +156,19 @@ def test_an_exception_in_a_wait_leaves_the_machine_usable():
 def test_a_transition_that_is_not_in_the_table_is_refused():
     with pytest.raises(RuntimeError, match="AT_ENTRY got VOTE"):
         at_entry().begin_vote()
+
+
+@pytest.mark.parametrize(("calls", "is_inexact"), [(0, False), (1, True)])
+def test_replicas_that_part_in_a_recovered_first_step_are_inexact_if_they_had_agreed(calls, is_inexact):
+    machine = WorkerMachine(m.Start.FIRST, RANKS)
+    machine.end_setup()
+    machine.progress.adopt(Counters(calls=calls, committed=calls - 1))
+    machine.enter_call(STEP)
+    halt(machine)
+    go = m.Go(1, Point(calls, Phase.ENTRY), 0)
+    machine.on_order(go)
+    machine.on_reconnected(go)
+    machine.begin_body()
+    machine.begin_vote()
+    effects = machine.on_vote_result(OWN, AGREED._replace(sample_checksum=1))
+    assert [effect.message.inexact for effect in effects] == [True] * is_inexact

@@ -36,6 +36,11 @@ class Mismatch:
     others: list[int]
     is_narrow: bool  # most of every tensor is the same on all, which is not what training apart looks like
 
+    @property
+    def is_in_one_slice(self) -> bool:
+        """As after one flipped bit, also once it has gone from the optimizer's state into its weight."""
+        return sum(len(set(column)) > 1 for column in zip(*set(self.by_rank.values()), strict=True)) == 1
+
     def evidence(self) -> tuple[str, ...]:
         shown = {rank: self.by_rank[rank] for rank in sorted([*self.majority[:2], *self.others[:4]])}
         part = next(part for part in range(CHECKSUM_SLICES) if len({slices[part] for slices in shown.values()}) > 1)
@@ -144,7 +149,7 @@ class ReplicaChecker:
             unchecked = [report.unchecked_steps for report in reports if report.unchecked_steps is not None]
             agreed_at = recovery.steps_before - min(unchecked) if unchecked else 0
             gradients_agree = _do_gradients_agree(replicas, reports)
-            difference = lost_state.Difference(mismatch.by_rank, mismatch.is_narrow, agreed_at, gradients_agree)
+            difference = lost_state.Difference(mismatch.by_rank, mismatch.is_in_one_slice, agreed_at, gradients_agree)
             loss = lost_state.explain(difference, self._suspects(), set(self._repairs_after))
             if loss:
                 found[replicas] = loss
