@@ -18,7 +18,7 @@ from samestep._integrations import attributes
 from samestep._snapshots import tensors
 from samestep._snapshots.serialization import deserialize, serialize
 from samestep._worker.state import rng
-from samestep._worker.state.arguments import Arguments
+from samestep._worker.state.arguments import Arguments, refuse_iterators
 
 
 def test_everything_passes_straight_through():
@@ -72,13 +72,13 @@ def test_options_is_reserved():
 
 def test_arguments_are_put_back_and_iterators_refused():
     batch = {"x": torch.ones(2, 3), "rows": [1, 2]}
-    kept = Arguments("step", (batch,), {}, set())
+    kept = Arguments((batch,), {}, set())
     x = batch.pop("x").mul_(3).t_()
     batch["rows"].clear()
     kept.restore()
     assert batch["x"] is x and torch.equal(x, torch.ones(2, 3)) and batch["rows"] == [1, 2]
     with pytest.raises(TypeError, match="iterator"):
-        Arguments("step", (iter([1]),), {}, set())
+        refuse_iterators("step", (iter([1]),), {})
 
 
 @settings(deadline=None, max_examples=50)

@@ -79,7 +79,7 @@ class Advanced(ReplayRecord, tag="Advanced"):
     item: str = ""  # if it is a plain number or word
     fetched: list[Fetched] = []  # the loop's first fetch and its last
     item_fingerprint: int | None = None
-    previous: "Advanced | None" = None  # in a snapshot that ends here, to have an item to compare
+    previous: bytes | None = None  # in a snapshot that ends here: the event before, to have an item to compare
 
 
 class Ended(ReplayRecord, tag="Ended"):
@@ -137,6 +137,10 @@ _setup_log: msgspec.msgpack.Decoder[RecordedResult | RecordedStep] = msgspec.msg
 
 def encode(record: ReplayRecord) -> bytes:
     return msgspec.msgpack.encode(record)
+
+
+def decode_advanced(data: bytes) -> Advanced:
+    return msgspec.msgpack.decode(data, type=Advanced)
 
 
 def read_setup_log(snapshot_store: SnapshotStore) -> list[RecordedResult | RecordedStep]:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots.device_reads import DeviceReads
-from samestep._snapshots.replay_log import Advanced, Ended, Fetched, RankState, RecordedResult
+from samestep._snapshots.replay_log import Advanced, Ended, Fetched, RankState, RecordedResult, decode_advanced, encode
 from samestep._snapshots.serialization import deserialize, serialize, try_serialize_later
 from samestep._worker.collectives.ops import Op
 from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
@@ -141,10 +141,10 @@ class Loop:
             event.previous = None
         return self._fetch(event)
 
-    def _previous_of(self, event: Advanced) -> Advanced | None:
+    def _previous_of(self, event: Advanced) -> bytes | None:
         last = self._last_event
         if last and last.moment and last.index == event.index - 1 and last.item_fingerprint is not None:
-            return structs.replace(last, start=None, source=b"", variables=None, previous=None)
+            return encode(structs.replace(last, start=None, source=b"", variables=None))
         return None
 
     def _describe_iteration(self, number: int) -> Advanced:
@@ -238,7 +238,7 @@ class Loop:
         self._put_variables(event.variables, kept=self._scope[0].needed_in(self._code))
         if event.start and event.moment:
             if event.previous:
-                self._compare_previous(replacement, event, event.previous)
+                self._compare_previous(replacement, event, decode_advanced(event.previous))
             else:
                 self._seek(event, event.start)
             self._attached.restore(event.moment)

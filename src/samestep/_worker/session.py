@@ -114,7 +114,7 @@ class Session:
         self.leave_setup()
         unattached = self.attached.registry.unattached
         assert unattached
-        arguments = Arguments(marked.name, args, kwargs, self.attached.object_ids, unattached.baseline)
+        arguments = Arguments(args, kwargs, self.attached.object_ids, unattached.baseline)
         loop = unattached.scopes.innermost_loop
         site = find_call_site(loop.head if loop else None)
         unattached.scopes.note_call(site.while_loops)

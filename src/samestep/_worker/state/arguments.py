@@ -40,7 +40,6 @@ class Arguments:
 
     def __init__(
         self,
-        function: str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         attached: set[int],

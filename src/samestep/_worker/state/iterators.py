@@ -139,7 +139,7 @@ class _Cursor:
         self.state = (self._origin, self._position, items.fingerprint(outcome.item), self._log.as_bytes())
         nbytes = items.count_bytes(outcome.item) if _context.keepers else 0
         if _context.keepers and nbytes + sum(kept.nbytes for kept in self._kept.values()) <= KEPT_BYTES:
-            copy = Arguments("next", ([outcome.item],), {}, set())
+            copy = Arguments(([outcome.item],), {}, set())
             self._kept[position] = _Kept(fetch, copy, nbytes, self.state)
         return outcome
 

@@ -34,18 +34,18 @@ class Audit:
         self._checksums: dict[Path, Any] = {}
         self._left: list[Left] = []  # at the last capture
         self._left_at_step: dict[Path, tuple[str, object]] = {}  # with the loop that the step was in
-        self._last_call = -1
+        self._calls = 0  # in this process
         self._generation = 0
         self._affordable_at = 0.0
         changes.on_left = self._note_left
 
     def run_if_due(self, call: int, generation: int) -> None:
         """At a call's entry, before its state is captured."""
+        self._calls += 1
         is_due = call.bit_count() <= 1 or call % _LONGEST_INTERVAL == 0
         is_affordable = call <= _ALWAYS_UNTIL or time.monotonic() >= self._affordable_at
-        if call < _FIRST_CALLS or generation != self._generation or (is_due and is_affordable):
+        if self._calls <= _FIRST_CALLS or generation != self._generation or (is_due and is_affordable):
             self._generation = generation
-            self._last_call = call
             self.run()
 
     def run(self) -> None:
@@ -57,7 +57,7 @@ class Audit:
         groups = self._unattached()
         checksums = {path: sample_later(_tensors_of(group), reads, _BLOCK_ELEMENTS) for path, group in groups.items()}
         changes.baseline.look_closely(reads)
-        when = "changes each step" if 0 <= self._last_call < _FIRST_CALLS else "changes during training"
+        when = "changes each step" if self._calls <= _FIRST_CALLS else "changes during training"
         is_in_state = changes.coverage.finder()
         for path, checksum in checksums.items():
             if self._has_changed(path, (checksum(), _settings_of(groups[path]))):

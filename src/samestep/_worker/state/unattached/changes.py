@@ -30,7 +30,7 @@ in_loops: set[int] = set()  # the ids of the iterables that `job.iterate` is tak
 class Purpose(Enum):
     """Why a state is restored."""
 
-    WARM_UP = auto()  # before the loops have begun, so their variables stay as they are
+    WARM_UP = auto()  # one of the first steps is about to run again
     PREPARE = auto()  # a replacement's last state, before it has got there; only its large tensors are taken
     REPLAY = auto()
     CONTINUE = auto()  # training goes on from it, so whatever is missing is reported
@@ -53,6 +53,7 @@ class _Holder(NamedTuple):
     changed: dict[Any, Any]
     read: Callable[[], dict[Any, Any]]
     write: Callable[[dict[Any, Any]], None]
+    carries: Callable[[Any], bool] = lambda _: True
     optional: frozenset[str] = frozenset()
     is_within_attached: bool = False
 
@@ -121,7 +122,7 @@ class Changes:
             names = scope.needed | scope.helpful
             before = self.baseline.variables_of(scope.name)
             found = differences(before, scope.read(), names.__contains__) if names else {}
-            yield _Holder((scope.name,), before, found, scope.read_all, scope.write, scope.helpful)
+            yield _Holder((scope.name,), before, found, scope.read_all, scope.write, names.__contains__, scope.helpful)
         for known in changed:
             if known.members:
                 yield self._holder_of(known, known.members.differences())
@@ -136,7 +137,7 @@ class Changes:
 
         is_within = known.is_within_attached or self.coverage.has_own_state(owner)
         return _Holder(
-            known.path, known.members.before, changed, lambda: kinds.members(owner), write, frozenset(), is_within
+            known.path, known.members.before, changed, lambda: kinds.members(owner), write, is_within_attached=is_within
         )
 
     def _is_of_process(self, value: Any) -> bool:
@@ -200,11 +201,22 @@ class Changes:
         if purpose is Purpose.PREPARE:
             assert fill
             self._origins.preloaded = {each[0]: (origin, load_large(each, fill)) for origin, each in captured.large}
-            return
-        if purpose is Purpose.WARM_UP:
-            for scope in self.scopes.running():
-                nodes = captured.members.get((scope.name,), {})
-                captured.members[scope.name,] = {name: nodes[name] for name in nodes.keys() & scope.needed}
+        elif purpose is Purpose.WARM_UP:
+            self._set_counters(captured)
+        else:
+            self._restore(captured, fill, is_final=purpose is Purpose.CONTINUE)
+
+    def _set_counters(self, captured: _Captured) -> None:
+        """They may decide what a step builds. Any other variable might be lost on the way back in time."""
+        holders = {holder.path: holder for holder in self._holders([])}
+        for path, nodes in captured.members.items():
+            holder = holders.get(path) or self._find_holder(path, {})
+            if holder:
+                now = holder.read()
+                names = [key for key, node in nodes.items() if {type(node), type(now.get(key))} <= {bool, int}]
+                holder.write({key: nodes[key] for key in names if holder.carries(key)})
+
+    def _restore(self, captured: _Captured, fill: Refill | None, is_final: bool) -> None:
         decoder = Decoder(self.baseline, self.coverage, self._origins, fill)
         # What another thread has done meanwhile, it will not do again.
         of_threads = _changed_by(_codes_in_other_threads()) if captured.process == PROCESS else set()
@@ -225,7 +237,7 @@ class Changes:
                 self._restore_members(decoder, holder, captured.members.get(path, {}), of_threads)
             elif not holder and len(path) > 1:
                 decoder.note_missing(path)
-        if purpose is Purpose.CONTINUE:
+        if is_final:
             self._origins.preloaded = {}
             self._made_here = {}
             for path, (why, cure) in decoder.lost[:_MOST_REPORTED]:
@@ -267,9 +279,10 @@ class Changes:
         for key, node in nodes.items():
             path = (*holder.path, key)
             current = now.get(key, ABSENT)
-            if type(node) is tuple and node[0] == "left" and key not in changed and path in self._made_here:
+            if type(node) is tuple and key not in changed and path in self._made_here:
                 # The script makes it on first use, so a warm-up step has made it here too.
-                current = self._made_here[path] if describe(self._made_here[path]) == node[1] else current
+                made = self._made_here[path]
+                current = made if node[0] == "own" or (node[0] == "left" and describe(made) == node[1]) else current
             if self._is_carried(path):
                 values[key] = decoder.variable(node, current, path)
         holder.write(

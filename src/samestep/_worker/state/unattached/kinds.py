@@ -49,6 +49,7 @@ _LIBRARIES = frozenset(
 )
 # Their wrappers around a model keep facts about this process.
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "lightning.", "pytorch_lightning.")
+_IMMUTABLE_TYPE = 1 << 8  # a flag of most classes that are written in C
 _MIXINS = frozenset({"builtins", "abc", "typing", "collections.abc"})
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _OF_EVERY_OPTIMIZER = frozenset({*vars(torch.optim.SGD([torch.empty(0)])), "step", "grad_scale", "found_inf"})
@@ -133,8 +134,13 @@ def kind_of_class(cls: Any) -> Kind:
         return Kind.OF_PROCESS
     if issubclass(cls, Iterator):
         return Kind.ITERATOR
-    is_in_python = all(isinstance(vars(base).get("__new__"), staticmethod | None) for base in cls.__mro__[:-1])
+    is_in_python = all(map(_is_written_in_python, cls.__mro__[:-1]))
     return Kind.LIBRARY_OBJECT if is_in_python or cls is types.SimpleNamespace else Kind.OF_PROCESS
+
+
+def _is_written_in_python(cls: type) -> bool:
+    """The members of any other class may be hidden from us."""
+    return not cls.__flags__ & _IMMUTABLE_TYPE and isinstance(vars(cls).get("__new__"), staticmethod | None)
 
 
 def is_group(value: object) -> bool:
