@@ -63,10 +63,11 @@ def test_lightning(oracle, tmp_path):
         fault("test", 0, 101),
         fault("forward", 0, 215),
         fault("forward", 1, 303),  # where DDP settles its buckets
-        fault("forward", 0, 307),
+        fault("loop head", 0, 305, "move"),
         fault("test", 0, 302),
     ]
     job, plain = run_both("fit_thrice.py", plan, oracle, tmp_path)
+    assert [incident["kind"] for incident in job.report()["incidents"]].count("planned") == 1
     for name in ("loss", "tested"):
         assert scalars_by_run(job.out, name) == scalars_by_run(plain.out, name) != []
         assert mlflow_metric_by_run(job, name) == mlflow_metric_by_run(plain, name) != []

@@ -27,6 +27,9 @@ class Model(L.LightningModule):
         faults.strike("forward", 100 * stage["number"] + self.trainer.fit_loop.total_batch_idx)
         return self.measure("loss", batch)
 
+    def on_train_batch_end(self, *_):
+        faults.strike("loop head", 100 * stage["number"] + self.trainer.fit_loop.total_batch_idx)
+
     def validation_step(self, batch):
         self.measure("held_out", batch)
 

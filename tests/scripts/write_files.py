@@ -3,9 +3,10 @@
 import json
 import os
 import random
-import shutil
 import tempfile
+from os import replace
 from pathlib import Path
+from shutil import rmtree
 
 import samestep
 
@@ -37,7 +38,7 @@ dist.init_process_group("gloo")
 outcome.announce()
 name = samestep.once("name", agree_on_name)
 faults.strike("set-up")
-shutil.rmtree(folder, ignore_errors=True)
+rmtree(folder, ignore_errors=True)
 folder.mkdir()
 log = open(folder / "log.txt", "w")  # noqa: SIM115
 print("step loss", file=log, flush=True)
@@ -62,7 +63,7 @@ def train(stage):
     for epoch in job.iterate(range(2)):
         print("epoch", epoch, file=log, flush=True)
         torch.save(model.state_dict(), folder / "draft")
-        os.replace(folder / "draft", folder / f"head-{stage}-{epoch}.pt")
+        replace(folder / "draft", folder / f"head-{stage}-{epoch}.pt")
         for _ in job.iterate(range(4)):
             loss = train_step()
             print(job.steps_done, loss, file=log, flush=True)

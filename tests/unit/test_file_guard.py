@@ -4,6 +4,7 @@ import builtins
 import io
 import logging
 import os
+import pickle
 import shutil
 import tarfile
 import tempfile
@@ -19,6 +20,9 @@ from filelock import FileLock, Timeout
 
 from samestep._worker.files.guard import FileGuard
 from samestep._worker.files.overlay import Overlay, SetupMarks
+from samestep._worker.runtime import is_installed
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|torch.distributed is disabled|existing checkpoint)")
 
 
 class Replay:
@@ -26,7 +30,7 @@ class Replay:
         self.place = None
         self.warnings = []
         self.marks = SetupMarks()
-        self.guard = FileGuard(lambda: self.place, self.warnings.append)
+        self.guard = FileGuard(lambda: self.place, self.warnings.append, is_installed)
 
     def end_first_setup(self):
         self.marks.ended_ns = time.time_ns()
@@ -133,6 +137,7 @@ WRITERS = {
     "pathlib": lambda value: Path("out/file").write_text(str(value)),
     "torch.save": lambda value: torch.save(weights(value), "out/model.pt"),
     "safetensors": lambda value: safetensors.torch.save_file(weights(value), "out/model.safetensors"),
+    "torch.jit.save": lambda value: torch.jit.save(torch.jit.script(torch.nn.Linear(value, 1)), "out/scripted.pt"),
     "np.save": lambda value: np.save("out/array", np.full(3, value)),
     "np.savez": lambda value: np.savez("out/arrays", first=np.full(3, value)),
     "dcp.save": lambda value: dcp.save(weights(value), checkpoint_id="out/dcp"),
@@ -146,7 +151,6 @@ WRITERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("is_in_setup", [True, False])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_what_training_wrote_stays_as_it_is(writer, is_in_setup, replay):
@@ -162,7 +166,6 @@ def test_what_training_wrote_stays_as_it_is(writer, is_in_setup, replay):
     assert everything() != before
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_new_node_gets_what_the_set_up_writes(writer, replay):
     os.mkdir("out")
@@ -270,6 +273,13 @@ def test_what_the_lost_worker_removed_or_moved_is_no_error(replay):
     shutil.rmtree("gone too")
     os.rename("source", "moved")
     assert Path("moved").read_text() == "kept"
+
+
+def test_a_patched_function_can_be_pickled(replay):
+    replay.begin()
+    pickled = pickle.dumps((open, os.remove, shutil.rmtree))
+    replay.guard.end()
+    assert pickle.loads(pickled) == (open, os.remove, shutil.rmtree)
 
 
 def test_a_lock_still_locks(replay):

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -166,6 +167,8 @@ class Training:
         self._session = self._job._session
         if earlier:
             self._session.reattach(state)
+            if threading.current_thread() is threading.main_thread():
+                _runtime().move_on_sigterm()  # Lightning puts the default handler back when a training ends
         else:
             self._job.steps_done = steps_done
         self.is_first = earlier is None

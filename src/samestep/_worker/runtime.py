@@ -52,7 +52,7 @@ class Runtime:
         self.assignment = assignment
         self.control = control
         self.kept = KeptValues(assignment.snapshot_store, is_first=assignment.start == m.Start.FIRST)
-        self.files = FileGuard(self._place_in_replay, control.warn)
+        self.files = FileGuard(self._place_in_replay, control.warn, is_installed)
         self.console = Console(assignment.muted_log, self._guard_files, self._release_files)
         self.uses_samestep = assignment.uses_samestep
         self.has_native_groups = False

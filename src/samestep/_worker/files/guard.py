@@ -4,12 +4,13 @@ import fcntl
 import functools
 import io
 import os
+import pkgutil
 import shutil
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from samestep._compat.saving import ZIP_WRITER
@@ -34,6 +35,13 @@ class _Patched:
         if self._guard.applies():
             return self._handler(self.native, *args, **kwargs)
         return self.native(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A function that the script sends to another process, or hashes for a cache, may refer to this one."""
+        name = self.native.__name__
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return pkgutil.resolve_name, (f"{self.__module__}:{name}",)
 
     # For `os.stat in os.supports_dir_fd`.
 
@@ -74,16 +82,20 @@ class FileGuard:
 
     _overlay: Overlay
 
-    def __init__(self, place: Callable[[], Hashable], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, place: Callable[[], Hashable], warn: Callable[[str], None], is_installed: Callable[[str], bool]
+    ) -> None:
         self.is_active = False
         self._only_thread: int | None = None
         self._place = place
         self._warn = warn
+        self._is_installed = is_installed
         self._last_place: Hashable = None
         self._lock = threading.RLock()
         self._thread = threading.local()
         self._files: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._patches: list[_Patched] = []
+        self._undo = ExitStack()
+        self._patches: dict[Any, _Patched] = {}  # by the native function
         self._names = set(_ALIASES_OF_OPEN)
 
     def begin(self, overlay: Overlay, in_all_threads: bool = True) -> None:
@@ -100,6 +112,7 @@ class FileGuard:
         self._rebind(to_native=False)
         self.is_active = True
         after_import(ZIP_WRITER[0], lambda module: self._patch_writer(module, ZIP_WRITER[1], self._write_zip))
+        after_import("torch.jit", lambda module: self._patch_script_modules(module.RecursiveScriptModule))
         after_import("safetensors", lambda module: self._patch_writer(module, "serialize_file", self._write_tensors))
 
     def end_setup(self) -> None:
@@ -124,7 +137,7 @@ class FileGuard:
             problems = overlay.hand_over()
             self.is_active = False
         self._rebind(to_native=True)
-        self._patches = []
+        self._undo.close()
         self._files.clear()
         for problem in problems:
             self._warn(problem)
@@ -171,7 +184,8 @@ class FileGuard:
 
     def _patch(self, module: Any, **handlers: Callable[..., Any]) -> None:
         for name, handler in handlers.items():
-            self._patches.append(_Patched(self, getattr(module, name), handler))
+            native = getattr(module, name)
+            self._patches.setdefault(native, _Patched(self, native, handler))
             self._names.add(name)
 
     def _patch_writer(self, module: Any, name: str, handler: Callable[..., Any]) -> None:
@@ -179,9 +193,22 @@ class FileGuard:
             self._patch(module, **{name: handler})
             self._rebind(to_native=False, within=module.__name__)
 
+    def _patch_script_modules(self, kind: Any) -> None:
+        native = kind.save
+
+        def save(module: Any, f: Any, **kwargs: Any) -> Any:
+            return native(module, self._path_for_writer(f) if self.applies() else f, **kwargs)
+
+        if self.is_active:
+            kind.save = save
+            self._undo.callback(setattr, kind, "save", native)
+
     def _rebind(self, to_native: bool, within: str = "") -> None:
-        """In every module, since `from os import replace` makes a reference of its own."""
-        pairs = [(patch, patch.native) if to_native else (patch.native, patch) for patch in self._patches]
+        """In every library, since `from os import replace` makes a reference of its own.
+
+        The script is imported after `begin`. It keeps what it got, since a change would count as one of its state.
+        """
+        pairs = [(patch, native) if to_native else (native, patch) for native, patch in self._patches.items()]
         substitutes = {id(old): new for old, new in pairs}
         for module_name, module in list(sys.modules.items()):
             # The import system uses these two, and writes only caches.
@@ -189,7 +216,9 @@ class FileGuard:
                 continue
             variables = object.__getattribute__(module, "__dict__")  # which does not wake a lazy module
             for name in variables.keys() & self._names:
-                variables[name] = substitutes.get(id(variables[name]), variables[name])
+                path = variables.get("__file__")
+                if id(variables[name]) in substitutes and (not path or self._is_installed(path)):
+                    variables[name] = substitutes[id(variables[name])]
 
     # Writing.
 
