@@ -16,13 +16,14 @@ from samestep._snapshots.device_reads import DeviceReads
 from samestep._snapshots.replay_log import RankState, ReplayLog
 from samestep._snapshots.tensor_records import allocate, blank_record
 from samestep._transport.addresses import EVERYWHERE, is_loopback
+from samestep._worker.collectives.fetches import FetchCollectives
 from samestep._worker.collectives.ops import Op
 from samestep._worker.driver import Driver
 from samestep._worker.marked import MarkedFunctions
 from samestep._worker.recorded_results import GAP_BYTES
 from samestep._worker.replica_check import ReplicaCheck
 from samestep._worker.snapshot_writer import SnapshotWriter
-from samestep._worker.state import iterators, loaders
+from samestep._worker.state import fetch_log, iterators, loaders
 from samestep._worker.state.bulk import Unit
 from samestep._worker.state.registry import Registry, SmallState
 from samestep._worker.state.unattached.audit import Audit
@@ -48,6 +49,7 @@ class Attached:
         self.workload = Workload(driver, registry)
         self.audit: Audit | None = None
         self._earlier_units: dict[str, Unit] = {}
+        fetch_log.watch_collectives(FetchCollectives(driver.dispatcher))
         iterators.connect(driver.control.report_inexact, self._apart, self.progress.tick)
         host = driver.control.routes.host
         self._server = TransferServer(

@@ -44,6 +44,7 @@ class Loop:
         self._line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         self._source = Source(iterable, self._line)
         self._plain: Iterator[Any] | None = None
+        self._followed: iterators.Followed | None = None
         self._number: int | None = None
         self._is_in_for = False
         self._has_ended = False
@@ -69,13 +70,20 @@ class Loop:
         self._is_in_for = caller.f_code.co_code[caller.f_lasti] == _GET_ITER
         return self
 
+    def follow_for_steps(self) -> iterators.Followed:
+        """At the end of set-up. If a marked function takes the first item, this is an iterator like any other."""
+        self._followed = self._followed or iterators.follow(self._plain or iterators.lazily(self._iterable))
+        self._plain = self._plain and self._followed
+        return self._followed
+
     def __next__(self) -> Any:
         session = self._session
         if self._has_ended:
             raise StopIteration
         if self._number is None:
-            if self._plain is None and session.passes_through:
-                self._plain = iter(self._iterable)
+            has_been_followed = self._followed is not None and self._followed.has_begun
+            if self._plain is None and (session.passes_through or has_been_followed):
+                self._plain = self._followed or iter(self._iterable)
             if self._plain is not None:
                 return next(self._plain)
             self._refuse_enumerate()

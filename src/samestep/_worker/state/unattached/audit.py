@@ -10,7 +10,7 @@ from torch import nn
 
 from samestep._snapshots.device_reads import DeviceReads
 from samestep._worker.state.unattached import kinds
-from samestep._worker.state.unattached.baseline import Known, Path, name_of
+from samestep._worker.state.unattached.baseline import SetupObject, Path, name_of
 from samestep._worker.state.unattached.changes import Changes
 from samestep._worker.state.unattached.encoding import NOT_ATTACHED, Left
 from samestep._worker.state.unattached.kinds import Kind
@@ -82,7 +82,7 @@ class Audit:
 
     # Modules, optimizers and parameters from the set-up.
 
-    def _unattached(self) -> dict[Path, list[Known]]:
+    def _unattached(self) -> dict[Path, list[SetupObject]]:
         """By the outermost module that they are part of."""
         baseline = self._changes.baseline
         coverage = self._changes.coverage
@@ -141,7 +141,7 @@ class Audit:
             self._left_at_step[left.path] = left.description, loop
 
 
-def _tensors_of(group: list[Known]) -> list[Any]:
+def _tensors_of(group: list[SetupObject]) -> list[Any]:
     found: list[Any] = []
     for value in (known.value for known in group):
         if isinstance(value, nn.Module):
@@ -154,7 +154,7 @@ def _tensors_of(group: list[Known]) -> list[Any]:
     return found
 
 
-def _settings_of(group: list[Known]) -> list[str]:
+def _settings_of(group: list[SetupObject]) -> list[str]:
     optimizers = [known for known in group if isinstance(known.value, torch.optim.Optimizer)]
     return [
         repr(each.get("lr"))

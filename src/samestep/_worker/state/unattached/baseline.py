@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from samestep._snapshots.device_reads import DeviceReads
-from samestep._worker.state import in_place, iterators, parts
+from samestep._worker.state import in_place, iterators, loaders, parts
 from samestep._worker.state.unattached import bytecode, kinds
 from samestep._worker.state.unattached.coverage import Coverage
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
@@ -39,7 +39,7 @@ _PLAIN_DEPTH = 4
 
 
 @dataclass(eq=False)
-class Known:
+class SetupObject:
     """An object that existed at the end of set-up."""
 
     path: Path
@@ -58,23 +58,24 @@ class Baseline:
         self._codes = [nested for code in codes for nested in bytecode.with_nested(code)]
         self._assigned = {name for code in codes for name in bytecode.written_names(code)}
         self._is_followed = is_followed
-        self._known: dict[int, Known] = {}
-        self._roots: dict[str, Known] = {}
-        self._pending: deque[Known] = deque()
+        self._known: dict[int, SetupObject] = {}
+        self._roots: dict[str, SetupObject] = {}
+        self._pending: deque[SetupObject] = deque()
         self._copied_bytes = 0
         self._tensors = 0
         self.is_complete = True
-        self.trained: list[Known] = []  # modules, optimizers and parameters, which only `attach` can carry
+        self.trained: list[SetupObject] = []  # modules, optimizers and parameters, which only `attach` can carry
+        self._data: dict[str, Any] = {}
         self.streams: list[torch.Stream] = []
-        self._often_checked: list[Known] = []
-        self._busy: dict[Known, None] = {}
-        self._quiet: dict[Known, tuple[list[Any], list[Any]]] = {}  # with its containers, and what they held
+        self._often_checked: list[SetupObject] = []
+        self._busy: dict[SetupObject, None] = {}
+        self._quiet: dict[SetupObject, tuple[list[Any], list[Any]]] = {}  # with its containers, and what they held
         self._all_quiet: tuple[list[Any], list[Any]] | None = None
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._known
 
-    def get(self, value: object) -> Known | None:
+    def get(self, value: object) -> SetupObject | None:
         return self._known.get(id(value))
 
     def find(self, path: Path) -> Any:
@@ -97,9 +98,9 @@ class Baseline:
 
     # The walk.
 
-    def add_root(self, name: str, variables: dict[str, Any], is_carried: Callable[[str], bool] | None) -> Known:
+    def add_root(self, name: str, variables: dict[str, Any], is_carried: Callable[[str], bool] | None) -> SetupObject:
         """Without `is_carried`, the variables only lead on to other objects."""
-        known = self._roots[name] = self._known[id(variables)] = Known((name,), variables)
+        known = self._roots[name] = self._known[id(variables)] = SetupObject((name,), variables)
         if is_carried:
             self._watch_members(known, variables, is_carried)
         else:
@@ -113,9 +114,10 @@ class Baseline:
             known = self._pending.popleft()
             self._enter(known)
             self._add_children(known)
+        loaders.carry_script_data(self._data)
         self.look_closely(DeviceReads())
 
-    def _add_children(self, parent: Known) -> None:
+    def _add_children(self, parent: SetupObject) -> None:
         is_within = parent.is_within_attached or self._coverage.has_own_state(parent.value)
         for key, value in parent.children.items():
             if type(value) in SCALARS or value in self:
@@ -123,10 +125,10 @@ class Baseline:
             if len(self._known) >= _MOST_OBJECTS:
                 self.is_complete = False
                 return
-            self._known[id(value)] = Known((*parent.path, key), value, is_within)
+            self._known[id(value)] = SetupObject((*parent.path, key), value, is_within)
             self._pending.append(self._known[id(value)])
 
-    def _enter(self, known: Known) -> None:
+    def _enter(self, known: SetupObject) -> None:
         value = known.value
         kind = kinds.kind_of(value)
         is_covered = value in self._coverage
@@ -144,6 +146,11 @@ class Baseline:
                 self._watch(known, StateWatch(lambda: copy.copy(value), functools.partial(kinds.fill_buffer, value)))
             case Kind.ITERATOR if isinstance(value, iterators.Followed):
                 self._watch(known, StateWatch(value.capture, value.restore))
+            case Kind.LOADER if not isinstance(value, torch.utils.data.DataLoader):
+                self._data[repr(known.path)] = value
+            case Kind.OF_PROCESS if hasattr(type(value), "follow_for_steps"):
+                followed = value.follow_for_steps()
+                self._watch(known, StateWatch(followed.capture, followed.restore))
             case Kind.CODE:
                 self._enter_code(known)
             case Kind.CELL | Kind.OBJECT | Kind.MODULE | Kind.OPTIMIZER:
@@ -154,7 +161,7 @@ class Baseline:
             case Kind.OF_PROCESS if isinstance(value, torch.Stream):
                 self.streams.append(value)
 
-    def _parts_of(self, known: Known, kind: Kind) -> dict[Any, Any]:
+    def _parts_of(self, known: SetupObject, kind: Kind) -> dict[Any, Any]:
         value = known.value
         if kind in (Kind.MODULE, Kind.OPTIMIZER):
             self.trained.append(known)
@@ -165,7 +172,7 @@ class Baseline:
             found |= {("hook", index): hook for index, hook in enumerate(kinds.hooks_of(value))}
         return found
 
-    def _enter_container(self, known: Known) -> None:
+    def _enter_container(self, known: SetupObject) -> None:
         value = known.value
         is_long = len(value) > _MOST_ENTERED_ITEMS
         if isinstance(value, dict) and not is_long and all(type(key) is str for key in value):
@@ -181,7 +188,7 @@ class Baseline:
         else:
             self._note_quiet(known, [value])
 
-    def _enter_tensor(self, known: Known) -> None:
+    def _enter_tensor(self, known: SetupObject) -> None:
         value = known.value
         if isinstance(value, nn.Parameter):
             self.trained.append(known)
@@ -195,7 +202,7 @@ class Baseline:
         self._copied_bytes += data.nbytes if is_copied else 0
         self._watch(known, TensorWatch(value, data, self._tensors <= _MOST_GLANCED_TENSORS, is_copied))
 
-    def _enter_code(self, known: Known) -> None:
+    def _enter_code(self, known: SetupObject) -> None:
         value = known.value
         match value:
             case types.ModuleType() if kinds.is_script_module(value.__name__) and vars(value) not in self:
@@ -219,7 +226,7 @@ class Baseline:
             case functools.partial():
                 known.children = {"func": value.func, "args": value.args, **value.keywords}
 
-    def _enter_library_object(self, known: Known, is_covered: bool) -> None:
+    def _enter_library_object(self, known: SetupObject, is_covered: bool) -> None:
         value = known.value
         part = None if is_covered else _known_part(value)
         if part:
@@ -241,11 +248,11 @@ class Baseline:
             if self._is_followed(value) and is_carried(key):
                 kinds.set_member(owner, key, iterators.follow(value))
 
-    def _watch(self, known: Known, watch: TensorWatch | StateWatch) -> None:
+    def _watch(self, known: SetupObject, watch: TensorWatch | StateWatch) -> None:
         known.watch = watch
         self._often_checked.append(known)
 
-    def _watch_members(self, known: Known, owner: Any, is_carried: Callable[[Any], bool]) -> None:
+    def _watch_members(self, known: SetupObject, owner: Any, is_carried: Callable[[Any], bool]) -> None:
         self.follow_iterators(owner, is_carried)
         before = kinds.members(owner)
         known.members = MemberWatch(owner, before, is_carried)
@@ -254,7 +261,7 @@ class Baseline:
 
     # Finding changes.
 
-    def _note_quiet(self, known: Known, containers: list[Any]) -> None:
+    def _note_quiet(self, known: SetupObject, containers: list[Any]) -> None:
         self._quiet[known] = containers, gc.get_referents(*containers)
         self._all_quiet = None
 
@@ -273,7 +280,7 @@ class Baseline:
         every = [container for containers, _ in self._quiet.values() for container in containers]
         self._all_quiet = every, [item for _, held in self._quiet.values() for item in held]
 
-    def changed(self) -> list[Known]:
+    def changed(self) -> list[SetupObject]:
         """Those whose contents differ from the baseline, and those whose members may."""
         self._wake()
         candidates = [*self._busy, *self._often_checked]

@@ -14,7 +14,7 @@ from samestep._snapshots.serialization import deserialize, serialize_if_plain, s
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.state import iterators
 from samestep._worker.state.unattached import bytecode, kinds
-from samestep._worker.state.unattached.baseline import Baseline, Known, Path, is_plain, name_of
+from samestep._worker.state.unattached.baseline import Baseline, SetupObject, Path, is_plain, name_of
 from samestep._worker.state.unattached.coverage import AttachedState, Coverage
 from samestep._worker.state.unattached.decoding import Decoder, Origins, Refill, load_large
 from samestep._worker.state.unattached.encoding import PROCESS, TOO_LARGE, Encoder, Left, Memory, Node, describe
@@ -45,7 +45,7 @@ class _Captured(NamedTuple):
     large: list[tuple[int, tuple[Any, ...]]]  # the origin and the layout of each large tensor
 
 
-class _Holder(NamedTuple):
+class _Members(NamedTuple):
     """An object or a running function, with those of its members that differ from the baseline."""
 
     path: Path
@@ -117,17 +117,17 @@ class Changes:
 
     # What has changed.
 
-    def _holders(self, changed: list[Known]) -> Iterator[_Holder]:
+    def _holders(self, changed: list[SetupObject]) -> Iterator[_Members]:
         for scope in self.scopes.running():
             names = scope.needed | scope.helpful
             before = self.baseline.variables_of(scope.name)
             found = differences(before, scope.read(), names.__contains__) if names else {}
-            yield _Holder((scope.name,), before, found, scope.read_all, scope.write, names.__contains__, scope.helpful)
+            yield _Members((scope.name,), before, found, scope.read_all, scope.write, names.__contains__, scope.helpful)
         for known in changed:
             if known.members:
                 yield self._holder_of(known, known.members.differences())
 
-    def _holder_of(self, known: Known, changed: dict[Any, Any]) -> _Holder:
+    def _holder_of(self, known: SetupObject, changed: dict[Any, Any]) -> _Members:
         assert known.members
         owner = known.members.owner
 
@@ -136,7 +136,7 @@ class Changes:
                 kinds.set_member(owner, key, value)
 
         is_within = known.is_within_attached or self.coverage.has_own_state(owner)
-        return _Holder(
+        return _Members(
             known.path, known.members.before, changed, lambda: kinds.members(owner), write, is_within_attached=is_within
         )
 
@@ -149,7 +149,7 @@ class Changes:
     def _is_carried(self, path: Path) -> bool:
         return path not in self._own_flags and (path[-1] or path[-2]) not in self._of_handlers
 
-    def _carried(self, holder: _Holder) -> dict[Any, Any]:
+    def _carried(self, holder: _Members) -> dict[Any, Any]:
         """Leaves out a flag that says that this process has opened something."""
         new = holder.changed.keys() - self._changed_keys.get(holder.path, ())
         if new:
@@ -250,7 +250,7 @@ class Changes:
         yield
         self.restore(captured if isinstance(captured, bytes) else captured(), None, Purpose.REPLAY)
 
-    def _find_holder(self, path: Path, holders: dict[Path, _Holder]) -> _Holder | None:
+    def _find_holder(self, path: Path, holders: dict[Path, _Members]) -> _Members | None:
         known = self.baseline.get(self.baseline.find(path))
         if known is None or known.members is None:
             return None
@@ -267,7 +267,7 @@ class Changes:
         else:
             decoder.contents(node, known.value, path)
 
-    def _restore_members(self, decoder: Decoder, holder: _Holder, nodes: dict[Any, Node], skipped: set[str]) -> None:
+    def _restore_members(self, decoder: Decoder, holder: _Members, nodes: dict[Any, Node], skipped: set[str]) -> None:
         changed = self._carried(holder)
         now = holder.read()
         values = {}

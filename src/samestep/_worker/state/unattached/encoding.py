@@ -26,7 +26,7 @@ from samestep._snapshots.tensor_records import Entry
 from samestep._worker.collectives import late_groups
 from samestep._worker.state import in_place, iterators
 from samestep._worker.state.unattached import kinds
-from samestep._worker.state.unattached.baseline import Baseline, Known, Path, is_plain
+from samestep._worker.state.unattached.baseline import Baseline, SetupObject, Path, is_plain
 from samestep._worker.state.unattached.coverage import Coverage
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
 from samestep._worker.state.unattached.watches import MOST_ITEMS, items_of, sample_later
@@ -133,7 +133,7 @@ class Encoder:
         self._is_optional = is_optional
         return self._whole(value, path, is_within_attached, is_contents=False)
 
-    def contents(self, known: Known) -> Node:
+    def contents(self, known: SetupObject) -> Node:
         self._is_optional = False
         return self._whole(known.value, known.path, known.is_within_attached, is_contents=True)
 
