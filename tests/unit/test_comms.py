@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from samestep._compat import handoffs
 from samestep._worker.collectives import lanes, store_journal
-from samestep._worker.collectives.lanes import SETUP, ThreadLane, Origin, RankOffer, Tag, Terms
+from samestep._worker.collectives.lanes import SETUP, Origin, RankOffer, Tag, Terms, ThreadLane
 from samestep._worker.collectives.store_journal import StoreJournal, StoreWrite, set_in_replay, write_again
 
 OP = object()

@@ -17,7 +17,7 @@ from samestep import _accelerator as accelerator
 from samestep._compat import c10d
 from samestep._protocol.errors import SamestepError
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
-from samestep._worker.collectives.identities import Identities, GroupIdentity
+from samestep._worker.collectives.identities import GroupIdentity, Identities
 from samestep._worker.collectives.ops import BATCH, LAYOUTS, Op
 from samestep._worker.collectives.specs import GroupSpec
 

@@ -20,7 +20,7 @@ from samestep._compat.handoffs import Way
 from samestep._compat.internals import count_bytes
 from samestep._worker.collectives.board import NoteBoard
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode, await_stream
-from samestep._worker.collectives.lanes import SETUP, ThreadLane, Origin, RankOffer, Tag, Terms, Turn
+from samestep._worker.collectives.lanes import SETUP, Origin, RankOffer, Tag, Terms, ThreadLane, Turn
 from samestep._worker.collectives.link import Aborted
 from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.origins import Handoff, OriginTracker
