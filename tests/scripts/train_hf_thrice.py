@@ -1,5 +1,7 @@
 """Trains one model twice with one Trainer, then a student of it with another. It logs to every tracker."""
 
+import copy
+
 import faults
 import outcome
 import torch
@@ -58,10 +60,11 @@ teacher = Model(8, lambda x, labels: labels)
 first = make_trainer(teacher, "teacher", [])
 losses = [first.train().training_loss, first.evaluate()["eval_loss"]]
 first.save_model("after-one")
+early = copy.deepcopy(teacher).eval()
 stage["number"] = 2
 losses.append(first.train().training_loss)
 stage["number"] = 3
-student = Model(6, lambda x, labels: teacher.eval().layers(x).detach())
+student = Model(6, lambda x, labels: (teacher.eval().layers(x) + early.layers(x)).detach())
 second = make_trainer(student, "student", ["tensorboard", "wandb", "mlflow"])
 losses += [second.train().training_loss, second.predict(points).predictions.tolist()]
 outcome.log("losses", losses)

@@ -115,6 +115,7 @@ def training_under_way() -> Iterator[None]:
         yield
     finally:
         _is_training = False
+        _succession.watch_copies()
 
 
 def same_as_first_worker(key: str, value: T) -> T:
@@ -218,6 +219,11 @@ class Training:
 
 
 def _report_dropped_models() -> None:
+    if _succession.has_dropped_copies:
+        _runtime().control.report_uncarried(
+            "a copy of an earlier training's model is too large to be protected along with this training; a "
+            "replacement would copy other weights, so save the model to a file, and load the copy from there"
+        )
     if _succession.live_dropped_model():
         gc.collect()
     name = _succession.live_dropped_model()
@@ -251,11 +257,17 @@ def _attach(state: dict[str, Any]) -> "Job":
     return attach(**state)
 
 
+def note_beginning() -> None:
+    """Before each training in a drill's plain run."""
+    _succession.stop_watching()
+
+
 def note_result(first_step: int, last_step: int, **state: Any) -> None:
     """After each training in a drill's plain run."""
     global _result
     steps_done = _result[0] + last_step - first_step if _result else last_step
     _result = steps_done, _succession.follow_with(state)
+    _succession.watch_copies()
 
 
 def attach_result() -> None:

@@ -114,6 +114,7 @@ def attach_result(module: Any) -> None:
     native = module.Trainer.train
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        host.note_beginning()
         result = native(trainer, *args, **kwargs)
         steps = trainer._initial_global_step, trainer.state.global_step
         host.note_result(*steps, model=trainer.model_wrapped, optimizer=trainer.optimizer)

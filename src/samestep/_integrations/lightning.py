@@ -56,6 +56,7 @@ def attach_result(package: Any) -> None:
     native = package.Trainer.fit
 
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        host.note_beginning()
         first_step = trainer.fit_loop.epoch_loop._batches_that_stepped
         native(trainer, *args, **kwargs)
         last_step = trainer.fit_loop.epoch_loop._batches_that_stepped

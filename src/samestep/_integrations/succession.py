@@ -1,11 +1,15 @@
 """What is attached for each of a script's trainings."""
 
+import gc
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+from samestep._compat.copies import watching_copies
 
 # Attached models stay in memory. A script that trains larger ones in turn needs that memory back.
 _MOST_EARLIER_BYTES = 1 << 30
@@ -13,13 +17,17 @@ _MOST_EARLIER_BYTES = 1 << 30
 
 class Succession:
     """A replacement skips the trainings that have ended, so their models stay attached: the script may still use one,
-    as a teacher or to save it. Their optimizers, and models beyond a limit, are *dropped*.
+    as a teacher or to save it. So do the copies that it has taken of them since, which a replacement takes from other
+    weights. Their optimizers, and models beyond a limit, are *dropped*.
     """
 
     def __init__(self) -> None:
         self._count = 0
         self._models: list[torch.nn.Module] = []
         self._optimizers: list[Any] = []
+        self._watch = ExitStack()
+        self._copies: list[weakref.ref[torch.nn.Parameter]] = []
+        self.has_dropped_copies = False
         self._dropped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._skipped: weakref.WeakSet[Any] = weakref.WeakSet()  # dropped in a replay, so they never got their state
 
@@ -27,6 +35,28 @@ class Succession:
     def suffix(self) -> str:
         """For the latest training's names. Checkpoints store it."""
         return f"_{self._count}" if self._count > 1 else ""
+
+    def watch_copies(self) -> None:
+        """From the end of one training until the next begins."""
+        self.stop_watching()
+        originals = {id(param) for model in self._models for param in model.parameters()}
+
+        def on_copy(original: torch.nn.Parameter, copy: torch.nn.Parameter) -> None:
+            if id(original) in originals:
+                self._copies.append(weakref.ref(copy))
+
+        self._watch.enter_context(watching_copies(on_copy))
+
+    def stop_watching(self) -> None:
+        self._watch.close()
+
+    def _take_copies(self, counted: set[int]) -> torch.nn.ParameterList:
+        self.stop_watching()
+        if self._copies:
+            gc.collect()  # so that every process finds the same ones
+        copies = [copy for reference in self._copies if (copy := reference()) is not None]
+        self._copies = []
+        return torch.nn.ParameterList(copy for copy in copies if id(copy) not in counted)
 
     def follow_with(self, state: dict[str, Any], is_skipping: bool = False) -> dict[str, Any]:
         """Returns what to attach for the next training."""
@@ -37,7 +67,8 @@ class Succession:
         room_bytes = _MOST_EARLIER_BYTES
         kept = []
         dropped = [optimizer for optimizer in self._optimizers if optimizer not in optimizers]
-        for model in self._models:
+        copies = self._take_copies(counted)
+        for model in [copies, *self._models]:
             own = [param for param in model.parameters() if id(param) not in counted]
             size = sum(param.numel() * param.element_size() for param in own)  # whole, so that all ranks agree
             if size > room_bytes:
@@ -46,6 +77,7 @@ class Succession:
                 kept.append(model)
                 room_bytes -= size
                 counted.update(map(id, own))
+        self.has_dropped_copies = copies in dropped
         self._dropped -= {*models, *optimizers}
         self._dropped.update(dropped)
         self._skipped -= {*models, *optimizers}
