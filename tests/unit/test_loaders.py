@@ -180,6 +180,31 @@ def closure_over(generator):
     return lambda index: generator.random()
 
 
+def counter_in_closure():
+    count = 0
+
+    def noise(index):
+        nonlocal count
+        count += 1
+        return count
+
+    return noise
+
+
+def generator_in_settings():
+    settings = {"augment": SimpleNamespace(generator=random.Random(2))}
+    return lambda index: settings["augment"].generator.random()
+
+
+class Tally:
+    def __init__(self):
+        self.counts = [0]
+
+    def __call__(self, index):
+        self.counts[0] += 1
+        return self.counts[0]
+
+
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 LOADERS = {
     "numpy": lambda: DataLoader(Samples(Jitter(np.random.default_rng(1))), 2, shuffle=True),
@@ -194,6 +219,9 @@ LOADERS = {
     "wrapper": lambda: CountsPasses(sharded(Samples())),
     "workers": lambda: DataLoader(Samples(Jitter(random.Random(1))), 2, num_workers=2),
     "spawned": lambda: DataLoader(Epochs(), 2, multiprocessing_context="spawn", num_workers=1, persistent_workers=True),
+    "variable": lambda: DataLoader(Samples(counter_in_closure()), 2, **PERSISTENT),
+    "settings": lambda: DataLoader(Samples(generator_in_settings()), 2, num_workers=1),
+    "tally": lambda: DataLoader(Samples(Tally()), 2, num_workers=1),
     "late draw": lambda: DataLoader(Samples(lambda index: index > 20 and random.random()), 1, num_workers=2),
     "persistent": lambda: DataLoader(Samples(Jitter(np.random.default_rng(1))), 2, shuffle=True, **PERSISTENT),
     "persistent and global": lambda: DataLoader(Samples(lambda index: random.random()), 2, **PERSISTENT),
@@ -246,7 +274,8 @@ def batches_of(steps):
 def test_a_replacement_gets_the_same_batches(name, said):
     steps = run_epochs(LOADERS[name], 3)
     length = len(steps) // 3
-    for number in (length * 2 // 3 + 1, length, 2 * length + 3):
+    numbers = (length * 2 // 3 + 1, length, 2 * length + 3)
+    for number in numbers[-1:] if name == "spawned" else numbers:  # each such worker imports torch
         assert batches_of(run_epochs(LOADERS[name], 3, resume=steps[number])) == batches_of(steps[number:])
     assert not said.inexact and not said.uncarried
 

@@ -78,7 +78,7 @@ class _Holder:
         self._rebound: set[str] = set()
         self._changed_by_fetch: set[str] = set()
         self.has_cache = False  # a fetch changed something that can't be carried, and its counters describe that
-        self.counted = False  # a fetch changed a number or a word
+        self.counted = False  # a fetch changed something that is carried
         self.lost: dict[str, Iteration | None] = {}  # changes that can't be carried, and the code that repeats them
 
     def leave_to_owner(self) -> None:
@@ -118,7 +118,7 @@ class _Holder:
                 if _signature(value) != self._signatures[name]:
                     self._note_change(name, in_fetch, Iteration(is_over=True))
             elif encode(value) != self._first.get(name):
-                self._note_change(name, in_fetch, iteration)
+                self.counted |= self._note_change(name, in_fetch, iteration) and in_fetch
 
     def _note_change(self, name: str, in_fetch: bool, iteration: Iteration | None) -> bool:
         """Returns whether the new value can be carried."""
@@ -164,8 +164,10 @@ class _Holder:
         found = {name: value for name, value in self._seen.items() if issubclass(type(value), Iterator)}
         return {name: value for name, value in found.items() if not issubclass(type(value), _SELF_CONTAINED)}
 
-    def generators(self) -> list[Any]:
-        return [self._attributes[name] for name in sorted(self._carried) if self._is_generator(name)]
+    def changeable(self) -> list[Any]:
+        """What is carried, and can change in place."""
+        values = [self._attributes.get(name) for name in self._names()] if self._carried else []
+        return [value for value in values if not is_scalar(value)]
 
     def capture(self, path: str, state: State) -> None:
         for name in self._names() if self._carried else ():
@@ -237,6 +239,7 @@ class Contents:
         found = data_objects.find(self._roots, self._owns_state)
         self._holders = {path: _holder_of(obj, path in found.owning) for path, obj in found.objects.items()}
         self._generators = found.generators
+        self._has_variables = any(path.startswith(LOADING_ROOTS) for path in found.with_variables)
         self._choose_watched()
         self._has_new_parts = False
         self._state = None
@@ -285,10 +288,13 @@ class Contents:
             self.refresh(None, in_fetch=True)
             self._fetches += 1
             if before is not None:
-                self.is_random = self._random_states() != before or self._has_counted()
+                has_moved = self._random_states() != before
+                if not self._fetches & (self._fetches - 1):
+                    self.look(None)
+                self.is_random = has_moved or self._has_counted() or self._has_variables
 
     def _random_states(self) -> list[Any]:
-        own = [*self._generators.values(), *(each for holder in self._watched.values() for each in holder.generators())]
+        own = [*self._generators.values(), *(each for holder in self._watched.values() for each in holder.changeable())]
         return [rng.capture(with_cuda=False), *map(encode, own)]
 
     def _has_counted(self) -> bool:
@@ -300,7 +306,7 @@ class Contents:
 
     @property
     def holds_position(self) -> bool:
-        return any(holder.holds_position for holder in self._holders.values())
+        return self._has_variables or any(holder.holds_position for holder in self._holders.values())
 
     def find_lasting_iterators(self, is_loading_here: bool) -> list[str]:
         """Is asked once in each pass, and gives the iterators that the previous pass had too."""

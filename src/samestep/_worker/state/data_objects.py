@@ -34,6 +34,7 @@ class Found:
     objects: dict[str, Any] = field(default_factory=dict)
     owning: set[str] = field(default_factory=set)  # those of the objects whose state another part of samestep carries
     generators: dict[str, Any] = field(default_factory=dict)  # those that are not an attribute of one of the objects
+    with_variables: set[str] = field(default_factory=set)  # functions that keep state in a global or in a closure
 
 
 def find(roots: Mapping[str, Any], owns_state: Callable[[Any], bool]) -> Found:
@@ -52,6 +53,8 @@ def find(roots: Mapping[str, Any], owns_state: Callable[[Any], bool]) -> Found:
                 continue
             if _is_left_out(value):
                 continue
+            if type(value) is FunctionType and _keeps_state(value):
+                found.with_variables.add(path)
             children = _parts(value)
             if children is None:
                 depth = 0 if isinstance(value, Dataset | Sampler) or callable(value) else depth + 1
@@ -65,7 +68,8 @@ def find(roots: Mapping[str, Any], owns_state: Callable[[Any], bool]) -> Found:
 
 def _is_left_out(value: object) -> bool:
     kind = type(value)
-    return issubclass(kind, _NOT_ENTERED) or str(kind.__module__).startswith(_NOT_ENTERED_MODULES)
+    module = getattr(value if kind is FunctionType else kind, "__module__", "")
+    return issubclass(kind, _NOT_ENTERED) or str(module).startswith(_NOT_ENTERED_MODULES)
 
 
 def _trains(value: Any) -> bool:
@@ -130,15 +134,47 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]] | None:
     return None
 
 
-def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _variables_of(function: FunctionType) -> list[tuple[str, Any]]:
     code = function.__code__
     used = [(f":{number}", default) for number, default in enumerate(function.__defaults__ or ())]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         used += [(f":{name}", contents) for contents in gc.get_referents(cell)]
     if not code.co_filename.startswith(_LIBRARIES):
         used += [(f":{name}", function.__globals__.get(name)) for name in _names_in(code)]
-    # Its other variables are the script's own, and are carried as such.
-    return ((name, value) for name, value in used if is_generator(value) or callable(value))
+    return used
+
+
+def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Only code and generators. The rest of its variables are the script's own, and are carried as such."""
+    names = list(dict.fromkeys(_names_in(function.__code__)))
+    used = [(path, value, 0) for path, value in _variables_of(function)]
+    for path, value, depth in used:
+        if is_generator(value) or (callable(value) and (not depth or type(value) is FunctionType)):
+            yield path, value
+        elif depth < _HELPER_DEPTH and not is_scalar(value):
+            used += [(path + name, part, depth + 1) for name, part in _reached_by(names, value)]
+
+
+def _reached_by(names: list[str], value: Any) -> Iterable[tuple[str, Any]]:
+    if issubclass(type(value), list | tuple | dict):
+        return _parts(value) or ()
+    attributes = attributes_of(value)
+    if type(value) is ModuleType and str(attributes.get("__file__") or _LIBRARIES[0]).startswith(_LIBRARIES):
+        return ()
+    return [(f".{name}", attributes[name]) for name in names if name in attributes]
+
+
+def _keeps_state(function: FunctionType) -> bool:
+    code = function.__code__
+    if code.co_filename.startswith(_LIBRARIES):
+        return False
+    is_iterator = (
+        issubclass(type(value), Iterator) and not _is_left_out(value) for _, value in _variables_of(function)
+    )
+    return any(is_iterator) or any(
+        step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+        for step in dis.get_instructions(code)
+    )
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -95,8 +95,8 @@ def match(saved: list[str], live: list[Identity], on_doubt: Callable[[str], None
         own = [key for key in saved if key.startswith(f"{function}:")]
         if own and not any(f"/{live[index].site.lines}~" in key for index in indices for key in own):
             keys = _match_edited(own, [live[index] for index in indices], on_doubt)
-            for index, key in zip(indices, keys, strict=True):
-                matched[index] = key
+            for index, found in zip(indices, keys, strict=True):
+                matched[index] = found
     return matched
 
 
