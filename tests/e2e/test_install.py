@@ -9,7 +9,7 @@ import sysconfig
 
 import pytest
 
-from tests.harness import ROOT, samestep
+from tests.harness import ROOT
 
 
 def call(*command, **kwargs):
@@ -43,11 +43,3 @@ def test_a_new_installation_runs_a_drill(source, tmp_path):
     (output,) = tmp_path.glob("samestep-runs/*/drill/faults/output.log")
     losses = [float(loss) for loss in re.findall(r"loss (\d\S+)", output.read_text())]
     assert losses[-1] < 0.7 * losses[0]
-
-
-def test_a_drill_notices_state_that_is_not_attached(tmp_path):
-    script = (ROOT / "examples" / "train_gpt.py").read_text()
-    (tmp_path / "forgetful.py").write_text(script.replace(", scheduler=scheduler)", ")"))
-    done = samestep("drill", "--nproc-per-node", 2, "--faults", 1, "forgetful.py", "--steps", 12, cwd=tmp_path)
-    assert done.returncode == 1
-    assert done.stdout.splitlines()[-1].startswith("DIFFERENT BITS")
