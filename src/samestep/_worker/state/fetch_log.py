@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from samestep._worker.state import loaders, rng
 from samestep._worker.state.loader_sites import name_in
-from samestep._worker.state.loaders import Activity
+from samestep._worker.state.loaders import LoaderActivity
 
 Inputs = dict[str, Any]  # the states of the global generators and of the loaders, by name
 
@@ -59,7 +59,7 @@ class _Mark(NamedTuple):
     results: bytes = b""  # of its collectives, if it is the first fetch or began a pass
 
 
-class Fetch(NamedTuple):
+class RecordedFetch(NamedTuple):
     result: Any
     changes: Inputs
     collectives: list[Any]
@@ -104,7 +104,7 @@ class FetchLog:
         log._bytes = blob
         return log
 
-    def record(self, position: int, fetch: Callable[[], Any], copies_collectives: bool = False) -> Fetch:
+    def record(self, position: int, fetch: Callable[[], Any], copies_collectives: bool = False) -> RecordedFetch:
         before = read_inputs()
         noted: AbstractContextManager[list[Any]] = (
             _collectives.noted(copies_collectives) if _collectives else nullcontext([])
@@ -118,9 +118,9 @@ class FetchLog:
         }
         results = _collectives.store(made) if _collectives and made and (activity.begun or not position) else b""
         self._add(position, before, changes, activity, results)
-        return Fetch(result, changes, made, bool(results or not made))
+        return RecordedFetch(result, changes, made, bool(results or not made))
 
-    def _add(self, position: int, before: Inputs, changes: Inputs, activity: Activity, results: bytes) -> None:
+    def _add(self, position: int, before: Inputs, changes: Inputs, activity: LoaderActivity, results: bytes) -> None:
         self._count_batches(position, activity)
         if not position:
             inputs = before
@@ -134,7 +134,7 @@ class FetchLog:
             self._drop_old_marks()
             self._bytes = None
 
-    def _count_batches(self, position: int, activity: Activity) -> None:
+    def _count_batches(self, position: int, activity: LoaderActivity) -> None:
         for site, length in activity.ended:
             if self._pass_lengths.setdefault(site, length) != length:
                 self._pass_lengths[site] = _UNEVEN

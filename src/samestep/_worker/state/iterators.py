@@ -22,7 +22,7 @@ from samestep._protocol.errors import SamestepError
 from samestep._snapshots.serialization import deserialize, try_serialize
 from samestep._worker.state import items, loaders, skipping
 from samestep._worker.state.arguments import Arguments
-from samestep._worker.state.fetch_log import Fetch, FetchLog, read_inputs, set_inputs
+from samestep._worker.state.fetch_log import FetchLog, RecordedFetch, read_inputs, set_inputs
 
 KEPT_BYTES = 4 << 30
 _RECORDED_BYTES = 64 << 20
@@ -46,7 +46,7 @@ class _Outcome(NamedTuple):
 class _Kept(NamedTuple):
     """A fetch that can be repeated without the iterator."""
 
-    fetch: Fetch
+    fetch: RecordedFetch
     copy: Arguments
     nbytes: int
     state_after: State
@@ -178,9 +178,9 @@ class _Cursor:
             return True
         log = self._log
         outcome = _Outcome(None)
-        with loaders.watched(), skipping.passing_over(log.may_skip, log.superseded_passes(position)) as progress:
+        with loaders.watched(), skipping.passing_over(log.may_skip, log.superseded_passes(position)) as countdown:
             while self._position < position:
-                progress.left = position - self._position
+                countdown.left = position - self._position
                 loaders.note_progress()
                 with log.prepare(self._position):
                     outcome = self._next()

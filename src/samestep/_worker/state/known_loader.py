@@ -84,7 +84,7 @@ class _Workers:
     is_whole: bool = True  # False if there were too many passes to keep
 
 
-class Known:
+class KnownLoader:
     """A loader that the script has made."""
 
     def __init__(self, loader: Any, identity: Identity, shared: Shared, on_freed: Callable[[Any], object]) -> None:

@@ -15,14 +15,14 @@ from samestep._compat import dataloader
 from samestep._import_hooks import after_import
 from samestep._worker.state import data_objects, loader_workers
 from samestep._worker.state.contents import Iteration
-from samestep._worker.state.known_loader import Known, ScriptData, Shared
+from samestep._worker.state.known_loader import KnownLoader, ScriptData, Shared
 from samestep._worker.state.loader_sites import Identity, keys_for, match, name_in
 
 _SCRIPT_DATA = "variables"  # the key of their state, beside those of the loaders
 
 
 @dataclass
-class Activity:
+class LoaderActivity:
     """What the loaders did. They are named by their sites."""
 
     batches: int = 0
@@ -32,11 +32,11 @@ class Activity:
     thread: int = field(default_factory=threading.get_ident)
 
 
-_known: dict[int, Known] = {}  # by the loader's id, oldest first
+_known: dict[int, KnownLoader] = {}  # by the loader's id, oldest first
 _shared = Shared()
 _script_data: list[ScriptData] = []  # one, after the set-up
-_activities: list[Activity] = []
-_latest_iterators: "weakref.WeakKeyDictionary[Known, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+_activities: list[LoaderActivity] = []
+_latest_iterators: "weakref.WeakKeyDictionary[KnownLoader, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
 def track(on_inexact: Callable[[str], None], on_uncarried: Callable[[str], None]) -> None:
@@ -63,10 +63,10 @@ def _remember(loader: Any, caller: FrameType) -> None:
         key = id(loader)
         forget = _known.pop  # the module's names may be gone when the last loader is freed
         forget(key, None)
-        _known[key] = Known(loader, Identity.of(loader, caller), _shared, lambda _: forget(key, None))
+        _known[key] = KnownLoader(loader, Identity.of(loader, caller), _shared, lambda _: forget(key, None))
 
 
-def _watching() -> list[Activity]:
+def _watching() -> list[LoaderActivity]:
     return [activity for activity in _activities if activity.thread == threading.get_ident()]
 
 
@@ -108,9 +108,9 @@ def _fetch(fetcher: Any, fetch: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def watched() -> Iterator[Activity]:
+def watched() -> Iterator[LoaderActivity]:
     """Goes around a fetch that a replacement repeats, with whatever it changes in the loaders."""
-    activity = Activity()
+    activity = LoaderActivity()
     iteration = _shared.iteration
     _activities.append(activity)
     _shared.iteration = None
@@ -175,12 +175,12 @@ def is_pure(loader: Any) -> bool:
     return known is not None and known.is_pure
 
 
-def _live() -> list[Known]:
+def _live() -> list[KnownLoader]:
     """Newest first, since a script that makes a loader every epoch uses the last."""
     return [known for known in reversed(list(_known.values())) if known.loader() is not None]
 
 
-def _by_key() -> dict[str, Known]:
+def _by_key() -> dict[str, KnownLoader]:
     live = _live()
     return dict(zip(keys_for(known.identity for known in live), live, strict=True))
 
@@ -233,7 +233,7 @@ def _origin_of_wrapper(generator: "GeneratorType[Any, Any, Any]") -> bytes | Non
     return None
 
 
-def _describe_pass(key: str, known: Known, wrapper: str, inner: Any) -> bytes | None:
+def _describe_pass(key: str, known: KnownLoader, wrapper: str, inner: Any) -> bytes | None:
     if inner is None:  # the wrapper begins the pass at its first fetch
         return pickle.dumps((key, wrapper, None, None, None, 0), 5)
     if "_samestep_start" not in vars(inner):

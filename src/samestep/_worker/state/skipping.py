@@ -18,7 +18,7 @@ _PLAIN_ITERATORS = {type(iter(range(0))), type(iter([])), type(iter(())), type(i
 
 
 @dataclass
-class Progress:
+class Countdown:
     left: int = 0  # items that are still to be passed over
 
 
@@ -47,14 +47,14 @@ def skip_by_index(iterator: Iterator[Any], count: int) -> int:
 @contextmanager
 def passing_over(
     may_skip: bool = True, superseded: Callable[[str, int], int | None] = lambda site, left: None
-) -> Iterator[Progress]:
+) -> Iterator[Countdown]:
     """For an iterator that is a loader's, or may have loaders inside it. The caller draws the items, and counts.
 
     Until the last few items, a loader whose samples depend on their index alone moves its sampler on, and gives its
     last batch again. Those last items flush what its workers had loaded ahead. A pass that is `superseded` does not
     begin at all.
     """
-    progress = Progress()
+    countdown = Countdown()
     last_of_pass = weakref.WeakKeyDictionary[Any, Any]()
     last_of_site: dict[str, Any] = {}
     has_looked = False
@@ -69,7 +69,7 @@ def passing_over(
 
     def begin_pass(loader: Any, begin: Callable[[], Any]) -> Any:
         site = loaders.site_of(loader)
-        length = superseded(site, progress.left) if site in last_of_site else None
+        length = superseded(site, countdown.left) if site in last_of_site else None
         if length is not None and threading.get_ident() == thread and may_repeat():
             return itertools.repeat(last_of_site[site], length)
         inner = begin()
@@ -78,15 +78,15 @@ def passing_over(
 
     def next_batch(inner: Any, load: Callable[[], Any]) -> Any:
         loader = dataloader.loader_of(inner)
-        if loader is None or progress.left <= loader.num_workers * (loader.prefetch_factor or 0) + _ALWAYS_LOADED:
+        if loader is None or countdown.left <= loader.num_workers * (loader.prefetch_factor or 0) + _ALWAYS_LOADED:
             return load()
         site = loaders.site_of(loader)
         if inner in last_of_pass and threading.get_ident() == thread and may_repeat():
-            is_needless = _can_skip_by_index(loader) or superseded(site, progress.left) is not None
+            is_needless = _can_skip_by_index(loader) or superseded(site, countdown.left) is not None
             if is_needless and dataloader.skip_index(inner):
                 return last_of_pass[inner]
         last_of_site[site] = last_of_pass[inner] = load()
         return last_of_pass[inner]
 
     with dataloader.intercepting(begin_pass, next_batch):
-        yield progress
+        yield countdown

@@ -40,7 +40,7 @@ class Source:
             _, (whole,), position = _made_from(iterable)
             iterable = whole[position or 0 :]
         self._iterable = iterable
-        self._iterator: Iterator[Any] | None = None
+        self._items: Iterator[Any] | None = None
         # Not isinstance(): Accelerate's wrappers pose as the loader in them.
         loader = iterable if issubclass(type(iterable), DataLoader) else loader_of(iterable)
         self.may_look_ahead = loader is None and not isinstance(iterable, range | list | tuple)
@@ -60,10 +60,8 @@ class Source:
         self._outer_iteration = loaders.current_iteration()
         pending = getattr(self._stateful, "next_iter_state", None)
         lasting = loaders.find_passes_under_way(self._iterable)
-        self._iterator = iter(self._iterable)
-        self._lasting = [
-            each for each in lasting if self._iterator is not self._iterable and each[0] is not self._iterator
-        ]
+        self._items = iter(self._iterable)
+        self._lasting = [each for each in lasting if self._items is not self._iterable and each[0] is not self._items]
         self._adopt_earlier_use()
         bounds = self._iterable if isinstance(self._iterable, range) else None
         # Until its first row, such a stream's state is still that of its last pass.
@@ -76,16 +74,16 @@ class Source:
     def _adopt_earlier_use(self) -> None:
         for earlier in [source for source in _partly_used if source._unwrapped() is self._unwrapped()]:
             _partly_used.remove(earlier)
-            is_followed = earlier._iterator is not earlier._unwrapped()  # then its stand-in has counted the items
+            is_followed = earlier._items is not earlier._unwrapped()  # then its stand-in has counted the items
             self._before = earlier._before + (0 if is_followed else earlier.index)
             self._fetches = FetchLog() if is_followed else earlier._fetches
 
     def _unwrapped(self) -> Any:
-        return iterators.unwrap(self._iterator)
+        return iterators.unwrap(self._items)
 
     def leave_unfinished(self) -> None:
         self._leave()
-        if self._iterator is self._iterable and loader_of(self._iterator) is None:
+        if self._items is self._iterable and loader_of(self._items) is None:
             _partly_used[:] = [*_partly_used[-_PARTLY_USED_KEPT:], self]
 
     def _leave(self) -> None:
@@ -107,7 +105,7 @@ class Source:
         self._before = before
         count = before + index
         if bounds is not None and isinstance(self._iterable, range):
-            self._iterator = iter(bounds[index:])
+            self._items = iter(bounds[index:])
             self.previous_item = [self._numbered(bounds[index - 1])] if index else []
             return
         if length != length_of(self._iterable):
@@ -120,9 +118,9 @@ class Source:
             count = 0 if self._has_jumped else index
         elif place:
             self._restore_place(deserialize(place), first_place)
-        self._iterator = iter(self._iterable)
+        self._items = iter(self._iterable)
         with loaders.watched():
-            self._pass_over(self._iterator, count, prepare_fetch)
+            self._pass_over(self._items, count, prepare_fetch)
 
     def _has_whole_state(self) -> bool:
         """A loader's state leaves out its workers' generators. A data set with a state of its own answers for those."""
@@ -139,11 +137,11 @@ class Source:
 
     def _pass_over(self, iterator: Iterator[Any], count: int, prepare_fetch: Callable[[int], None] | None) -> None:
         fetches = self._fetches
-        with skipping.passing_over(fetches.may_skip, fetches.superseded_passes(count)) as progress:
+        with skipping.passing_over(fetches.may_skip, fetches.superseded_passes(count)) as countdown:
             for position in range(skipping.skip_by_index(iterator, count), count):
                 loaders.note_progress()
                 if self.may_look_ahead:
-                    progress.left = count - position
+                    countdown.left = count - position
                 if prepare_fetch:
                     prepare_fetch(count - position)
                 try:
@@ -160,15 +158,15 @@ class Source:
         )
 
     def take(self) -> Any:
-        assert self._iterator is not None
+        assert self._items is not None
         self.previous_item = []
         self._iteration.is_over = True
         try:
             if self.may_look_ahead:
-                item = self._fetches.record(self._before + self.index, self._iterator.__next__).result
+                item = self._fetches.record(self._before + self.index, self._items.__next__).result
             else:
                 with loaders.watched():
-                    item = next(self._iterator)
+                    item = next(self._items)
         except StopIteration:
             self._leave()
             raise
