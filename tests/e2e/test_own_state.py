@@ -11,7 +11,7 @@ def run_both(oracle, out, plan, *command, ranks=2):
     assert "samestep: warning" not in job.console, job.console
 
 
-@pytest.mark.parametrize("kind", ["own", "sharded", "parting"])
+@pytest.mark.parametrize("kind", ["own", pytest.param("sharded", marks=pytest.mark.thorough), "parting"])
 def test_optimizers_modules_and_hooks_keep_their_own_state(kind, oracle, tmp_path):
     # PowerSGD begins in step 4. Local SGD parts the ranks in step 5, and Lookahead makes slow weights in step 2.
     plan = [fault("backward", 1, 1), fault("update", 0, 4), fault("tail", 1, 5), fault("forward", 1, 6)]
@@ -25,9 +25,9 @@ def test_optimizers_modules_and_hooks_keep_their_own_state(kind, oracle, tmp_pat
     [
         ("accelerate", 3, 8, [1, 2, 3, 4, 6, 7, 8, 10, 13]),  # an epoch ends within an accumulation
         ("ddp", 18, 56, [17, 18, 19, 34, 35, 36]),  # the first update comes after all other first steps
-        ("fsdp", 3, 15, [1, 5, 6, 7, 8, 10]),
+        pytest.param("fsdp", 3, 15, [1, 5, 6, 7, 8, 10], marks=pytest.mark.thorough),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["accelerate", "ddp", "fsdp"],
 )
 def test_a_step_may_be_one_micro_batch(kind, size, count, steps, oracle, tmp_path):
     moments = ["backward", "tail", "forward", "between"]

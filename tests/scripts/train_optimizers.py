@@ -7,6 +7,7 @@ import os
 import random
 import sys
 from collections import OrderedDict, defaultdict
+from contextvars import ContextVar
 
 import faults
 import numpy as np
@@ -27,18 +28,9 @@ kind = sys.argv[1]
 device = os.environ.get("DEVICE", "cpu")
 
 
-def hidden(value):
-    """A value that only its owner's state_dict() can reach."""
-    cell = yield
-    while True:
-        value = value if cell is None else cell
-        cell = yield value
-
-
 def hide(value):
-    box = hidden(value)
-    next(box)
-    return box
+    """A place that only its owner's state_dict() can reach."""
+    return ContextVar("hidden", default=value)
 
 
 def strike(moment):
@@ -56,17 +48,18 @@ class Adaptive(torch.optim.SGD):
     def step(self):
         gradients = [param.grad for param in self.param_groups[0]["params"] if param.grad is not None]
         if gradients:
-            seen = self.seen.send(next(self.seen) + float(sum(local(each).abs().mean() for each in gradients)))
+            seen = self.seen.get() + float(sum(local(each).abs().mean() for each in gradients))
+            self.seen.set(seen)
             self.state["k"] = self.state.get("k", 0) + 1
             self.param_groups[0]["lr"] = self.draws.uniform(0.1, 0.2) / (seen + self.state["k"])
         super().step()
         strike("update")
 
     def state_dict(self):
-        return super().state_dict() | {"seen": next(self.seen), "draws": self.draws.getstate()}
+        return super().state_dict() | {"seen": self.seen.get(), "draws": self.draws.getstate()}
 
     def load_state_dict(self, state):
-        self.seen.send(state.pop("seen"))
+        self.seen.set(state.pop("seen"))
         self.draws.setstate(state.pop("draws"))
         super().load_state_dict(state)
 
@@ -106,15 +99,15 @@ class Anchored(torch.optim.SGD):
     @torch.no_grad()
     def step(self):
         super().step()
-        for slow, param in zip(next(self.slow), self.param_groups[0]["params"], strict=True):
+        for slow, param in zip(self.slow.get(), self.param_groups[0]["params"], strict=True):
             param.copy_(slow.lerp_(param, 0.5))
         strike("update")
 
     def state_dict(self):
-        return super().state_dict() | {"slow": [slow.clone() for slow in next(self.slow)]}
+        return super().state_dict() | {"slow": [slow.clone() for slow in self.slow.get()]}
 
     def load_state_dict(self, state):
-        self.slow.send(state.pop("slow"))
+        self.slow.set(state.pop("slow"))
         super().load_state_dict(state)
 
 
@@ -124,14 +117,15 @@ class Annealed(nn.Linear):
         self.scale = hide(1.0)
 
     def forward(self, x):
-        return super().forward(x) * self.scale.send(0.99 * next(self.scale))
+        self.scale.set(0.99 * self.scale.get())
+        return super().forward(x) * self.scale.get()
 
     def _save_to_state_dict(self, destination, prefix, keep_vars):
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}scale"] = next(self.scale)
+        destination[f"{prefix}scale"] = self.scale.get()
 
     def _load_from_state_dict(self, state, prefix, *args):
-        self.scale.send(state.pop(f"{prefix}scale"))
+        self.scale.set(state.pop(f"{prefix}scale"))
         super()._load_from_state_dict(state, prefix, *args)
 
 

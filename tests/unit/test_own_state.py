@@ -17,6 +17,7 @@ from samestep._worker.state.belongings import Belongings, Owner, Reports
 from samestep._worker.state.own_state import Surroundings
 from samestep._worker.state.parts import start_own_states
 from samestep._worker.state.registry import Registry
+from samestep._worker.state.stale_gradients import naming_reuse
 
 
 def started(said=None, collectives=lambda: 0, **attached):
@@ -135,6 +136,22 @@ def test_a_generator_is_restored_in_place(make, wrap):
     drawn = draw()
     registry.restore(blob)
     assert draw() == drawn
+
+
+@pytest.mark.parametrize("set_to_none", [True, False, "never zeroed"])
+def test_gradients_that_outlive_an_update_are_named_only_if_they_are_used_again(set_to_none):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizers = Registry({"optimizer": optimizer}).optimizers
+    said = []
+    for _ in range(2):
+        with naming_reuse(optimizers, said.append):
+            loss = model(torch.ones(2)).sum()
+            if set_to_none != "never zeroed":
+                optimizer.zero_grad(set_to_none)
+            loss.backward()
+            optimizer.step()
+    assert len(said) == (set_to_none == "never zeroed")
 
 
 class Rank:

@@ -15,6 +15,7 @@ from samestep._worker.marked import Marked
 from samestep._worker.recorded_results import RECORDED_STEP_BYTES, ResultPlayer
 from samestep._worker.state import iterators
 from samestep._worker.state.arguments import Arguments
+from samestep._worker.state.stale_gradients import naming_reuse
 from samestep._worker.state.unattached.changes import Purpose
 
 ARGUMENT_BYTES = 64 << 20
@@ -46,6 +47,9 @@ class WarmUp:
         self._unbuilt = wrappers.unbuilt()
         self._noting.close()  # of a step that raised
         self._reductions = self._noting.enter_context(wrappers.noting_reductions())
+        if not self._attached.progress.counters.gradients_pending:
+            optimizers = self._attached.registry.optimizers
+            self._noting.enter_context(naming_reuse(optimizers, self._driver.control.report_uncarried))
         self._entry = self._attached.registry.capture().blob
         self._arguments = try_serialize((arguments.args, arguments.kwargs), ARGUMENT_BYTES, self._attached.refer_to)
 
