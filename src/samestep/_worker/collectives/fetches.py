@@ -14,7 +14,7 @@ from samestep._worker.collectives.ops import Op
 _STORED_BYTES = 64 << 10
 
 
-class _Made(NamedTuple):
+class _NotedCollective(NamedTuple):
     unused: Op | None  # a copy from before it ran
     outputs: list[torch.Tensor]
 
@@ -29,16 +29,16 @@ class FetchCollectives:
         self._dispatcher = dispatcher
 
     @contextmanager
-    def noted(self, with_copies: bool) -> Iterator[list[_Made]]:
-        made: list[_Made] = []
+    def noted(self, with_copies: bool) -> Iterator[list[_NotedCollective]]:
+        made: list[_NotedCollective] = []
 
         def note(op: Op) -> None:
-            made.append(_Made(_copy(op) if with_copies else None, list(op.outputs)))
+            made.append(_NotedCollective(_copy(op) if with_copies else None, list(op.outputs)))
 
         with self._dispatcher.tapped(note):
             yield made
 
-    def repeat(self, made: list[_Made]) -> bool:
+    def repeat(self, made: list[_NotedCollective]) -> bool:
         """In a redo, for the ranks that fetch anew. Returns False if the first try got other results."""
         is_same = True
         for unused, outputs in made:
@@ -50,7 +50,7 @@ class FetchCollectives:
             is_same &= serialize(true_outputs) == serialize(outputs) or self._dispatcher.pool.is_aborted
         return is_same
 
-    def store(self, made: list[_Made]) -> bytes:
+    def store(self, made: list[_NotedCollective]) -> bytes:
         return try_serialize([each.outputs for each in made], _STORED_BYTES) or b""
 
     def answering(self, stored: bytes) -> AbstractContextManager[Any]:
