@@ -1,8 +1,9 @@
 """State that a script has not attached. Two runs of it in this process stand for a worker and its replacement."""
 
+import signal
 import sys
-import threading
 from contextlib import contextmanager
+from functools import partial
 from textwrap import dedent
 from types import ModuleType
 
@@ -233,24 +234,49 @@ def test_two_names_for_one_object_stay_so_and_the_weights_are_not_copied():
     assert second.script.weights["weight"].data_ptr() == second.script.net.weight.data_ptr()
 
 
-def test_a_redo_keeps_what_another_thread_has_done():
+def test_what_a_thread_or_a_signal_handler_changes_is_neither_undone_nor_carried(request):
     setup = """
-        sent = []
-        count = 0
-        def send(has_sent, may_end):
-            sent.append(count)
-            has_sent.set()
-            may_end.wait()
+        import queue, signal, threading
+        class Uploader:
+            def __init__(self):
+                self.queue = queue.Queue()
+                self.pending = 0
+                self.sent = []
+            def run(self):
+                while has_begun := self.queue.get():
+                    self.send()
+                    has_begun.set()
+            def send(self):
+                self.sent.append(state["step"])
+                self.pending -= 1
+        def stop(*_):
+            state["stops"] = True
+        state = {"step": 0, "stops": False}
+        uploader = Uploader()
+        threading.Thread(target=uploader.run, daemon=True).start()
+        signal.signal(signal.SIGUSR1, stop)
     """
-    worker = Worker(script(setup, "def step():\n    global count\n    count += 1"))
-    state = worker.capture()
-    worker.steps(1)
-    has_sent, may_end = threading.Event(), threading.Event()
-    threading.Thread(target=worker.script.send, args=(has_sent, may_end)).start()
-    has_sent.wait()
-    worker.restore(state)
-    may_end.set()
-    assert (worker.script.sent, worker.script.count) == ([1], 0)
+    step = """
+        def step():
+            state["step"] += 1
+            uploader.pending += 2
+            uploader.queue.put(is_sent := threading.Event())
+            is_sent.wait()
+    """
+    request.addfinalizer(partial(signal.signal, signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)))
+    first = Worker(script(setup, step))
+    first.steps(1)
+    state = first.capture()
+    first.steps(1)
+    signal.raise_signal(signal.SIGUSR1)
+    first.restore(state)
+    assert (first.script.state, first.script.uploader.sent) == ({"step": 1, "stops": True}, [1, 2])
+    second = Worker(script(setup, step))
+    second.restore(first.capture())
+    assert (second.script.state, second.script.uploader.pending) == ({"step": 1, "stops": False}, 0)
+    assert not (first.named or second.inexact)
+    for worker in (first, second):
+        worker.script.uploader.queue.put(None)
 
 
 def test_a_class_that_an_edited_script_no_longer_has_is_reported():

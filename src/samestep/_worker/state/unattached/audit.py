@@ -10,7 +10,7 @@ from torch import nn
 
 from samestep._snapshots.device_reads import DeviceReads
 from samestep._worker.state.unattached import kinds
-from samestep._worker.state.unattached.baseline import SetupObject, Path, name_of
+from samestep._worker.state.unattached.baseline import Path, SetupObject, name_of
 from samestep._worker.state.unattached.changes import Changes
 from samestep._worker.state.unattached.encoding import NOT_ATTACHED, Left
 from samestep._worker.state.unattached.kinds import Kind
@@ -39,20 +39,22 @@ class Audit:
         self._affordable_at = 0.0
         changes.on_left = self._note_left
 
+    @staticmethod
+    def is_due(call: int) -> bool:
+        return call.bit_count() <= 1 or call % _LONGEST_INTERVAL == 0
+
     def run_if_due(self, call: int, generation: int) -> None:
         """At a call's entry, before its state is captured."""
         self._calls += 1
-        is_due = call.bit_count() <= 1 or call % _LONGEST_INTERVAL == 0
         is_affordable = call <= _ALWAYS_UNTIL or time.monotonic() >= self._affordable_at
-        if self._calls <= _FIRST_CALLS or generation != self._generation or (is_due and is_affordable):
+        if self._calls <= _FIRST_CALLS or generation != self._generation or (self.is_due(call) and is_affordable):
             self._generation = generation
             self.run()
 
     def run(self) -> None:
         began_at = time.monotonic()
         changes = self._changes
-        changes.refresh_coverage()
-        changes.memory.forget_descriptions()
+        changes.look_around()
         reads = DeviceReads()
         groups = self._unattached()
         checksums = {path: sample_later(_tensors_of(group), reads, _BLOCK_ELEMENTS) for path, group in groups.items()}

@@ -56,7 +56,7 @@ class Baseline:
     def __init__(self, coverage: Coverage, codes: list[types.CodeType], is_followed: Callable[[Any], bool]) -> None:
         self._coverage = coverage
         self._codes = [nested for code in codes for nested in bytecode.with_nested(code)]
-        self._assigned = {name for code in codes for name in bytecode.written_names(code)}
+        self._assigned = {name for code in codes for name in bytecode.assigned_attributes(code, of_self=False)}
         self._is_followed = is_followed
         self._known: dict[int, SetupObject] = {}
         self._roots: dict[str, SetupObject] = {}
@@ -238,7 +238,13 @@ class Baseline:
         assigned = set(self._assigned)
         for base in type(value).__mro__:
             methods = list(vars(base).values()) if kinds.is_script_module(base.__module__) else []
-            assigned.update(*(bytecode.written_names(each.__code__) for each in methods if hasattr(each, "__code__")))
+            assigned.update(
+                *(
+                    bytecode.assigned_attributes(each.__code__, of_self=True)
+                    for each in methods
+                    if hasattr(each, "__code__")
+                )
+            )
         if assigned and not part:
             self._watch_members(known, value, assigned.__contains__)
         known.children["__class__"] = type(value)

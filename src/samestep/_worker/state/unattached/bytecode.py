@@ -69,10 +69,14 @@ def written_by_nested(code: CodeType) -> frozenset[str]:
 
 
 @cache
-def written_names(code: CodeType) -> set[str]:
-    """The globals, closure variables and attributes that it assigns."""
-    operations = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-    return {step.argval for each in with_nested(code) for step in _instructions(each) if step.opname in operations}
+def assigned_attributes(code: CodeType, of_self: bool) -> set[str]:
+    """Those that it assigns on `self`, or else those that it assigns on other objects."""
+    pairs = (pair for each in with_nested(code) for pair in pairwise(_instructions(each)))
+    return {store.argval for load, store in pairs if store.opname == "STORE_ATTR" and _loads_self(load) == of_self}
+
+
+def _loads_self(load: dis.Instruction) -> bool:
+    return bool((load.argval[-1] if isinstance(load.argval, tuple) and load.argval else load.argval) == "self")
 
 
 def mentioned_names(code: CodeType) -> set[str]:
@@ -133,17 +137,26 @@ def loops_around(code: CodeType, offset: int) -> tuple[LoopSpan, ...]:
     return tuple(sorted(loops))
 
 
-def changed_names(code: CodeType) -> set[str]:
-    """Those that it assigns, and those of the containers that it changes."""
-    found = set(written_names(code))
-    last_from: dict[tuple[int | None, ...], str] = {}  # the end of the dotted name that begins at a line and column
-    for instruction in _instructions(code):
-        start = (instruction.positions.lineno, instruction.positions.col_offset) if instruction.positions else ()
+@cache
+def writes(code: CodeType) -> list[tuple[str, str, str | None]]:
+    """The operation and the name of each assignment. For a container that it changes, those that load it, and a key."""
+    found: list[tuple[str, str, str | None]] = []
+    dotted_names: dict[object, dis.Instruction] = {}  # the last part of each, by the line and column where it begins
+    instructions = _instructions(code)
+    for instruction in instructions:
+        span = instruction.positions or dis.Positions()
+        owner = dotted_names.get((span.lineno, span.col_offset))
         is_name = instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str)
-        if instruction.opname == "STORE_SUBSCR" or (is_name and instruction.argval in _CHANGING_METHODS):
-            found.update([last_from[start]] if start in last_from else [])
+        if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+            found.append((instruction.opname, instruction.argval, None))
+        elif owner and instruction.opname == "STORE_SUBSCR":
+            following = instructions[instructions.index(owner) + 1]
+            is_named = following.opname == "LOAD_CONST" and isinstance(following.argval, str)
+            found.append((owner.opname, owner.argval, following.argval if is_named else None))
+        elif owner and is_name and instruction.argval in _CHANGING_METHODS:
+            found.append((owner.opname, owner.argval, None))
         elif is_name:
-            last_from[start] = instruction.argval
+            dotted_names[span.lineno, span.col_offset] = instruction
     return found
 
 

@@ -1,25 +1,23 @@
 """Captures what differs from the baseline, and restores it."""
 
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from types import CodeType
 from typing import Any, NamedTuple
 
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import deserialize, serialize_if_plain, serialize_later
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.state import iterators
-from samestep._worker.state.unattached import bytecode, kinds
-from samestep._worker.state.unattached.baseline import Baseline, SetupObject, Path, is_plain, name_of
+from samestep._worker.state.unattached import kinds
+from samestep._worker.state.unattached.background import Background
+from samestep._worker.state.unattached.baseline import Baseline, Path, SetupObject, is_plain, name_of
 from samestep._worker.state.unattached.coverage import AttachedState, Coverage
 from samestep._worker.state.unattached.decoding import Decoder, Origins, Refill, load_large
 from samestep._worker.state.unattached.encoding import PROCESS, TOO_LARGE, Encoder, Left, Memory, Node, describe
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
-from samestep._worker.state.unattached.scopes import Scopes, is_top_level, script_frames, stack
+from samestep._worker.state.unattached.scopes import Scopes, is_top_level, script_frames
 from samestep._worker.state.unattached.watches import StateWatch, differences
 
 _MOST_REPORTED = 3
@@ -49,6 +47,7 @@ class _Members(NamedTuple):
     """An object or a running function, with those of its members that differ from the baseline."""
 
     path: Path
+    owner: object  # None for a function
     before: dict[Any, Any]
     changed: dict[Any, Any]
     read: Callable[[], dict[Any, Any]]
@@ -69,7 +68,7 @@ class Changes:
         self.on_left: Callable[[list[Left]], None] = lambda _: None
         self._origins = Origins()
         self._left_alone: dict[int, object] = {}
-        self._of_handlers: set[str] = set()
+        self._background = Background()
         self._changed_keys: dict[Path, set[Any]] = {}
         self._own_flags: set[Path] = set()
         self._made_here: dict[Path, Any] = {}
@@ -78,7 +77,7 @@ class Changes:
     def _take_baseline(self, marked: dict[str, Any]) -> None:
         for body in marked.values():
             kinds.add_script_module(getattr(body, "__module__", None) or "__main__")
-        self._of_handlers = _changed_by(_code_of(signal.getsignal(number)) for number in signal.valid_signals())
+        self._background.look()
         frames = script_frames()
         codes = [frame.f_code for frame in frames.values()]
         self.coverage = Coverage(self._registry)
@@ -87,21 +86,18 @@ class Changes:
             found = frame.f_globals if is_top_level(frame) else dict(frame.f_locals)
             baseline.add_root(name, found, None)
         for scope in self.scopes.running():
-            if not is_top_level(scope.frame):
-                scope.write(
-                    {
-                        name: value
-                        for name, value in baseline.variables_of(scope.name).items()
-                        if isinstance(value, iterators.Followed)
-                    }
-                )
+            found = baseline.variables_of(scope.name)
+            scope.write({name: value for name, value in found.items() if type(value) is iterators.Followed})
         modules = {frame.f_globals["__name__"] for frame in frames.values()}
         baseline.add_root("modules()", {name: sys.modules.get(name) for name in sorted(modules)}, None)
         baseline.add_root("attach()", dict(self._registry.attached), None)
         baseline.add_root("marked()", marked, None)
         baseline.walk()
 
-    def refresh_coverage(self) -> None:
+    def look_around(self) -> None:
+        """The attached objects may have grown, and threads may have begun."""
+        self._background.look()
+        self.memory.forget_descriptions()
         self.coverage = Coverage(self._registry)
 
     # Iterators.
@@ -117,12 +113,18 @@ class Changes:
 
     # What has changed.
 
+    def _changed(self) -> list[SetupObject]:
+        return [known for known in self.baseline.changed() if not self._background.changes_contents(known.value)]
+
     def _holders(self, changed: list[SetupObject]) -> Iterator[_Members]:
         for scope in self.scopes.running():
             names = scope.needed | scope.helpful
             before = self.baseline.variables_of(scope.name)
             found = differences(before, scope.read(), names.__contains__) if names else {}
-            yield _Members((scope.name,), before, found, scope.read_all, scope.write, names.__contains__, scope.helpful)
+            owner = scope.frame.f_globals if is_top_level(scope.frame) else None
+            yield _Members(
+                (scope.name,), owner, before, found, scope.read_all, scope.write, names.__contains__, scope.helpful
+            )
         for known in changed:
             if known.members:
                 yield self._holder_of(known, known.members.differences())
@@ -137,7 +139,13 @@ class Changes:
 
         is_within = known.is_within_attached or self.coverage.has_own_state(owner)
         return _Members(
-            known.path, known.members.before, changed, lambda: kinds.members(owner), write, is_within_attached=is_within
+            known.path,
+            owner,
+            known.members.before,
+            changed,
+            lambda: kinds.members(owner),
+            write,
+            is_within_attached=is_within,
         )
 
     def _is_of_process(self, value: Any) -> bool:
@@ -146,8 +154,12 @@ class Changes:
             return False
         return not is_plain(value) and not kinds.is_group(value)
 
-    def _is_carried(self, path: Path) -> bool:
-        return path not in self._own_flags and (path[-1] or path[-2]) not in self._of_handlers
+    def _is_carried(self, holder: _Members, key: Any) -> bool:
+        background = self._background
+        if (*holder.path, key) in self._own_flags or background.changes_member(holder.owner, key):
+            return False
+        is_cell = kinds.kind_of(holder.owner) is Kind.CELL
+        return not ((is_cell or holder.owner is None) and background.changes_in_closure(key or holder.path[-1]))
 
     def _carried(self, holder: _Members) -> dict[Any, Any]:
         """Leaves out a flag that says that this process has opened something."""
@@ -157,15 +169,15 @@ class Changes:
             if any(self._is_of_process(holder.changed[key]) for key in new):
                 flags = [key for key in new if type(holder.changed[key]) is bool and self.baseline.is_guard(key)]
                 self._own_flags.update((*holder.path, key) for key in flags)
-        if not (self._own_flags or self._of_handlers):
+        if not (self._own_flags or self._background):
             return holder.changed
-        return {key: value for key, value in holder.changed.items() if self._is_carried((*holder.path, key))}
+        return {key: value for key, value in holder.changed.items() if self._is_carried(holder, key)}
 
     # Capturing.
 
     def capture(self, reads: DeviceReads, large: list[Entry]) -> bytes | Later[bytes]:
         encoder = Encoder(self.baseline, self.coverage, self.memory, large)
-        changed = self.baseline.changed()
+        changed = self._changed()
         contents = {}
         for known in changed:
             if isinstance(known.watch, StateWatch):
@@ -218,23 +230,21 @@ class Changes:
 
     def _restore(self, captured: _Captured, fill: Refill | None, is_final: bool) -> None:
         decoder = Decoder(self.baseline, self.coverage, self._origins, fill)
-        # What another thread has done meanwhile, it will not do again.
-        of_threads = _changed_by(_codes_in_other_threads()) if captured.process == PROCESS else set()
-        changed = self.baseline.changed()
+        self._background.look()
+        changed = self._changed()
         for known in changed:
-            if known.watch and known.path not in captured.contents and not _is_named(known.path, of_threads):
+            if known.watch and known.path not in captured.contents:
                 is_reset = id(known.value) in self._left_alone or known.watch.reset()
                 if not (is_reset or known.is_within_attached):
                     decoder.lost.append((known.path, TOO_LARGE))
         for path, node in captured.contents.items():
-            if not _is_named(path, of_threads):
-                self._restore_contents(decoder, path, node)
+            self._restore_contents(decoder, path, node)
         holders = {holder.path: holder for holder in self._holders(changed)}
         for path in [*captured.members, *holders.keys() - captured.members.keys()]:
             holder = holders.get(path) or self._find_holder(path, holders)
             is_running_function = holder and len(path) == 1 and not self.baseline.is_watched_root(path[0])
-            if holder and not _is_named(path, of_threads) and (path in captured.members or not is_running_function):
-                self._restore_members(decoder, holder, captured.members.get(path, {}), of_threads)
+            if holder and (path in captured.members or not is_running_function):
+                self._restore_members(decoder, holder, captured.members.get(path, {}))
             elif not holder and len(path) > 1:
                 decoder.note_missing(path)
         if is_final:
@@ -261,13 +271,15 @@ class Changes:
         if known is None or known.watch is None:
             decoder.note_missing(path)
             return
+        if self._background.changes_contents(known.value):
+            return
         known.watch.note_change()
         if isinstance(known.watch, StateWatch):
             known.watch.restore(node[1])
         else:
             decoder.contents(node, known.value, path)
 
-    def _restore_members(self, decoder: Decoder, holder: _Members, nodes: dict[Any, Node], skipped: set[str]) -> None:
+    def _restore_members(self, decoder: Decoder, holder: _Members, nodes: dict[Any, Node]) -> None:
         changed = self._carried(holder)
         now = holder.read()
         values = {}
@@ -283,29 +295,6 @@ class Changes:
                 # The script makes it on first use, so a warm-up step has made it here too.
                 made = self._made_here[path]
                 current = made if node[0] == "own" or (node[0] == "left" and describe(made) == node[1]) else current
-            if self._is_carried(path):
+            if self._is_carried(holder, key):
                 values[key] = decoder.variable(node, current, path)
-        holder.write(
-            {key: new for key, new in values.items() if new is not now.get(key, ABSENT) and key not in skipped}
-        )
-
-
-def _code_of(handler: Any) -> CodeType | None:
-    return getattr(handler, "__code__", None) if kinds.is_script_module(getattr(handler, "__module__", None)) else None
-
-
-def _codes_in_other_threads() -> Iterator[CodeType]:
-    for thread, top in sys._current_frames().items():
-        if thread != threading.get_ident():
-            yield from (
-                frame.f_code for frame in stack(top) if kinds.is_script_frame(frame) and not is_top_level(frame)
-            )
-
-
-def _changed_by(codes: Iterable[CodeType | None]) -> set[str]:
-    return {name for code in codes if code for name in bytecode.changed_names(code)}
-
-
-def _is_named(path: Path, names: set[str]) -> bool:
-    """A closure's variable is in a cell, whose member has no name."""
-    return (path[-1] or path[-2]) in names
+        holder.write({key: new for key, new in values.items() if new is not now.get(key, ABSENT)})

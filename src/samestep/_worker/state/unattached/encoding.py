@@ -26,7 +26,7 @@ from samestep._snapshots.tensor_records import Entry
 from samestep._worker.collectives import late_groups
 from samestep._worker.state import in_place, iterators
 from samestep._worker.state.unattached import kinds
-from samestep._worker.state.unattached.baseline import Baseline, SetupObject, Path, is_plain
+from samestep._worker.state.unattached.baseline import Baseline, Path, SetupObject, is_plain
 from samestep._worker.state.unattached.coverage import Coverage
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
 from samestep._worker.state.unattached.watches import MOST_ITEMS, items_of, sample_later
@@ -286,7 +286,9 @@ class Encoder:
         return ("known", known.path) if known else ("pickled", _pickle(cls))
 
     def _code(self, value: Any, path: Path, depth: int) -> Node:
-        if isinstance(value, types.MethodType):
+        if isinstance(value, types.MethodType | types.BuiltinMethodType) and not isinstance(
+            value.__self__, types.ModuleType | None
+        ):
             return "method", self._encode(value.__self__, path, depth - 1), value.__name__
         if isinstance(value, types.ModuleType):
             return "named", value.__name__, ""

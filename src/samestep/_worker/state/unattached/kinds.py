@@ -1,5 +1,6 @@
 """Sorts a script's objects by how they can be carried, and reads and writes their members."""
 
+import argparse
 import array
 import ctypes
 import datetime
@@ -7,6 +8,7 @@ import functools
 import io
 import numbers
 import random
+import re
 import sys
 import types
 from collections import deque
@@ -31,12 +33,13 @@ SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 _IMMUTABLE = (
     *SCALARS, numbers.Number, np.generic, np.dtype, Enum, PurePath, range, slice, datetime.date, datetime.timedelta,
-    torch.dtype, torch.device, torch.Size,
+    re.Pattern, np.ufunc, torch.dtype, torch.device, torch.Size, torch.memory_format,
 )  # fmt: skip
 _CODE = (
     type,
     types.ModuleType,
     types.FunctionType,
+    types.BuiltinFunctionType,
     types.MethodType,
     functools.partial,
     property,
@@ -86,6 +89,7 @@ _by_base: list[tuple[Any, Kind]] = [
     (_CODE, Kind.CODE),
     (nn.Module, Kind.MODULE),
     (torch.optim.Optimizer, Kind.OPTIMIZER),
+    ((types.SimpleNamespace, argparse.Namespace), Kind.OBJECT),
     (Followed, Kind.ITERATOR),
 ]
 _script_packages: set[str] = {"__main__"}
@@ -135,7 +139,7 @@ def kind_of_class(cls: Any) -> Kind:
     if issubclass(cls, Iterator):
         return Kind.ITERATOR
     is_in_python = all(map(_is_written_in_python, cls.__mro__[:-1]))
-    return Kind.LIBRARY_OBJECT if is_in_python or cls is types.SimpleNamespace else Kind.OF_PROCESS
+    return Kind.LIBRARY_OBJECT if is_in_python else Kind.OF_PROCESS
 
 
 def _is_written_in_python(cls: type) -> bool:
