@@ -10,14 +10,14 @@ from torch.nn import Parameter
 @contextmanager
 def watching_copies(on_copy: Callable[[Parameter, Parameter], None]) -> Iterator[None]:
     """`on_copy` gets the original and its copy."""
-    native = Parameter.__deepcopy__
+    native: Any = Parameter.__deepcopy__
 
     def deepcopy(self: Parameter, memo: Any) -> Any:
         copy = native(self, memo)
         on_copy(self, copy)
         return copy
 
-    Parameter.__deepcopy__ = deepcopy  # type: ignore[method-assign]
+    Parameter.__deepcopy__ = deepcopy  # type: ignore[assignment, method-assign]
     try:
         yield
     finally:

@@ -27,7 +27,7 @@ _GENERATORS = {
 _results: dict[str, tuple[object, Any]] = {}  # by name: what made it, and the result
 
 
-class _Made(NamedTuple):
+class _OnceResult(NamedTuple):
     """Checkpoints store it, as a plain tuple."""
 
     result: Any
@@ -74,7 +74,7 @@ def _recall_or_make(worker: runtime.Runtime, name: str, make: Callable[[], Any])
             stored = copy.read_bytes()
             worker.kept.put(key, stored)
     if stored:
-        return _recall(worker, _Made(*pickle.loads(stored)), make)
+        return _recall(worker, _OnceResult(*pickle.loads(stored)), make)
     made = _make(worker, make)
     if not worker.is_forked_child:
         stored = _pickle(name, made)
@@ -85,16 +85,16 @@ def _recall_or_make(worker: runtime.Runtime, name: str, make: Callable[[], Any])
     return made.result
 
 
-def _make(worker: runtime.Runtime, make: Callable[[], Any]) -> _Made:
+def _make(worker: runtime.Runtime, make: Callable[[], Any]) -> _OnceResult:
     before = _random_states()
     collectives = _count_collectives(worker)
     result = make()
     after = _random_states()
     drawn = {module: after[module] for module in before if _differ(before[module], after[module])}
-    return _Made(result, drawn, _count_collectives(worker) != collectives)
+    return _OnceResult(result, drawn, _count_collectives(worker) != collectives)
 
 
-def _recall(worker: runtime.Runtime, made: _Made, make: Callable[[], Any]) -> Any:
+def _recall(worker: runtime.Runtime, made: _OnceResult, make: Callable[[], Any]) -> Any:
     if made.has_communicated and not worker.is_catching_up:
         make()  # the other ranks are repeating its collectives, and would wait for this one
     for module, state in made.random_states.items():
@@ -121,7 +121,7 @@ def _differ(first: Any, second: Any) -> bool:
     return not first.equal(second) if hasattr(first, "equal") else pickle.dumps(first) != pickle.dumps(second)
 
 
-def _pickle(name: str, made: _Made) -> bytes:
+def _pickle(name: str, made: _OnceResult) -> bytes:
     cure = "return a plain value, such as a path or an id"
     try:
         stored = pickle.dumps(tuple(made))
