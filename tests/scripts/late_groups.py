@@ -82,6 +82,10 @@ for step in job.iterate(range(20)):
         fresh = dist.new_group()
         faults.strike("made", step)
         values.append(total(step, fresh))
+    if step == 3:
+        values.append(total(step, cached("several callers", backend="gloo")))
+    if step > 5:
+        values.append(total(step, cached("several callers", backend="gloo")))
     if step % 5 == 4:
         values.append(evaluate(step))
     outcome.log(step, values)

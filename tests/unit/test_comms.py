@@ -9,8 +9,8 @@ import pytest
 import torch.distributed as dist
 
 from samestep._compat import handoffs
-from samestep._worker.collectives import lanes, store_journal
-from samestep._worker.collectives.lanes import SETUP, Origin, RankOffer, Tag, Terms, ThreadLane
+from samestep._worker.collectives import sequences, store_journal
+from samestep._worker.collectives.sequences import SETUP, Origin, RankOffer, Tag, Terms, ThreadSequence
 from samestep._worker.collectives.store_journal import StoreJournal, StoreWrite, set_in_replay, write_again
 
 OP = object()
@@ -22,24 +22,24 @@ def after(step):
 
 def survivor(finished, waits_at=None, saved_bytes=0):
     """Its thread has made one collective after each of those steps."""
-    lane = ThreadLane("metrics", (0, 1))
+    sequence = ThreadSequence("metrics", (0, 1))
     for step in finished:
-        lane.finish(lane.add(after(step), OP, saved_bytes))
+        sequence.finish(sequence.add(after(step), OP, saved_bytes))
     if waits_at is not None:
-        lane.add(after(waits_at), OP).started_in = 0
-    return lane
+        sequence.add(after(waits_at), OP).started_in = 0
+    return sequence
 
 
 def agree(survivors, replacement_since=None, replayed=()):
-    offers = [RankOffer(True, SETUP, frozenset(), {lane.name: lane.offer()}) for lane in survivors]
+    offers = [RankOffer(True, SETUP, frozenset(), {sequence.name: sequence.offer()}) for sequence in survivors]
     if replacement_since is not None:
         offers.append(RankOffer(False, after(replacement_since), frozenset(map(after, replayed)), {}))
     sent = [msgspec.msgpack.decode(msgspec.msgpack.encode(offer), type=RankOffer) for offer in offers]
     return Terms("metrics", tuple(sent))
 
 
-def repeats(lane, terms):
-    return [turn.tag.origin.calls for turn in lane.to_repeat(terms)]
+def repeats(sequence, terms):
+    return [turn.tag.origin.calls for turn in sequence.to_repeat(terms)]
 
 
 def allowed(terms):
@@ -47,16 +47,16 @@ def allowed(terms):
 
 
 def test_a_survivor_repeats_only_what_the_replacement_will_issue():
-    lane = survivor(range(8))
-    terms = agree([lane], replacement_since=6, replayed=[4])
-    assert repeats(lane, terms) == [4, 6, 7]
+    sequence = survivor(range(8))
+    terms = agree([sequence], replacement_since=6, replayed=[4])
+    assert repeats(sequence, terms) == [4, 6, 7]
     assert not terms.allow(Tag(after(4), 0), in_replay=False)
 
 
 def test_the_lost_workers_backlog_is_made_by_no_one():
-    lane = survivor(range(3), waits_at=3)
-    terms = agree([lane], replacement_since=6)
-    assert (repeats(lane, terms), allowed(terms)) == ([], [6, 7, 8, 9])
+    sequence = survivor(range(3), waits_at=3)
+    terms = agree([sequence], replacement_since=6)
+    assert (repeats(sequence, terms), allowed(terms)) == ([], [6, 7, 8, 9])
 
 
 def test_a_rank_repeats_what_another_survivor_did_not_get():
@@ -66,24 +66,24 @@ def test_a_rank_repeats_what_another_survivor_did_not_get():
 
 
 def test_what_one_rank_has_forgotten_is_made_by_no_one():
-    forgetful, other = survivor(range(8), saved_bytes=lanes.LOG_BYTES // 2), survivor(range(8))
+    forgetful, other = survivor(range(8), saved_bytes=sequences.LOG_BYTES // 2), survivor(range(8))
     terms = agree([forgetful, other], replacement_since=2)
     assert repeats(forgetful, terms) == repeats(other, terms) == [6, 7]
     assert allowed(terms) == [6, 7, 8, 9]
 
 
 def test_a_collective_whose_inputs_were_not_kept_is_lost_for_all():
-    lane = survivor([])
-    turn = lane.add(after(5), OP, is_repeatable=False)
+    sequence = survivor([])
+    turn = sequence.add(after(5), OP, is_repeatable=False)
     turn.started_in = 0
-    assert allowed(agree([lane], replacement_since=0)) == [6, 7, 8, 9]
+    assert allowed(agree([sequence], replacement_since=0)) == [6, 7, 8, 9]
     assert turn.is_lost
 
 
 def test_a_save_that_one_rank_has_finished_is_not_begun_again():
-    lane = survivor([])
-    lane.finish(save := lane.add(after(5), None))
-    terms = agree([lane, survivor([], waits_at=5)], replacement_since=5)
+    sequence = survivor([])
+    sequence.finish(save := sequence.add(after(5), None))
+    terms = agree([sequence, survivor([], waits_at=5)], replacement_since=5)
     assert terms.was_finished(save.tag)
     assert not terms.allow(save.tag)
 

@@ -14,10 +14,10 @@ from samestep._protocol.points import START
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
 from samestep._snapshots.store import SnapshotStore
 from samestep._worker.collectives import group, nccl
-from samestep._worker.collectives.board import NoteBoard
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
 from samestep._worker.collectives.identities import Identities
 from samestep._worker.collectives.job_store import JobStore
+from samestep._worker.collectives.notes import PeerNotes
 from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.origins import OriginTracker
 from samestep._worker.collectives.places import ScriptPlace, Stretch
@@ -88,12 +88,12 @@ class Driver:
         self.pool = CommunicatorPool(assignment, secret, lambda: control.routes)
         self.recorder = ResultRecorder()
         self.dispatcher = Dispatcher(self.pool, self.recover, self.recorder.listen)
-        board = NoteBoard(self.pool, secret, lambda: control.routes, assignment.rank)
-        self._identities = Identities(self.pool, board, self._locate, lambda: self.dispatcher.try_count)
+        notes = PeerNotes(self.pool, secret, lambda: control.routes, assignment.rank)
+        self._identities = Identities(self.pool, notes, self._locate, lambda: self.dispatcher.try_count)
         self._origins = OriginTracker(self.dispatcher, self._locate)
         records = ThreadResults(self.recorder, self.dispatcher)
         self._threads = ThreadCollectives(
-            self.dispatcher, board, self._origins, control, records, lambda: self.progress.ticks
+            self.dispatcher, notes, self._origins, control, records, lambda: self.progress.ticks
         )
         self._saves = BackgroundSaves(self.dispatcher, self._threads, control, assignment.world_size)
         self.dispatcher.serve_other_threads(self._threads)
@@ -259,6 +259,8 @@ class Driver:
     def on_heartbeat(self) -> m.Activity:
         self._watch_nccl()
         self._threads.on_heartbeat()
+        if explanation := self._identities.explain_wait():
+            self.control.warn(explanation)
         self.job_store.on_heartbeat(self.pool.is_aborted and not self.machine.is_catching_up)
         activity = self.activity()
         if self._slow_transfers.have_moved(activity, self._listeners):

@@ -18,7 +18,7 @@ from samestep._compat import c10d
 from samestep._protocol.errors import SamestepError
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
 from samestep._worker.collectives.identities import GroupIdentity, Identities
-from samestep._worker.collectives.ops import BATCH, LAYOUTS, Op
+from samestep._worker.collectives.ops import BATCH, LAYOUTS, POINT_TO_POINT, Op
 from samestep._worker.collectives.specs import GroupSpec
 
 _carried: ContextVar[tuple[str, str, int, bool] | None] = ContextVar("carried", default=None)
@@ -100,17 +100,19 @@ class StableGroup(c10d.PythonGroup):
     def spec(self) -> GroupSpec:
         return self.identity.spec if self.identity else self._first_spec
 
-    def settled_spec(self, peer: int | None = None) -> GroupSpec:
+    def settled_spec(self, peer: int | None = None, is_in_order: bool = False) -> GroupSpec:
         """A replacement may first have to ask `peer`, or any member, which group this is."""
         if self._identities and self.identity and not self.identity.is_settled:
-            self._dispatcher.ask_peers(self.spec, partial(self._identities.settle, self.identity, peer))
+            self._dispatcher.ask_peers(self.spec, partial(self._identities.settle, self.identity, peer, is_in_order))
         return self.spec
 
     def _make_op(self, name: str, args: list[Any], kwargs: dict[str, Any], peer: int | None) -> Op:
         identity = self.identity
         if not (self._identities and identity and identity.site):
             return Op(self.spec, name, args, kwargs)
-        return Op(self.settled_spec(peer), name, args, kwargs, partial(self._identities.announce_use, identity))
+        is_in_order = name not in POINT_TO_POINT and not self._dispatcher.is_in_other_thread()
+        spec = self.settled_spec(peer, is_in_order)
+        return Op(spec, name, args, kwargs, partial(self._identities.announce_use, identity, is_in_order))
 
     def _issue(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work | None:
         if self._coalesced is not None and name in ("send", "recv"):

@@ -10,21 +10,23 @@ or they may keep the old one in a cache. So at the group's first use it asks whi
 
 import sys
 import threading
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from types import FrameType
 
-from samestep._worker.collectives.board import NoteBoard
 from samestep._worker.collectives.link import Aborted
+from samestep._worker.collectives.notes import PeerNotes
 from samestep._worker.collectives.places import ScriptPlace, Stretch
 from samestep._worker.collectives.pool import CommunicatorPool
 from samestep._worker.collectives.specs import GroupSpec
 
 _UNKNOWN = -1
+_EXPLAIN_AFTER_S = 15.0
 
 
 @dataclass(eq=False)
@@ -36,7 +38,8 @@ class GroupIdentity:
     spec: GroupSpec
     number: int = _UNKNOWN  # unknown for one that was made offline
     follows: int = _UNKNOWN  # what that site made before
-    is_in_doubt: bool = False
+    may_be: dict[int, str] = field(default_factory=dict)  # the lost worker's groups that peers may use in its place
+    where: str = "mid-run"  # for messages
 
     @property
     def name(self) -> str:
@@ -44,20 +47,20 @@ class GroupIdentity:
 
     @property
     def is_settled(self) -> bool:
-        return self.number != _UNKNOWN and not self.is_in_doubt
+        return self.number != _UNKNOWN and not self.may_be
 
 
 class Identities:
     def __init__(
         self,
         pool: CommunicatorPool,
-        board: NoteBoard,
+        notes: PeerNotes,
         locate: Callable[[], ScriptPlace],
         count_tries: Callable[[], int],
     ) -> None:
         self.latest: dict[str, int] = {}  # by site
         self._pool = pool
-        self._board = board
+        self._notes = notes
         self._locate = locate
         self._count_tries = count_tries
         self._lock = threading.RLock()
@@ -66,6 +69,9 @@ class Identities:
         self._held: dict[str, GroupIdentity] = {}  # by site: the last that this process has made or been given
         self._place: tuple[int, bool] | None = None
         self._try = 0
+        self._uses: Counter[str] = Counter()  # by family: the late groups that have been used in one generation
+        self._uses_in = -1
+        self._awaited: tuple[GroupIdentity, float] | None = None
         self._made_here: dict[str, GroupIdentity] = {}  # by site: in this call, or since the last
         self._repeats: Counter[str] = Counter()  # by line: in this try
 
@@ -108,20 +114,28 @@ class Identities:
             self._repeats.clear()
         self._place = place
         self._try = self._count_tries()
-        line = f"{family} {_hash_stack():x}"
+        stack = _stack()
+        line = f"{family} {zlib.crc32(repr(stack[:1]).encode()):x} {zlib.crc32(repr(stack).encode()):x}"
         self._repeats[line] += 1
         return f"{line} {self._repeats[line]}"
 
     def _make(self, identity: GroupIdentity) -> GroupIdentity:
         self.bind_replayed()
+        identity.where = next((f"{name}, line {line}" for name, line in _stack()), identity.where)
         before = self._held.get(identity.site)
         if before:
-            before.is_in_doubt = False  # this line does make a new group each time
+            before.may_be = {}  # this line does make a new group each time
         identity.follows = self.latest.get(identity.site, _UNKNOWN)
-        identity.is_in_doubt = identity.follows != _UNKNOWN and before is None
+        if before is None:
+            identity.may_be = self._find_candidates(identity.site)
         self._held[identity.site] = identity
         self._bind_as_latest(identity, self._next_number(identity.family))
         return identity
+
+    def _find_candidates(self, site: str) -> dict[int, str]:
+        """With no group from this site, a library's cache may still have been filled for another caller."""
+        alike = [site] if site in self.latest else [each for each in self.latest if _maker_of(each) == _maker_of(site)]
+        return {self.latest[each]: each for each in alike if each not in self._held}
 
     def _next_number(self, family: str) -> int:
         after = [number + 1 for site, number in self.latest.items() if site.startswith(family)]
@@ -148,38 +162,88 @@ class Identities:
                 self._bind_if_replayed(identity)
 
     def _bind_if_replayed(self, identity: GroupIdentity) -> None:
-        if identity.number == _UNKNOWN and not identity.spec.is_closed:
-            self._bind_as_latest(identity, self.latest.get(identity.site, self._next_number(identity.family)))
+        if identity.number != _UNKNOWN or identity.spec.is_closed:
+            return
+        if identity.site in self.latest:
+            self._bind(identity, self.latest[identity.site])
+        elif candidates := self._find_candidates(identity.site):
+            identity.may_be = candidates
+            self._bind(identity, max(candidates))
+        else:
+            self._bind_as_latest(identity, self._next_number(identity.family))
 
-    def settle(self, identity: GroupIdentity, peer: int | None) -> None:
-        """Before a collective that reaches other ranks. Raises Aborted if a failure leaves the doubt open."""
+    def settle(self, identity: GroupIdentity, peer: int | None, is_in_order: bool) -> None:
+        """Before a collective that reaches other ranks. Raises Aborted if a failure leaves the doubt open.
+
+        `is_in_order` if all members issue it in the script's thread, and so at the same place among their others.
+        """
         with self._lock:
             self._bind_if_replayed(identity)
-        if not identity.is_in_doubt:
-            return
         generation = self._pool.generation
         topic = f"{identity.family}-{identity.follows}"
-        self._board.post(generation, {topic: b"%d" % _UNKNOWN})
+        if identity.follows == _UNKNOWN:
+            topic = self._topic_of_next_use(identity.family, generation) if is_in_order else ""
+        if not (identity.may_be and topic):
+            identity.may_be = {}
+            return
+        self._awaited = identity, time.monotonic()
+        self._notes.post(generation, {topic: b"%d" % _UNKNOWN})
         ranks = identity.spec.ranks
         asked = ranks if peer is None else [ranks[peer]]
-        answers = (int(self._board.read(generation, topic, [rank])[0]) for rank in asked)
+        answers = (int(self._notes.read(generation, topic, [rank])[0]) for rank in asked)
         number = next((answer for answer in answers if answer != _UNKNOWN), identity.number)
         with self._lock:
-            self._bind_as_latest(identity, number)
-            identity.is_in_doubt = False
+            if number in identity.may_be:  # the peers have made none here
+                self.latest = {site: last for site, last in self.latest.items() if site != identity.site}
+                self._held.pop(identity.site, None)
+                identity.site = identity.may_be[number]
+                self._held[identity.site] = identity
+                self._bind_as_latest(identity, number)
+            elif identity.follows != _UNKNOWN:
+                self._bind_as_latest(identity, number)
+            identity.may_be = {}
 
-    def announce_use(self, identity: GroupIdentity) -> None:
+    def _topic_of_next_use(self, family: str, generation: int) -> str:
+        if self._uses_in != generation:
+            self._uses_in = generation
+            self._uses.clear()
+        return f"{family} use {self._uses[family]}"
+
+    def explain_wait(self) -> str | None:
+        """For the control thread. Says once why a replacement may be waiting in vain."""
+        identity, since = self._awaited or (None, 0.0)
+        if identity is None or time.monotonic() - since < _EXPLAIN_AFTER_S:
+            return None
+        self._awaited = None
+        if self._pool.is_aborted or (identity.is_settled and not self._pool.lacks_members(identity.spec)):
+            return None
+        return (
+            f"a replacement waits for its peers in a process group that it made in {identity.where}. If they still "
+            "use one that they made earlier, they will never come; make that group before the first loop"
+        )
+
+    def announce_use(self, identity: GroupIdentity, is_in_order: bool) -> None:
         """For a peer that is in doubt. Only a replacement can be, so the job's first generation posts nothing."""
         generation = self._pool.generation
-        if generation == self._pool.first_generation or identity.is_in_doubt:
+        if generation == self._pool.first_generation or identity.may_be:
             return
-        numbers = {identity.follows, identity.number} - {_UNKNOWN}
+        if self._pool.first_generation is None:
+            self._awaited = identity, time.monotonic()
+        topics = [f"{identity.family}-{number}" for number in (identity.follows, identity.number) if number != _UNKNOWN]
+        if is_in_order:
+            topics.append(self._topic_of_next_use(identity.family, generation))
+            self._uses[identity.family] += 1
         with suppress(Aborted):
-            self._board.post(generation, {f"{identity.family}-{each}": b"%d" % identity.number for each in numbers})
+            self._notes.post(generation, dict.fromkeys(topics, b"%d" % identity.number))
 
 
-def _hash_stack() -> int:
-    """Of the lines that led here from the marked function, which a warm-up calls from elsewhere, or from the top."""
+def _maker_of(site: str) -> list[str]:
+    """The family, and the line that called torch."""
+    return site.split()[:2]
+
+
+def _stack() -> list[tuple[str, int]]:
+    """The lines that led here from the marked function, which a warm-up calls from elsewhere, or from the top."""
     lines: list[tuple[str, int]] = []
     frame: FrameType | None = sys._getframe()
     while frame:
@@ -189,4 +253,4 @@ def _hash_stack() -> int:
         if package not in ("samestep", "torch"):
             lines.append((frame.f_code.co_qualname, frame.f_lineno))
         frame = frame.f_back
-    return zlib.crc32(repr(lines).encode())
+    return lines

@@ -25,7 +25,7 @@ LAYOUTS: dict[str, tuple[int | None, int | None]] = {
     "barrier": (None, None),
 }
 BATCH = "batch_p2p"  # ours: (tensors received, tensors sent, [(name, peer, tag), ...])
-_POINT_TO_POINT = ("send", "recv", "recv_anysource", BATCH)
+POINT_TO_POINT = ("send", "recv", "recv_anysource", BATCH)
 _LIBRARIES = ("torch", "samestep", "contextlib", "functools")
 
 
@@ -83,7 +83,7 @@ class Op:
         self.device: torch.device = operands[0].device if operands else kwargs["opts"].device
         self.is_cuda = self.device.type == "cuda"
         self.is_nccl = spec.backends.get(self.device.type) == "nccl"
-        self.is_p2p = name in _POINT_TO_POINT
+        self.is_p2p = name in POINT_TO_POINT
         self.works: list[Any] = []
         self.is_valid = False  # it was issued in this generation, and is not known to have failed
         self.is_done = False  # the script has its result

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from samestep._compat import handoffs
 from samestep._compat.handoffs import Way
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
-from samestep._worker.collectives.lanes import SETUP, Origin
 from samestep._worker.collectives.places import ScriptPlace, Stretch
+from samestep._worker.collectives.sequences import SETUP, Origin
 
 # The parts of an origin. Between two calls it is the number of loop items that have been begun.
 _IN_LOGGED_CALL = 1 << 40

@@ -71,6 +71,10 @@ class CommunicatorPool:
     def holds(self, spec: GroupSpec) -> bool:
         return spec in self._specs
 
+    def lacks_members(self, spec: GroupSpec) -> bool:
+        link = self._links.get(spec)
+        return link is not None and not link.has_all_members
+
     def groups_of_setup(self) -> list[GroupSpec]:
         return [spec for spec in self._specs if not (spec.is_closed or spec.is_pair or spec.is_late)]
 

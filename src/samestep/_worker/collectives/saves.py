@@ -88,7 +88,7 @@ class BackgroundSaves:
                     )
 
         if names:
-            threading.Thread(target=name_each, name="samestep-lanes", daemon=True).start()
+            threading.Thread(target=name_each, name="samestep-offers", daemon=True).start()
 
     def await_all(self) -> None:
         """At the script's end, where Python would wait for them only after our groups are gone."""

@@ -1,4 +1,4 @@
-"""Takes the collectives of the script's other threads through a recovery. `lanes.py` has the rules.
+"""Takes the collectives of the script's other threads through a recovery. `sequences.py` has the rules.
 
 Such a thread waits while the job recovers, and then gets the true result. If no peer will ever make the collective,
 because it was in the lost worker's backlog, it gets a placeholder, and the incident's record says so.
@@ -18,13 +18,13 @@ import torch
 from samestep import _accelerator as accelerator
 from samestep._compat.handoffs import Way
 from samestep._compat.internals import count_bytes
-from samestep._worker.collectives.board import NoteBoard
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode, await_stream
-from samestep._worker.collectives.lanes import SETUP, Origin, RankOffer, Tag, Terms, ThreadLane, Turn
 from samestep._worker.collectives.link import Aborted
+from samestep._worker.collectives.notes import PeerNotes
 from samestep._worker.collectives.ops import Op
 from samestep._worker.collectives.origins import Handoff, OriginTracker
 from samestep._worker.collectives.owner import OwnerWatch
+from samestep._worker.collectives.sequences import SETUP, Origin, RankOffer, Tag, Terms, ThreadSequence, Turn
 from samestep._worker.collectives.specs import GroupSpec
 
 MOST_SAVED_BYTES = 64 << 20  # of one collective's inputs
@@ -52,10 +52,10 @@ class Records(Protocol):
 
 
 @dataclass(eq=False)
-class Track:
-    """A lane, and how far it has got since the last recovery. Each number is a generation."""
+class SequenceState:
+    """A sequence, and how far it has got since the last recovery. Each number is a generation."""
 
-    lane: ThreadLane
+    sequence: ThreadSequence
     spec: GroupSpec
     terms: Terms
     agreed_in: int | None = None
@@ -69,7 +69,7 @@ class ThreadCollectives:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        board: NoteBoard,
+        notes: PeerNotes,
         origins: OriginTracker,
         notices: Notices,
         records: Records,
@@ -77,14 +77,14 @@ class ThreadCollectives:
     ) -> None:
         self._dispatcher = dispatcher
         self._pool = dispatcher.pool
-        self._board = board
+        self._notes = notes
         self._origins = origins
         self._notices = notices
         self._records = records
         self._owner = OwnerWatch(dispatcher, count_progress, self._recover_if_possible)
         self._changed = threading.Condition()
-        self._tracks: dict[str, Track] = {}
-        self._turns: dict[Op, tuple[Track, Turn, Handoff | None]] = {}
+        self._states: dict[str, SequenceState] = {}
+        self._turns: dict[Op, tuple[SequenceState, Turn, Handoff | None]] = {}
         self._resumed_in = self._pool.first_generation
         self._since: Origin | None = None if self._resumed_in is None else SETUP
         self._untagged_count = 0
@@ -115,16 +115,16 @@ class ThreadCollectives:
         op.mark_logged()
         op.save_inputs(as_copies=size <= MOST_SAVED_BYTES)
         with self._changed:
-            track = self._track_of(op.spec, op.peer)
+            state = self._state_of(op.spec, op.peer)
             origin = handoff.origin if handoff and (op.peer is not None or not op.is_p2p) else None
-            turn = track.lane.add(origin, op, size, is_repeatable=size <= MOST_SAVED_BYTES)
-            self._turns[op] = track, turn, handoff
+            turn = state.sequence.add(origin, op, size, is_repeatable=size <= MOST_SAVED_BYTES)
+            self._turns[op] = state, turn, handoff
         try:
-            self._await_start(track, turn)
+            self._await_start(state, turn)
         except BaseException:
             self._forget(op)
             raise
-        oldest = track.lane.pending[0].op if len(track.lane.pending) > _MOST_PENDING else None
+        oldest = state.sequence.pending[0].op if len(state.sequence.pending) > _MOST_PENDING else None
         if oldest and oldest.has_completed():  # a thread need not wait for what it issues
             self.wait(oldest)
 
@@ -137,10 +137,10 @@ class ThreadCollectives:
                 raise Aborted
             op.finish()
             return
-        track, turn, handoff = self._turns[op]
+        state, turn, handoff = self._turns[op]
         try:
-            while not (turn.is_lost or (self._succeeds(op) and self._finish(track, turn))):
-                self._await_start(track, turn)
+            while not (turn.is_lost or (self._succeeds(op) and self._finish(state, turn))):
+                self._await_start(state, turn)
             if turn.is_lost:
                 self._stand_in(op, turn, handoff)
             elif turn.tag and turn.tag.origin == self._origins.here():  # the script's thread may be waiting for it
@@ -150,9 +150,9 @@ class ThreadCollectives:
 
     def _forget(self, op: Op) -> None:
         with self._changed:
-            track, turn, _ = self._turns.pop(op)
-            if turn in track.lane.pending:
-                track.lane.withdraw(turn)
+            state, turn, _ = self._turns.pop(op)
+            if turn in state.sequence.pending:
+                state.sequence.withdraw(turn)
         op.finish()
 
     @property
@@ -166,59 +166,59 @@ class ThreadCollectives:
         """
         handoff = self._origins.of_this_thread()
         with self._changed:
-            track = self._track_of(spec, "whole")
-            turn = track.lane.add(handoff.origin if handoff else None, None)
+            state = self._state_of(spec, "whole")
+            turn = state.sequence.add(handoff.origin if handoff else None, None)
         has_ended = False
         try:
-            while self._await_start(track, turn):
+            while self._await_start(state, turn):
                 self._whole.generation = turn.started_in
                 with suppress(Aborted):
                     work()
                     has_ended = True
-                    if self._finish(track, turn):
+                    if self._finish(state, turn):
                         return True
         finally:
             self._whole.generation = None
             with self._changed:
-                if turn in track.lane.pending:
-                    track.lane.lose(turn)
+                if turn in state.sequence.pending:
+                    state.sequence.lose(turn)
         was_replayed = turn.tag and (self._since is None or turn.tag.origin < self._since)
-        if has_ended or was_replayed or self._is_void(turn) or (turn.tag and track.terms.was_finished(turn.tag)):
+        if has_ended or was_replayed or self._is_void(turn) or (turn.tag and state.terms.was_finished(turn.tag)):
             return False
         raise Aborted
 
     def ask_peers(self, spec: GroupSpec, ask: Callable[[], None]) -> None:
         with self._changed:
-            track = self._track_of(spec, "question")
-            turn = track.lane.add(None, None)
-        while self._await_start(track, turn):
+            state = self._state_of(spec, "question")
+            turn = state.sequence.add(None, None)
+        while self._await_start(state, turn):
             with suppress(Aborted):
                 ask()
-                self._finish(track, turn)
-            if turn not in track.lane.pending:
+                self._finish(state, turn)
+            if turn not in state.sequence.pending:
                 return
 
-    def _track_of(self, spec: GroupSpec, part: int | str | None) -> Track:
-        """`part` is a peer for sends and receives, which have a lane for each pair of ranks."""
+    def _state_of(self, spec: GroupSpec, part: int | str | None) -> SequenceState:
+        """`part` is a peer for sends and receives, which have a sequence for each pair of ranks."""
         ranks = spec.ranks
         if isinstance(part, int):
             ranks = tuple(sorted({ranks[spec.rank], ranks[part]}))
         name = f"{spec.identity} {ranks if isinstance(part, int) else part or ''}"
-        if name not in self._tracks:
-            self._tracks = {
-                name: track
-                for name, track in self._tracks.items()
-                if track.lane.pending or self._pool.holds(track.spec)
+        if name not in self._states:
+            self._states = {
+                name: state
+                for name, state in self._states.items()
+                if state.sequence.pending or self._pool.holds(state.spec)
             }
-            self._tracks[name] = Track(
-                ThreadLane(name, ranks), spec, Terms(name), agreed_in=self._pool.first_generation
+            self._states[name] = SequenceState(
+                ThreadSequence(name, ranks), spec, Terms(name), agreed_in=self._pool.first_generation
             )
-        return self._tracks[name]
+        return self._states[name]
 
     def _is_void(self, turn: Turn) -> bool:
         return turn.tag is not None and self._origins.is_void(turn.tag.origin)
 
-    def _await_start(self, track: Track, turn: Turn) -> bool:
+    def _await_start(self, state: SequenceState, turn: Turn) -> bool:
         """Returns whether the turn is under way in the present generation. If not, it is lost."""
         while True:
             with self._changed:
@@ -226,30 +226,30 @@ class ThreadCollectives:
                 if self._is_closed:
                     raise RuntimeError("a thread made a collective after the script had ended; join the thread first")
                 if not turn.is_lost and self._is_void(turn):
-                    track.lane.withdraw(turn)
-                if not turn.is_lost and track.given_up_at == self._owner.progress:
-                    track.lane.lose(turn)
+                    state.sequence.withdraw(turn)
+                if not turn.is_lost and state.given_up_at == self._owner.progress:
+                    state.sequence.lose(turn)
                 if turn.is_lost or (generation is not None and turn.started_in == generation):
                     return not turn.is_lost
-                is_agreed = generation is not None and self._is_agreed(track, generation)
+                is_agreed = generation is not None and self._is_agreed(state, generation)
                 must_recover = threading.current_thread() is self._dispatcher.owner and generation is None
                 if not (is_agreed or must_recover):
                     self._changed.wait(_POLL_S)
             if is_agreed:
-                self._start_pending(track, generation or 0)
+                self._start_pending(state, generation or 0)
             elif must_recover and not self._recover_if_possible():  # it was given the other thread's Work
-                self._give_up([track])
+                self._give_up([state])
 
-    def _start_pending(self, track: Track, generation: int) -> None:
-        with track.starting:
-            for turn in list(track.lane.pending):
+    def _start_pending(self, state: SequenceState, generation: int) -> None:
+        with state.starting:
+            for turn in list(state.sequence.pending):
                 with self._changed:
                     if turn.is_lost or turn.started_in == generation or self._generation != generation:
                         continue
                     if self._is_void(turn):
-                        track.lane.withdraw(turn)
-                    elif turn.tag and not (track.spec.identity and track.terms.allow(turn.tag, turn.op is not None)):
-                        track.lane.lose(turn)
+                        state.sequence.withdraw(turn)
+                    elif turn.tag and not (state.spec.identity and state.terms.allow(turn.tag, turn.op is not None)):
+                        state.sequence.lose(turn)
                     was_started = turn.started_in is not None
                     turn.started_in = generation
                 if turn.op and not turn.is_lost:
@@ -286,14 +286,14 @@ class ThreadCollectives:
                 raise
         return op.is_valid and not op.link.aborted.is_set()
 
-    def _finish(self, track: Track, turn: Turn) -> bool:
+    def _finish(self, state: SequenceState, turn: Turn) -> bool:
         """A result that comes after an abort does not count: the rank's offer may have said that it lacks it."""
         with self._changed:
             if turn.is_lost or turn.started_in != self._generation:
                 return False
-            track.lane.finish(turn)
+            state.sequence.finish(turn)
             if turn.tag:
-                track.matched_in = turn.started_in
+                state.matched_in = turn.started_in
             return True
 
     def _stand_in(self, op: Op, turn: Turn, handoff: Handoff | None) -> None:
@@ -322,33 +322,33 @@ class ThreadCollectives:
 
     # Agreeing with the peers after a recovery.
 
-    def _is_agreed(self, track: Track, generation: int) -> bool:
-        if generation not in (track.agreed_in, track.asked_in):
-            track.asked_in = generation
-            _in_background(lambda: self._agree(track, generation))
-        return track.agreed_in == generation
+    def _is_agreed(self, state: SequenceState, generation: int) -> bool:
+        if generation not in (state.agreed_in, state.asked_in):
+            state.asked_in = generation
+            _in_background(lambda: self._agree(state, generation))
+        return state.agreed_in == generation
 
     def read_offers(self, generation: int, ranks: Iterable[int]) -> tuple[RankOffer, ...]:
-        notes = self._board.read(generation, _OFFERS, list(ranks))
+        notes = self._notes.read(generation, _OFFERS, list(ranks))
         return tuple(msgspec.msgpack.decode(note, type=RankOffer) for note in dict.fromkeys(notes))
 
-    def _agree(self, track: Track, generation: int) -> None:
+    def _agree(self, state: SequenceState, generation: int) -> None:
         """What has already finished here runs again on scratch tensors, for the peers' sake."""
-        terms = Terms(track.lane.name, self.read_offers(generation, track.lane.ranks))
+        terms = Terms(state.sequence.name, self.read_offers(generation, state.sequence.ranks))
         with self._changed:
-            turns = [turn for turn in track.lane.to_repeat(terms) if not self._is_void(turn)]
+            turns = [turn for turn in state.sequence.to_repeat(terms) if not self._is_void(turn)]
         ops = [turn.op for turn in turns if turn.op]
         if any(op.is_cuda for op in ops):
             # On the script's stream they could be behind a later collective, which peers join only after these.
             accelerator.use_in_this_thread(torch.Stream(accelerator.device()))
         copies = [op.on_scratch_tensors() for op in ops]
-        with track.starting:
+        with state.starting:
             for copy in copies:
                 self._run(copy, generation)
         with self._changed:
             if self._generation == generation:
-                track.terms = terms
-                track.agreed_in = generation
+                state.terms = terms
+                state.agreed_in = generation
                 self._changed.notify_all()
         for copy in copies:
             self._succeeds(copy)
@@ -363,15 +363,15 @@ class ThreadCollectives:
             self._origins.note_recovery(generation)
             is_survivor = self._since is not None
             self._since = self._since or self._origins.here()
-            for track in self._tracks.values():
-                if track.spec in shared:  # the two threads' repeats would come in no certain order
-                    track.lane.forget_log()
-            lanes = {name: track.lane.offer() for name, track in self._tracks.items()}
-            note = msgspec.msgpack.encode(RankOffer(is_survivor, self._since, self._origins.replayed, lanes))
-            _in_background(lambda: self._board.post(generation, {_OFFERS: note}))
+            for state in self._states.values():
+                if state.spec in shared:  # the two threads' repeats would come in no certain order
+                    state.sequence.forget_log()
+            sequences = {name: state.sequence.offer() for name, state in self._states.items()}
+            note = msgspec.msgpack.encode(RankOffer(is_survivor, self._since, self._origins.replayed, sequences))
+            _in_background(lambda: self._notes.post(generation, {_OFFERS: note}))
             self._resumed_in = generation
-            for track in self._tracks.values():
-                self._is_agreed(track, generation)
+            for state in self._states.values():
+                self._is_agreed(state, generation)
 
     def close(self) -> None:
         self._is_closed = True
@@ -389,31 +389,31 @@ class ThreadCollectives:
 
     def on_heartbeat(self) -> None:
         """Ends a wait of the script's thread for a thread that is waiting too."""
-        tracks = [track for track in list(self._tracks.values()) if track.lane.pending]
+        states = [state for state in list(self._states.values()) if state.sequence.pending]
         generation = self._generation
         if generation is not None:
             is_in_line = generation == self._pool.first_generation
-            tracks = [track for track in tracks if not is_in_line and _may_be_unmatched(track, generation)]
-        if not tracks:
+            states = [state for state in states if not is_in_line and _may_be_unmatched(state, generation)]
+        if not states:
             self._owner.reset()
         elif (blocked_s := self._owner.blocked_s()) is None:
             pass
         elif generation is not None:
             if blocked_s > UNMATCHED_AFTER_S:
-                self._give_up(tracks)
+                self._give_up(states)
                 self._dispatcher.fail("the script waits for a thread whose collective no peer makes")
         elif self._can_recover() and self._owner.can_interrupt:
             self._owner.interrupt()
         elif blocked_s > _HOLDS_UP_RECOVERY_AFTER_S:
-            self._give_up(tracks)
+            self._give_up(states)
 
-    def _give_up(self, tracks: list[Track]) -> None:
+    def _give_up(self, states: list[SequenceState]) -> None:
         """Also on what those threads issue next, for as long as the script's thread waits."""
         with self._changed:
-            for track in tracks:
-                track.given_up_at = self._owner.progress
-                for turn in list(track.lane.pending):
-                    track.lane.lose(turn)
+            for state in states:
+                state.given_up_at = self._owner.progress
+                for turn in list(state.sequence.pending):
+                    state.sequence.lose(turn)
 
 
 def _name_of(tag: Tag) -> str:
@@ -421,9 +421,9 @@ def _name_of(tag: Tag) -> str:
     return f"{tag.origin.calls}.{tag.origin.part}.{tag.number}"
 
 
-def _may_be_unmatched(track: Track, generation: int) -> bool:
+def _may_be_unmatched(state: SequenceState, generation: int) -> bool:
     """A save is left alone, since it may be slow."""
-    return track.matched_in != generation and any(turn.op for turn in track.lane.pending.copy())
+    return state.matched_in != generation and any(turn.op for turn in state.sequence.pending.copy())
 
 
 def _in_background(work: Callable[[], None]) -> None:
@@ -431,4 +431,4 @@ def _in_background(work: Callable[[], None]) -> None:
         with suppress(Aborted):  # the next recovery does it again
             work()
 
-    threading.Thread(target=run, name="samestep-lanes", daemon=True).start()
+    threading.Thread(target=run, name="samestep-offers", daemon=True).start()

@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 
 class Tag(NamedTuple):
     origin: Origin
-    number: int  # among the lane's collectives of that origin
+    number: int  # among the sequence's collectives of that origin
 
     @property
     def successor(self) -> "Tag":
@@ -38,7 +38,7 @@ SETUP = Origin(-1, 0)
 FIRST_TAG = Tag(SETUP, 0)
 
 
-class LaneOffer(Struct, array_like=True):
+class SequenceOffer(Struct, array_like=True):
     floor: Tag = FIRST_TAG  # it can't issue anything earlier again
     need: Tag = FIRST_TAG  # it has the results of all that is earlier
     done: Tag | None = None  # the last that it got a true result of
@@ -48,31 +48,31 @@ class RankOffer(Struct, array_like=True):
     is_survivor: bool
     since: Origin  # from here on, the process has run all of the script
     replayed: frozenset[Origin]  # earlier places that it has handed over work at
-    lanes: dict[str, LaneOffer]
+    sequences: dict[str, SequenceOffer]
 
 
 @dataclass(frozen=True)
 class Terms:
-    """What a lane's members have agreed on for one generation. With no offers, nothing has failed yet."""
+    """What a sequence's members have agreed on for one generation. With no offers, nothing has failed yet."""
 
     name: str
     offers: tuple[RankOffer, ...] = ()
 
-    def _of_lane(self, offer: RankOffer) -> LaneOffer:
-        return offer.lanes.get(self.name) or LaneOffer()
+    def _of_sequence(self, offer: RankOffer) -> SequenceOffer:
+        return offer.sequences.get(self.name) or SequenceOffer()
 
     def allow(self, tag: Tag, in_replay: bool = True) -> bool:
         return all(
-            tag >= self._of_lane(offer).floor
+            tag >= self._of_sequence(offer).floor
             and (tag.origin >= offer.since or (in_replay and tag.origin in offer.replayed))
             for offer in self.offers
         )
 
     def want_again(self, tag: Tag) -> bool:
-        return self.allow(tag) and any(tag >= self._of_lane(offer).need for offer in self.offers)
+        return self.allow(tag) and any(tag >= self._of_sequence(offer).need for offer in self.offers)
 
     def was_finished(self, tag: Tag) -> bool:
-        return any(self._of_lane(offer).done == tag for offer in self.offers)
+        return any(self._of_sequence(offer).done == tag for offer in self.offers)
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class Turn:
 
 
 @dataclass(eq=False)
-class ThreadLane:
+class ThreadSequence:
     """The turns of this rank's threads on one group, in the order of their issue."""
 
     name: str
@@ -145,11 +145,11 @@ class ThreadLane:
         self._log_bytes -= turn.saved_bytes
         self._floor = max(self._floor, turn.tag.successor)
 
-    def offer(self) -> LaneOffer:
+    def offer(self) -> SequenceOffer:
         for turn in [turn for turn in self.pending if turn.started_in is not None and not turn.is_repeatable]:
             self.lose(turn)
         need = min([self._need, *(turn.tag for turn in self.pending if turn.tag and turn.started_in is not None)])
-        return LaneOffer(self._floor, need, self._done)
+        return SequenceOffer(self._floor, need, self._done)
 
     def to_repeat(self, terms: Terms) -> list[Turn]:
         return [turn for turn in self._log if turn.tag and terms.want_again(turn.tag)]

@@ -11,7 +11,7 @@ from samestep._worker.collectives.link import Aborted
 from samestep._worker.collectives.pool import CommunicatorPool
 
 
-class NoteBoard:
+class PeerNotes:
     """A rank's first note on a topic stays for one generation. Raises Aborted once that generation is over."""
 
     def __init__(self, pool: CommunicatorPool, secret: str, routes: Callable[[], Routes], rank: int) -> None:
@@ -38,7 +38,7 @@ class NoteBoard:
     @contextmanager
     def _exchange(self, generation: int) -> Iterator[ExchangeStore]:
         try:
-            with closing(ExchangeStore(self._routes().exchange, self._secret, generation, "board")) as exchange:
+            with closing(ExchangeStore(self._routes().exchange, self._secret, generation, "notes")) as exchange:
                 with self._lock:
                     self._open.add(exchange)
                 try:
