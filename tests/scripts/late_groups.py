@@ -83,9 +83,9 @@ for step in job.iterate(range(20)):
         faults.strike("made", step)
         values.append(total(step, fresh))
     if step == 3:
-        values.append(total(step, cached("several callers", backend="gloo")))
+        values.append(total(step, cached("several callers")))
     if step > 5:
-        values.append(total(step, cached("several callers", backend="gloo")))
+        values.append(total(step, cached("several callers")))
     if step % 5 == 4:
         values.append(evaluate(step))
     outcome.log(step, values)
