@@ -227,16 +227,18 @@ def main():
         {at("after the update", 2)}
         return loss.detach()
 
-    steps = 0
+    steps = drift = 0
     {loops}
             faults.strike("loop head", steps)
             {at("before the step", 3)}
+            norm = net.layers[0].weight.detach().norm()
             loss = step(torch.randn(4, 8))
+            drift += float(net.layers[0].weight.detach().norm() - norm)
             {at("after the step", 3)}
             if steps % 3 == 0:
                 {at("every third step", 4)}
             faults.strike("between", steps)
-            outcome.log(steps, loss, {_shown(pieces)})
+            outcome.log(steps, loss, drift, {_shown(pieces)})
             steps += 1
     outcome.save(model=model, optimizer=optimizer, loss=loss, shown={_shown(pieces)})
 

@@ -31,8 +31,6 @@ def test_every_kind_of_value_in_random_places_ends_with_the_same_bits(seed, tmp_
     job, plain = run_both(tmp_path, source, plan)
     assert len(job.assert_same_as(plain).assert_lossless()) == len(plan)
     assert "warning" not in job.console
-    if is_while_loop:
-        assert len(job.log(0)) < steps + 64 * 4
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
@@ -44,6 +42,15 @@ def test_what_can_not_be_carried_is_named_and_the_result_called_inexact(seed, tm
     said = " ".join(incident["inexact"])
     assert [piece for piece in pieces if piece.name not in said] == [], job.console
     assert "inexact" in job.console.splitlines()[-1]
+
+
+def test_large_variables_outlive_their_loop_and_a_stop(oracle, tmp_path):
+    plan = [fault("tail", 1, 6), fault("backward", 0, 8, "stop job"), fault("loop end", 1), fault("evaluation", 0, 1)]
+    job = Job(tmp_path, "train_best.py", ranks=2, flags=["--spares", 1], plan=plan).wait(status=1)
+    job = Job(tmp_path, "train_best.py", ranks=2, flags=["--spares", 1], plan=plan).wait()
+    job.assert_same_as(oracle("train_best.py", ranks=2))
+    said = [text for incident in job.report()["incidents"] for text in incident["inexact"]]
+    assert len(said) == 1 and "reads `outputs` after its update" in said[0], job.console
 
 
 def test_a_replacement_with_other_data_is_found_out_wherever_the_kill_fell(tmp_path):

@@ -5,19 +5,23 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from textwrap import dedent
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from samestep._snapshots.replay_log import Counters, RankState, ReplayLog, Returned
 from samestep._worker.state import iterators
 from samestep._worker.state.registry import Registry
 from samestep._worker.state.unattached import bytecode
 from samestep._worker.state.unattached.audit import Audit
 from samestep._worker.state.unattached.changes import Changes, Purpose
+from samestep._worker.while_loops import WhileLoops, find_call_site
 from tests import places
+
+AS_WORKER = {"__name__": "samestep._worker.session"}
 
 
 class Worker:
@@ -286,6 +290,27 @@ def test_a_class_that_an_edited_script_no_longer_has_is_reported():
     second = Worker(script("", step))
     second.restore(first.capture())
     assert len(second.inexact) == 1 and "`meter`" in second.inexact[0]
+
+
+def test_the_replay_log_of_a_while_loop_stays_short_and_that_of_a_for_loop_whole():
+    def lengths(loop):
+        log = ReplayLog()
+        loops = WhileLoops(log)
+        seen = []
+
+        def step(calls):
+            site = find_call_site((code, -1))
+            log.append(Returned("step", -1, RankState(Counters(calls), b""), is_step=True, result=None))
+            loops.note_return(calls, site)
+            loops.shorten_log(calls)
+            seen.append(len(log.events))
+
+        code = compile(f"calls = 0\n{loop}:\n    calls += 1\n    step(calls)", "<string>", "exec")
+        exec(code, {"step": FunctionType(step.__code__, {**globals(), **AS_WORKER}, closure=step.__closure__)})
+        return seen
+
+    assert max(lengths("while calls < 200")[64:]) <= 7
+    assert lengths("for _ in range(200)")[-1] == 200
 
 
 def test_only_what_a_later_iteration_may_read_is_live():

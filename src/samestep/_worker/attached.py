@@ -72,12 +72,13 @@ class Attached:
         self.functions = MarkedFunctions()
         self.object_ids = {id(obj) for obj in state.values()}
 
-    def watch_unattached(self) -> None:
+    def watch_unattached(self) -> Changes:
         """At the end of set-up. From here on, whatever else changes is carried too, or is named."""
         control = self.driver.control
         loaders.leave_to_owners(self.registry.attached.values())
         self.registry.unattached = Changes(self.registry, self.functions.bodies(), control.report_inexact)
         self.audit = Audit(self.registry.unattached, control.report_uncarried)
+        return self.registry.unattached
 
     @contextmanager
     def _apart(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """The rest of a step whose worker died after the commit."""
 
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from samestep._worker.marked import Marked
 from samestep._worker.replacement import Replacement
 from samestep._worker.state import variables
 from samestep._worker.state.arguments import Arguments
+from samestep._worker.state.unattached import bytecode, kinds
 from samestep._worker.updates import Updates
 from samestep._worker.warm_up import WarmUp
 
@@ -41,6 +44,7 @@ class CommittedCall(Call):
         self._carried = variables.Carried.from_stored(event.variables)
         self._updated = replacement.updated_units()
         self._sent_outcomes: dict[str, Any] = {}  # by keyword
+        self._missed = ""  # something that the rest of the body reads, and that went with the lost worker
         self._hidden_gradients: list[torch.Tensor | None] = []
 
     def run(self) -> Any:
@@ -57,6 +61,11 @@ class CommittedCall(Call):
             result = self._replacement.result_of(returned)
         else:
             self.check_exact(result, f"the result of {self.marked.name}()")
+        if self._missed and not returned and not self.marked.has_small_tail:
+            self._driver.control.report_inexact(
+                f"{self.marked.name}() reads {self._missed} after its update, and the worker died in between; "
+                "compute what you need of it before optimizer.step()"
+            )
         self._finish(result)
         return result
 
@@ -96,13 +105,21 @@ class CommittedCall(Call):
     def _take_over_at_commit(self) -> None:
         assert self.frame
         self._force_updates(False)
-        variables.put(variables.frames_below(self.frame), self._carried)
+        frames = variables.frames_below(self.frame)
+        variables.put(frames, self._carried)
+        self._missed = next((name for frame in frames for name in self._not_carried_in(frame)), "")
         self._replacement.take_over()
         self._sent_outcomes = {key: each.as_sent() for unit in self._updated for key, each in unit.outcomes.items()}
         self._updates.restart()
         self._machine.take_over_commit(self._kind)
         self._restart_log()
         self._replacement.join()
+
+    def _not_carried_in(self, frame: FrameType) -> Iterator[str]:
+        read = bytecode.read_after(frame.f_code, frame.f_lasti) if kinds.is_script_frame(frame) else set()
+        for name, value in frame.f_locals.items():
+            if name in read and isinstance(value, torch.Tensor) and value.grad_fn and not variables.is_small(value):
+                yield f"`{name}`"
 
     def check_exact(self, value: Any, what: str) -> None:
         is_in_doubt = (self._carried.left_out or self._updated) and not self.marked.has_small_tail

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Self
 
+import torch
 from msgspec import structs
 
 from samestep._protocol.errors import SamestepError
@@ -19,7 +20,7 @@ from samestep._worker.replacement import Replacement
 from samestep._worker.session import Session
 from samestep._worker.state import items, iterators, rng, variables
 from samestep._worker.state.sources import Source, describe_item, length_of
-from samestep._worker.state.unattached import changes
+from samestep._worker.state.unattached import bytecode, changes
 from samestep._worker.state.unattached.scopes import OpenLoop, Scopes, stack
 
 _VARIABLE_BYTES = 1 << 20
@@ -143,11 +144,21 @@ class Loop:
             event = Advanced(self._number, self._site, source.index)
         attached.replay_log.append(event)
         # A snapshot at a loop's head has no large tensors.
-        if event.moment and not self._has_large and self._driver.dispatcher.log.is_empty_since(attached.progress.at):
+        is_whole = event.moment and not self._has_large and not self._ends_with_large_variables()
+        if is_whole and self._driver.dispatcher.log.is_empty_since(attached.progress.at):
             event.previous = self._previous_of(event)
             attached.writer.save_loop_head(event)
             event.previous = None
         return self._fetch(event)
+
+    def _ends_with_large_variables(self) -> bool:
+        """If the code after the loop reads any, a replacement must repeat the last iteration to have them."""
+        if not self._scope or self._source.index != length_of(self._iterable):
+            return False
+        read = bytecode.live_after_loop(*self._scope[1].head)
+        unattached = self._attached.registry.unattached
+        found = [value for name, value in self._locals() if name in read and isinstance(value, torch.Tensor)]
+        return any(not (variables.is_small(value) or (unattached and value in unattached.baseline)) for value in found)
 
     def _previous_of(self, event: Advanced) -> bytes | None:
         last = self._last_event

@@ -26,6 +26,7 @@ from samestep._worker.warm_up import WarmUp
 
 NEW_STATE = "_attach_again"  # the call that follows a change of what is attached; checkpoints store it
 _PAUSE_AFTER_FAILURE_S = 0.1
+_UNITS_AT_ONCE = 16  # so that weights which the script has moved off the GPU don't all come back together
 _CHANGED_AGAIN = "the script changed weights after the last update, perhaps a second time"
 
 _log = logging.getLogger(__name__)
@@ -103,7 +104,8 @@ class Replacement:
         self._devices = {entry.name: entry.tensor.device for entry in entries}
         self._copied = self._checksums()
         expected = restorer.label.replica_checksum
-        if expected is not None and expected != self._checksum(restorer.replica_held(self._registry.units)):
+        from_replicas = self._registry.entries(restorer.replica_held(self._registry.units))
+        if expected is not None and expected != digests.digest(entry.tensor for entry in from_replicas):
             self._driver.control.report_inexact("its weights came from a replica that turned out to hold other ones")
 
     def updated_units(self) -> list[Unit]:
@@ -207,10 +209,12 @@ class Replacement:
 
     def _checksum(self, units: list[Unit]) -> int:
         """On the devices that the weights were copied to. A script may move them afterwards, as Lightning does."""
-        return digests.digest(
-            tensors.local(entry.tensor).detach().to(self._devices.get(entry.name, entry.tensor.device))
-            for entry in self._registry.entries(units)
-        )
+        total = 0
+        for first in range(0, len(units), _UNITS_AT_ONCE):
+            entries = self._registry.entries(units[first : first + _UNITS_AT_ONCE])
+            moved = (tensors.local(e.tensor).detach().to(self._devices.get(e.name, e.tensor.device)) for e in entries)
+            total = hash((total, digests.digest(moved)))
+        return total
 
     def _shared_units(self) -> list[Unit]:
         return [unit for unit in self._restorer.replica_held(self._registry.units) if not unit.is_zero]

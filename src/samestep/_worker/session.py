@@ -15,6 +15,7 @@ from samestep._worker.runtime import Runtime
 from samestep._worker.state import iterators
 from samestep._worker.state.arguments import Arguments, refuse_iterators
 from samestep._worker.state.registry import Registry
+from samestep._worker.state.unattached.changes import Changes
 from samestep._worker.updates import StepHooks
 from samestep._worker.warm_up import WarmUp
 from samestep._worker.while_loops import WhileLoops, find_call_site
@@ -39,6 +40,7 @@ class Session:
         self._while_loops = WhileLoops(self.attached.replay_log)
         self._call: Call | None = None
         self._is_retired = False
+        self._earlier: Changes | None = None  # between `reattach` and `commit_new_state`
         self._step_hooks = StepHooks(registry, self._before_update, self._after_update)
         self.driver.dispatcher.bind_to_this_thread()
         if threading.current_thread() is threading.main_thread():
@@ -53,6 +55,7 @@ class Session:
     def reattach(self, state: dict[str, Any]) -> None:
         """For a later training, on all ranks, with other keywords. Mark its functions, then call `commit_new_state`."""
         self._step_hooks.remove()
+        self._earlier = self.attached.registry.unattached
         self.attached.replace(state)
         self.attached.writer.start_own_states()
         self._step_hooks = StepHooks(self.attached.registry, self._before_update, self._after_update)
@@ -61,8 +64,12 @@ class Session:
 
     def commit_new_state(self) -> None:
         """No recovery goes back beyond this call, and a replacement copies the weights only when it gets here."""
-        self.attached.watch_unattached()
-        self.run(Marked(lambda: None, NEW_STATE, is_step=False), (), {})
+        unattached = self.attached.watch_unattached()
+        # Of the tensors made between the trainings.
+        # A replacement may have computed them from other weights. As an argument, their checksum is compared.
+        between = unattached.follow_on(self._earlier) if self._earlier else 0
+        self._earlier = None
+        self.run(Marked(lambda _: None, NEW_STATE, is_step=False), (between,), {})
         self.attached.drop_earlier_units()
         if not self._machine.is_catching_up:
             self.attached.writer.report()
@@ -117,9 +124,8 @@ class Session:
         arguments = Arguments(args, kwargs, self.attached.object_ids, unattached.baseline)
         loop = unattached.scopes.innermost_loop
         site = find_call_site(loop.head if loop else None)
-        unattached.scopes.note_call(site.while_loops)
         self._step_hooks.run_last()
-        with iterators.keeping():
+        with unattached.scopes.in_call(site.while_loops), iterators.keeping():
             if self.replacement and self._machine.is_catching_up:
                 result = self._replay(self.replacement, marked, arguments)
             else:

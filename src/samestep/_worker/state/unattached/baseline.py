@@ -93,6 +93,12 @@ class Baseline:
     def is_watched_root(self, root: str) -> bool:
         return root in self._roots and self._roots[root].members is not None
 
+    def unattached_tensors_in(self, value: object) -> list[Any]:
+        """The value, or the items of a container such as a state dict."""
+        known = self.get(value)
+        inner = [value, *(known.children.values() if known and kinds.kind_of(value) is Kind.CONTAINER else ())]
+        return [item for item in inner if (each := self.get(item)) and isinstance(each.watch, TensorWatch)]
+
     def is_guard(self, name: str) -> bool:
         return any(bytecode.tests_then_sets(code, name) for code in self._codes)
 

@@ -122,6 +122,18 @@ def live_after(code: CodeType, offset: int) -> frozenset[str]:
     return next((names for place, names in _live_before(code).items() if place > offset), frozenset())
 
 
+def live_after_loop(code: CodeType, offset: int) -> frozenset[str]:
+    """Once the `for` statement at `offset` has run out of items. Nothing if there is none."""
+    heads = (each for each in _instructions(code) if each.offset == offset and each.opname == "FOR_ITER")
+    return next((live_at(code, head.argval) for head in heads), frozenset())
+
+
+def read_after(code: CodeType, offset: int) -> set[str]:
+    """The live variables that the rest of the function reads, and does not only delete."""
+    rest = [each for each in _instructions(code) if each.offset > offset and each.opname.startswith("LOAD_")]
+    return {name for each in rest for name in _names(each)[0]} & live_after(code, offset)
+
+
 @cache
 def loops_around(code: CodeType, offset: int) -> tuple[LoopSpan, ...]:
     instructions = _instructions(code)

@@ -10,7 +10,7 @@ from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import deserialize, serialize_if_plain, serialize_later
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.state import iterators
-from samestep._worker.state.unattached import kinds
+from samestep._worker.state.unattached import bytecode, kinds
 from samestep._worker.state.unattached.background import Background
 from samestep._worker.state.unattached.baseline import Baseline, Path, SetupObject, is_plain, name_of
 from samestep._worker.state.unattached.coverage import AttachedState, Coverage
@@ -18,7 +18,7 @@ from samestep._worker.state.unattached.decoding import Decoder, Origins, Refill,
 from samestep._worker.state.unattached.encoding import PROCESS, TOO_LARGE, Encoder, Left, Memory, Node, describe
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
 from samestep._worker.state.unattached.scopes import Scopes, is_top_level, script_frames
-from samestep._worker.state.unattached.watches import StateWatch, differences
+from samestep._worker.state.unattached.watches import StateWatch, differences, sample_later
 
 _MOST_REPORTED = 3
 
@@ -93,6 +93,22 @@ class Changes:
         baseline.add_root("attach()", dict(self._registry.attached), None)
         baseline.add_root("marked()", marked, None)
         baseline.walk()
+
+    def follow_on(self, earlier: "Changes") -> int:
+        """For a later training. Numbers that were set since the last count as changed, and so are carried.
+
+        Returns a checksum of the unattached tensors that were made meanwhile, and that the script may still read.
+        """
+        made = []
+        for name, frame in script_frames().items():
+            before = earlier.baseline.variables_of(name)
+            now = self.baseline.variables_of(name)
+            for key in sorted(bytecode.live_after(frame.f_code, frame.f_lasti) & now.keys()):
+                if type(now[key]) is float and now[key] is not before.get(key):
+                    del now[key]
+                elif now[key] not in earlier.baseline:
+                    made += self.baseline.unattached_tensors_in(now[key])
+        return sample_later(made, DeviceReads(), block_elements=16)()
 
     def look_around(self) -> None:
         """The attached objects may have grown, and threads may have begun."""

@@ -30,6 +30,7 @@ from samestep._worker.state.unattached.baseline import Baseline, Path, SetupObje
 from samestep._worker.state.unattached.coverage import Coverage
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
 from samestep._worker.state.unattached.watches import MOST_ITEMS, items_of, sample_later
+from samestep._worker.state.variables import SMALL_BYTES
 
 Node = Any
 
@@ -129,7 +130,7 @@ class Encoder:
 
     def variable(self, value: Any, path: Path, is_within_attached: bool, is_optional: bool) -> Node:
         if type(value) in SCALARS:
-            return value
+            return OWN if is_optional and type(value) is str else value  # which may be a path on this node
         self._is_optional = is_optional
         return self._whole(value, path, is_within_attached, is_contents=False)
 
@@ -331,7 +332,8 @@ class Encoder:
         return "tensor", order, value.requires_grad and value.is_leaf
 
     def _elements(self, origin: int, data: torch.Tensor, path: Path) -> Any:
-        if data.nbytes <= _INLINE_BYTES and self._inline_bytes + data.nbytes <= _ALL_INLINE_BYTES:
+        most_bytes = SMALL_BYTES if self._is_optional else _INLINE_BYTES
+        if data.nbytes <= most_bytes and self._inline_bytes + data.nbytes <= _ALL_INLINE_BYTES:
             self._inline_bytes += data.nbytes
             return data
         if self._is_optional or self._large_bytes + data.nbytes > LARGE_BYTES:

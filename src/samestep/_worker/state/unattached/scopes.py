@@ -5,6 +5,7 @@ The others, such as a batch or its logits, are set again by the iteration that a
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -41,7 +42,7 @@ class Scope:
     name: str
     frame: FrameType
     needed: frozenset[str]
-    helpful: frozenset[str]  # carried too, if they are small
+    helpful: frozenset[str]  # carried if they are small, since a replacement would compute them from later weights
 
     def read(self) -> dict[str, Any]:
         found = self.frame.f_locals
@@ -70,6 +71,7 @@ class Scopes:
         self._loops: dict[OpenLoop, Names] = {}
         self._in_while: Names = {}
         self._after_call: Names = {}
+        self._after_loops: Names = {}  # what a replacement can't compute, since it skips the loops that have ended
 
     @property
     def innermost_loop(self) -> OpenLoop | None:
@@ -79,22 +81,31 @@ class Scopes:
         """At the first item of a `job.iterate` loop. Returns what `close_loop` takes."""
         loop = OpenLoop(head)
         self._loops[loop] = _live_names()
-        self.note_call([])
         return loop
 
     def close_loop(self, loop: OpenLoop) -> None:
-        self._loops.pop(loop, None)
+        names = self._loops.pop(loop, None)
+        for code, live in (names or {}).items():
+            if code is loop.head[0]:
+                live |= bytecode.live_after_loop(*loop.head)
+            self._after_loops[code] = self._after_loops.get(code, frozenset()) | live
 
-    def note_call(self, while_loops: list[Place]) -> None:
+    @contextmanager
+    def in_call(self, while_loops: list[Place]) -> Iterator[None]:
         """Takes the start of each `while` loop around a marked call."""
-        self._after_call = _live_names() if while_loops else {}
-        self._in_while = {}
+        self._after_call = _live_names()
         for code, start in while_loops:
             self._in_while[code] = self._in_while.get(code, frozenset()) | bytecode.live_at(code, start)
+        try:
+            yield
+        finally:
+            self._after_call = {}
+            self._in_while = {}
 
     def needed_in(self, code: CodeType) -> frozenset[str]:
         sets = [names.get(code, frozenset()) for names in (*self._loops.values(), self._in_while)]
-        return bytecode.written_by_nested(code).union(*sets)
+        from_loops = self._after_loops.get(code, frozenset()) & self._after_call.get(code, frozenset())
+        return bytecode.written_by_nested(code).union(from_loops, *sets)
 
     def running(self) -> Iterator[Scope]:
         for name, frame in script_frames().items():
