@@ -283,6 +283,14 @@ def test_what_a_thread_or_a_signal_handler_changes_is_neither_undone_nor_carried
         worker.script.uploader.queue.put(None)
 
 
+@pytest.mark.parametrize(("work", "is_named"), [("torch.ones, 2", True), ("print, ''", False)])
+def test_a_future_is_named_only_if_it_brings_data(work, is_named):
+    setup = "from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor()"
+    worker = Worker(script(setup, f"def step():\n    global ahead\n    (ahead := pool.submit({work})).result()"))
+    worker.steps(3)
+    assert ["`ahead`" in text for text in worker.named] == [True] * is_named
+
+
 def test_a_class_that_an_edited_script_no_longer_has_is_reported():
     step = "def step():\n    global meter\n    meter = Meter()"
     first = Worker(script("class Meter: pass", step))

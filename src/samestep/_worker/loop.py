@@ -120,6 +120,10 @@ class Loop:
         frame = self._frame()
         self._scope = unattached.scopes, unattached.scopes.open_loop((self._code, frame.f_lasti if frame else 0))
 
+    def _note_exit(self) -> None:
+        assert self._scope
+        self._scope[0].note_exit(self._scope[1])
+
     def _close_scope(self) -> None:
         if self._scope:
             self._scope[0].close_loop(self._scope[1])
@@ -212,6 +216,7 @@ class Loop:
         assert self._number is not None
         self._has_ended = True
         self._driver.recorder.restart(GAP_BYTES)
+        self._note_exit()
         replay_log = self._attached.replay_log
         if replay_log.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
             replay_log.append(Ended(self._site, *self._capture(with_variables=True)))
@@ -250,6 +255,7 @@ class Loop:
             self._has_ended = True
             self._put_variables(event.variables)
             self._attached.restore(event.moment)
+            self._note_exit()
             self._close_scope()
             raise StopIteration
         assert self._scope

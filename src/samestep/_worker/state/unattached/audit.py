@@ -12,7 +12,7 @@ from samestep._snapshots.device_reads import DeviceReads
 from samestep._worker.state.unattached import kinds
 from samestep._worker.state.unattached.baseline import Path, SetupObject, name_of
 from samestep._worker.state.unattached.changes import Changes
-from samestep._worker.state.unattached.encoding import NOT_ATTACHED, Left
+from samestep._worker.state.unattached.encoding import FROM_A_THREAD, NOT_ATTACHED, Left
 from samestep._worker.state.unattached.kinds import Kind
 from samestep._worker.state.unattached.watches import sample_later
 
@@ -122,7 +122,7 @@ class Audit:
     def _note_left(self, left: list[Left]) -> None:
         self._left = left
         for each in left:
-            if each.is_contents:
+            if each.is_contents or each.why == FROM_A_THREAD:
                 self._name_left(each)
 
     def _name_left(self, left: Left) -> None:

@@ -40,7 +40,7 @@ class _Captured(NamedTuple):
     process: int
     contents: dict[Path, Node]
     members: dict[Path, dict[Any, Node]]  # of objects, and of running functions
-    large: list[tuple[int, tuple[Any, ...]]]  # the origin and the layout of each large tensor
+    large: list[tuple[Any, ...]]  # the name and the layout of each large tensor
 
 
 class _Members(NamedTuple):
@@ -228,7 +228,7 @@ class Changes:
         captured = _Captured(*deserialize(blob))
         if purpose is Purpose.PREPARE:
             assert fill
-            self._origins.preloaded = {each[0]: (origin, load_large(each, fill)) for origin, each in captured.large}
+            self._origins.preloaded = {each: load_large(each, fill) for each in captured.large}
         elif purpose is Purpose.WARM_UP:
             self._set_counters(captured)
         else:

@@ -30,7 +30,7 @@ class Origins:
 
     def __init__(self) -> None:
         self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.preloaded: dict[str, tuple[int, torch.Tensor]] = {}  # large tensors of the state to take over, by name
+        self.preloaded: dict[tuple[Any, ...], torch.Tensor] = {}  # of the state to take over, by name and layout
 
     def is_same(self, current: Any, origin: int) -> bool:
         return origin_of(current) == origin or self.tensors.get(origin, ABSENT) is current
@@ -190,7 +190,7 @@ class Decoder:
     def _tensor(self, origin: int, form: tuple[Any, ...], elements: Any, current: Any) -> Any:
         here = kinds.as_tensor(current) if kinds.kind_of(current) is Kind.TENSOR else None
         is_same = current is self._in_place or self._origins.is_same(current, origin)
-        data = elements if isinstance(elements, torch.Tensor) else self._large(origin, elements)
+        data = elements if isinstance(elements, torch.Tensor) else self._large(elements)
         if data is None:
             return current if here is not None else self._shape(allocate(blank_record(*elements[1:])), form)
         if here is not None and (here.shape, here.dtype, here.is_cpu) == (data.shape, data.dtype, data.is_cpu):
@@ -206,11 +206,8 @@ class Decoder:
         made = self._origins.tensors[origin] = self._shape(data, form)
         return made
 
-    def _large(self, origin: int, elements: tuple[Any, ...]) -> torch.Tensor | None:
-        if self._fill:
-            return load_large(elements, self._fill)
-        preloaded_origin, data = self._origins.preloaded.get(elements[0], (None, None))
-        return data if preloaded_origin == origin else None
+    def _large(self, elements: tuple[Any, ...]) -> torch.Tensor | None:
+        return load_large(elements, self._fill) if self._fill else self._origins.preloaded.get(elements)
 
     def _shape(self, data: torch.Tensor, form: tuple[Any, ...]) -> Any:
         kind, order, *rest = form

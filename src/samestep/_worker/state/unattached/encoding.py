@@ -11,6 +11,7 @@ import sys
 import types
 import weakref
 from collections import UserDict, deque
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from samestep._snapshots.serialization import serialize_if_plain
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.collectives import late_groups
 from samestep._worker.state import in_place, iterators
+from samestep._worker.state.items import count_bytes
 from samestep._worker.state.unattached import kinds
 from samestep._worker.state.unattached.baseline import Baseline, Path, SetupObject, is_plain
 from samestep._worker.state.unattached.coverage import Coverage
@@ -48,6 +50,7 @@ PROCESS = int.from_bytes(os.urandom(4)) << 64
 
 TOO_LARGE = "is too large to carry", "attach it, or keep less of it"
 NOT_ATTACHED = "is not attached", "make it during set-up, and pass it to samestep.attach()"
+FROM_A_THREAD = "is data that a thread has yet to deliver", "load ahead with a DataLoader instead"
 NOT_DATA = "can't be carried to another process", "make it during set-up, or at the head of every iteration"
 
 
@@ -81,8 +84,22 @@ class Memory:
 
     def __init__(self) -> None:
         self._descriptions: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+        self._data_futures: set[Path] = set()
         self.is_in_state_dict: dict[Path, bool] = {}  # for the members of attached objects that hold tensors
         self.too_long: dict[Path, tuple[int, int]] = {}  # the id and the length of containers
+
+    def has_brought_data(self, path: Path, future: Future[Any]) -> bool:
+        """Whether a future in this place has ever given a tensor or an array. One that saves or uploads has not."""
+
+        def note(done: Future[Any]) -> None:
+            if not (done.cancelled() or done.exception()) and count_bytes(done.result()):
+                self._data_futures.add(path)
+
+        if future not in self._futures:
+            self._futures.add(future)
+            future.add_done_callback(note)
+        return path in self._data_futures
 
     def forget_descriptions(self) -> None:
         self._descriptions = {}
@@ -125,7 +142,7 @@ class Encoder:
         self._unsure: Path | None = None  # the member of an attached object that is being encoded for the first time
         self._is_in_state = coverage.finder()
         self._is_optional = False
-        self.large: list[tuple[int, tuple[Any, ...]]] = []
+        self.large: list[tuple[Any, ...]] = []
         self.left: list[Left] = []
 
     def variable(self, value: Any, path: Path, is_within_attached: bool, is_optional: bool) -> Node:
@@ -320,7 +337,7 @@ class Encoder:
             for stream in self._baseline.streams:  # a prefetcher may still be filling it
                 accelerator.current_stream().wait_stream(stream)
         self._seen[id(value)] = value
-        return "tensor", origin_of(value), self._form(value, data), self._elements(origin_of(value), data, path)
+        return "tensor", origin_of(value), self._form(value, data), self._elements(data, path)
 
     def _form(self, value: Any, data: torch.Tensor) -> tuple[Any, ...]:
         order = None if data.is_contiguous() else tuple(data.dim_order())
@@ -331,7 +348,7 @@ class Encoder:
             return "dtensor", order, mesh, _pickle(value.placements), tuple(value.shape), value.stride()
         return "tensor", order, value.requires_grad and value.is_leaf
 
-    def _elements(self, origin: int, data: torch.Tensor, path: Path) -> Any:
+    def _elements(self, data: torch.Tensor, path: Path) -> Any:
         most_bytes = SMALL_BYTES if self._is_optional else _INLINE_BYTES
         if data.nbytes <= most_bytes and self._inline_bytes + data.nbytes <= _ALL_INLINE_BYTES:
             self._inline_bytes += data.nbytes
@@ -342,11 +359,13 @@ class Encoder:
         name = "variables." + ".".join(map(str, path))
         elements = name, tensors.dtype_name(data.dtype), tuple(data.shape), not data.is_cpu
         self._entries.append(Entry(name, "", data))
-        self.large.append((origin, elements))
+        self.large.append(elements)
         return elements
 
     def _object(self, value: Any, path: Path, depth: int) -> Node:
         kind = kinds.kind_of(value)
+        if isinstance(value, Future):
+            raise _Unfit(FROM_A_THREAD if self._memory.has_brought_data(path, value) else None)
         if kind is Kind.LIBRARY_OBJECT and not (is_plain(value) or isinstance(value, UserDict)):
             raise _Unfit(None)
         parameters = list(value.parameters()) if kind is Kind.MODULE else []

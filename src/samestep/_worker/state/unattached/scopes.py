@@ -83,11 +83,14 @@ class Scopes:
         self._loops[loop] = _live_names()
         return loop
 
+    def note_exit(self, loop: OpenLoop) -> None:
+        """From now on, what the code after the loop may read is needed too."""
+        names = self._loops.get(loop, {})
+        for code, live in [*_live_names().items(), (loop.head[0], bytecode.live_after_loop(*loop.head))]:
+            names[code] = names.get(code, frozenset()) | live
+
     def close_loop(self, loop: OpenLoop) -> None:
-        names = self._loops.pop(loop, None)
-        for code, live in (names or {}).items():
-            if code is loop.head[0]:
-                live |= bytecode.live_after_loop(*loop.head)
+        for code, live in self._loops.pop(loop, {}).items():
             self._after_loops[code] = self._after_loops.get(code, frozenset()) | live
 
     @contextmanager
