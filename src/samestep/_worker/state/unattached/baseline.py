@@ -181,7 +181,8 @@ class Baseline:
     def _enter_container(self, known: SetupObject) -> None:
         value = known.value
         is_long = len(value) > _MOST_ENTERED_ITEMS
-        if isinstance(value, dict) and not is_long and all(type(key) is str for key in value):
+        # An empty dict may get any keys, such as parameters.
+        if isinstance(value, dict) and value and not is_long and all(type(key) is str for key in value):
             self._watch_members(known, value, lambda _: True)
             return
         if isinstance(value, list) and not is_long:
