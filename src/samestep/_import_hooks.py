@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.metadata import distributions
@@ -17,6 +18,11 @@ _IMPORTS_SAMESTEP = re.compile(rb"^[^#\n]*\b(import [\w ,.]*?\bsamestep|from\s+s
 TITAN_RELEASES = ("0.2.2", "0.3.")
 # By package: the first release whose Trainer we know. Later ones count up to the next major release.
 FIRST_RELEASES = {"transformers": (5, 24), "lightning": (2, 6), "pytorch_lightning": (2, 6)}
+_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path
 
 
 def mentions_samestep(source: Path) -> bool:

@@ -43,26 +43,24 @@ side_group = dist.new_group()
 open_group = dist.new_group()
 cpu_group = dist.new_group(backend="gloo")
 torch.manual_seed(1 + dist.get_rank())
-finished_at_update = {}
-counters = {}
-peak_bytes = {}
-outdated_bytes = {}
 read_counters = sys.modules["_simgpu"].counters
 install = Restorer.install
 write_gradients = GradientBackups.write
 
 
 def install_and_count(*args):
-    counters["before the copy"] = read_counters()
+    outcome.measured("counters")["before the copy"] = read_counters()
     install(*args)
-    counters["after the copy"] = read_counters()
+    outcome.measured("counters")["after the copy"] = read_counters()
 
 
 def write_gradients_and_count(backups, *args):
     """The scaler changes the gradients after the backward pass. How many were copied by then is up to a thread."""
     early = [chunk for label in backups._sent.values() for chunk in label.chunks]
     final = write_gradients(backups, *args)
-    outdated_bytes[job.steps_done] = sum(chunk.nbytes for chunk in early if chunk not in final.chunks)
+    outcome.measured("outdated_bytes")[job.steps_done] = sum(
+        chunk.nbytes for chunk in early if chunk not in final.chunks
+    )
     return final
 
 
@@ -90,7 +88,7 @@ def train_step(batch):
     faults.strike("backward", job.steps_done)
     on_side, left_open, work = start_collectives(loss)
     scaler.step(optimizer)
-    finished_at_update[job.steps_done] = [side_stream.query(), work.is_completed()]
+    outcome.measured("finished_at_update")[job.steps_done] = [side_stream.query(), work.is_completed()]
     scaler.update()
     optimizer.zero_grad()
     work.wait()
@@ -100,8 +98,8 @@ def train_step(batch):
 
 
 for step in job.iterate(range(STEPS)):
-    counters[step] = read_counters()
-    peak_bytes[step - 1] = torch.accelerator.max_memory_allocated()
+    outcome.measured("counters")[step] = read_counters()
+    outcome.measured("peak_bytes")[step - 1] = torch.accelerator.max_memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     if step >= FIRST_STEADY_STEP:  # so that no rank sends this step's backup before its holder has read the counters
         dist.all_reduce(torch.zeros(()), group=cpu_group)
@@ -111,11 +109,11 @@ for step in job.iterate(range(STEPS)):
 outcome.save(model=model, optimizer=optimizer, scaler=scaler, totals=totals)
 weight_bytes = sum(layouts.local(param).nbytes for param in model.parameters())
 notes = {
-    "counters": counters,
-    "peak bytes": peak_bytes,
-    "outdated bytes": outdated_bytes,
+    "counters": outcome.measured("counters"),
+    "peak bytes": outcome.measured("peak_bytes"),
+    "outdated bytes": outcome.measured("outdated_bytes"),
     "weight bytes": weight_bytes,
-    "finished at the update": finished_at_update,
+    "finished at the update": outcome.measured("finished_at_update"),
 }
 (faults.OUT / f"waits-{faults.RANK}.json").write_text(json.dumps(notes))
 dist.destroy_process_group()

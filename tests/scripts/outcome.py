@@ -52,6 +52,11 @@ def log(key, *values):
         file.write(json.dumps({"pid": os.getpid(), "key": str(key), "values": describe(values)}) + "\n")
 
 
+def measured(name):
+    """A dict that stays this process's own. One that a script's variable holds would be carried and rolled back."""
+    return vars(sys).setdefault(f"measured {name}", {})
+
+
 def announce():
     (OUT / f"pid-{RANK}.new").write_text(str(os.getpid()))
     (OUT / f"pid-{RANK}.new").replace(OUT / f"pid-{RANK}")

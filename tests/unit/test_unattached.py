@@ -36,7 +36,7 @@ class Worker:
         self.inexact = []
         self.calls = 0
         with self.running():
-            exec(source, vars(self.script))
+            exec(compile(source, "<script>", "exec"), vars(self.script))
             self.body = self.script.main()
             attached = getattr(self.script, "attached", {})
             self.registry = Registry({"model": self.script.net, "optimizer": self.script.optimizer, **attached})
@@ -76,7 +76,7 @@ class Worker:
 def tests_are_no_script(monkeypatch):
     monkeypatch.setattr(
         "samestep._worker.state.unattached.kinds.is_script_frame",
-        lambda frame: frame.f_code.co_filename == "<string>",
+        lambda frame: frame.f_code.co_filename == "<script>",
     )
 
 
@@ -313,7 +313,7 @@ def test_the_replay_log_of_a_while_loop_stays_short_and_that_of_a_for_loop_whole
             loops.shorten_log(calls)
             seen.append(len(log.events))
 
-        code = compile(f"calls = 0\n{loop}:\n    calls += 1\n    step(calls)", "<string>", "exec")
+        code = compile(f"calls = 0\n{loop}:\n    calls += 1\n    step(calls)", "<script>", "exec")
         exec(code, {"step": FunctionType(step.__code__, {**globals(), **AS_WORKER}, closure=step.__closure__)})
         return seen
 

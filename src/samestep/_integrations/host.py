@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from samestep._import_hooks import is_installed as is_installed
 from samestep._integrations.succession import Succession
 from samestep._protocol import messages as m
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
@@ -16,7 +17,6 @@ from samestep._worker.collectives.dispatcher import Mode
 from samestep._worker.committed_call import CommittedCall
 from samestep._worker.loop import Loop
 from samestep._worker.marked import Marked, name_of
-from samestep._worker.runtime import is_installed as is_installed
 from samestep._worker.state.belongings import Belongings, Reports, WithBelongings
 from samestep._worker.state.belongings import Owner as Owner
 from samestep._worker.state.registry import INLINE_BYTES as INLINE_BYTES

@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import sys
-import sysconfig
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext, suppress
@@ -18,7 +17,7 @@ import msgspec
 
 from samestep._compat import probe
 from samestep._compat.process import bind_to_numa_node
-from samestep._import_hooks import after_import, mentions_samestep, mentions_trainer
+from samestep._import_hooks import after_import, is_installed, mentions_samestep, mentions_trainer
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
 from samestep._worker.console import Console
@@ -30,15 +29,10 @@ from samestep._worker.kept import KeptValues
 if TYPE_CHECKING:
     from samestep._worker.driver import Driver
 
-_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _SETUP_MARKS = "set-up marks"  # checkpoints store it
 _CLOCK_TICK_S = 0.01  # of the clock that stamps files
 
 current: "Runtime | None" = None  # None under plain Python or torchrun
-
-
-def is_installed(path: str) -> bool:
-    return path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path
 
 
 class Runtime:

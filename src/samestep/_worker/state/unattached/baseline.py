@@ -49,6 +49,12 @@ class SetupObject:
     members: MemberWatch | None = None
     watch: ItemWatch | TensorWatch | StateWatch | None = None
 
+    def watch_items(self) -> None:
+        """For a dict that has got keys which can't name its members, such as parameters."""
+        if self.members and isinstance(self.value, dict):
+            self.watch = ItemWatch(self.value, is_long=False, before=items_of(self.members.before))
+            self.members = None
+
 
 class Baseline:
     """Takes roots, which map names to the script's variables, and walks breadth first, so that paths are short."""
@@ -181,8 +187,7 @@ class Baseline:
     def _enter_container(self, known: SetupObject) -> None:
         value = known.value
         is_long = len(value) > _MOST_ENTERED_ITEMS
-        # An empty dict may get any keys, such as parameters.
-        if isinstance(value, dict) and value and not is_long and all(type(key) is str for key in value):
+        if isinstance(value, dict) and not is_long and _are_names(value):
             self._watch_members(known, value, lambda _: True)
             return
         if isinstance(value, list) and not is_long:
@@ -296,6 +301,9 @@ class Baseline:
     def changed(self) -> list[SetupObject]:
         """Those whose contents differ from the baseline, and those whose members may."""
         self._wake()
+        for known in self._busy:
+            if known.members and len(known.path) > 1 and isinstance(known.value, dict) and not _are_names(known.value):
+                known.watch_items()
         candidates = [*self._busy, *self._often_checked]
         return [known for known in candidates if known.members or (known.watch and known.watch.has_changed())]
 
@@ -309,6 +317,10 @@ class Baseline:
                 finishes.append(known.watch.look_closely(reads))
         for finish in finishes:
             finish()
+
+
+def _are_names(mapping: dict[Any, Any]) -> bool:
+    return len(mapping) <= _MOST_ENTERED_ITEMS and set(map(type, mapping)) <= {str}
 
 
 def _containers_of(owner: Any) -> list[Any]:

@@ -284,6 +284,8 @@ class Changes:
 
     def _restore_contents(self, decoder: Decoder, path: Path, node: Node) -> None:
         known = self.baseline.get(self.baseline.find(path))
+        if known:
+            known.watch_items()
         if known is None or known.watch is None:
             decoder.note_missing(path)
             return

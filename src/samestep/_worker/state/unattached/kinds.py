@@ -23,8 +23,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from samestep._import_hooks import is_installed
 from samestep._snapshots import tensors
-from samestep._worker.runtime import is_installed
 from samestep._worker.state.in_place import GENERATORS
 from samestep._worker.state.iterators import Followed
 

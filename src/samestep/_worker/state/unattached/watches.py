@@ -70,11 +70,13 @@ def differences(before: dict[Any, Any], now: dict[Any, Any], carries: Callable[[
 class ItemWatch:
     """Of a list, deque or set, or of a dict whose keys can't name its members."""
 
-    def __init__(self, container: Any, is_long: bool) -> None:
+    def __init__(self, container: Any, is_long: bool, before: list[Any] | None = None) -> None:
         self._container = container
         self._is_long = is_long
         self._length = len(container)
         self._before = items_of(container) if len(container) <= MOST_ITEMS else None
+        if before is not None:
+            self._before = before
         self._glanced = self._glance() if is_long else []
         self._is_known_changed = False
 
