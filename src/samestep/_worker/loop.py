@@ -48,6 +48,7 @@ class Loop:
         self._followed: iterators.Followed | None = None
         self._number: int | None = None
         self._is_in_for = False
+        self._is_from_a_call = session.passes_through
         self._has_ended = False
         self._has_large = False
         self._is_counting = isinstance(iterable, range)
@@ -85,6 +86,7 @@ class Loop:
             has_been_followed = self._followed is not None and self._followed.has_begun
             if self._plain is None and (session.passes_through or has_been_followed):
                 self._plain = self._followed or iter(self._iterable)
+                self._name_if_unfollowed()
             if self._plain is not None:
                 return next(self._plain)
             self._refuse_enumerate()
@@ -113,6 +115,13 @@ class Loop:
             self._end()
         self._close_scope()
         changes.in_loops.discard(id(self._iterable))
+
+    def _name_if_unfollowed(self) -> None:
+        if self._session.running_call and not (self._followed or self._is_from_a_call):
+            self._driver.control.report_uncarried(
+                f"the loop from job.iterate() at {self._line} is advanced inside a marked function, where its place "
+                "is not kept; take the items out first, and pass them as arguments"
+            )
 
     def _open_scope(self) -> None:
         unattached = self._attached.registry.unattached

@@ -15,7 +15,7 @@ from samestep._compat import dataloader
 from samestep._worker.state import contents, data_objects, loader_workers, rng
 from samestep._worker.state.contents import Contents, Iteration
 from samestep._worker.state.loader_sites import Identity
-from samestep._worker.state.loader_workers import Board, Watcher
+from samestep._worker.state.loader_workers import SharedStates, Watcher
 
 MOST_PASSES_KEPT = 32
 
@@ -100,7 +100,7 @@ class KnownLoader:
         self._workers = _Workers()
         self._workers_here = (0, 0)  # the passes and batches that this process's workers have had
         self._states_to_give: list[bytes] | None = None
-        self._board_passes = 0
+        self._shared_passes = 0
         self._awaits_states = False
         self._loading_thread: int | None = None
 
@@ -231,22 +231,22 @@ class KnownLoader:
 
     def _begin(self, begin: Callable[[], Any]) -> Any:
         iterator = begin()
-        self._board_passes += 1
-        self._read_board(iterator)
+        self._shared_passes += 1
+        self._read_shared(iterator)
         return iterator
 
     def make_iterator(self, loader: Any, make: Callable[[], Any]) -> Any:
-        self._board_passes = 0
-        board = None
+        self._shared_passes = 0
+        shared = None
         init = loader.worker_init_fn
         if loader.num_workers and (self.is_pure or loader.persistent_workers):
-            board = Board(loader.num_workers, loader.persistent_workers and not self._is_stateful)
-            loader.worker_init_fn = Watcher(init, board, self._states_to_give)
+            shared = SharedStates(loader.num_workers, loader.persistent_workers and not self._is_stateful)
+            loader.worker_init_fn = Watcher(init, shared, self._states_to_give)
         try:
             iterator = make()
         finally:
             loader.worker_init_fn = init
-        iterator._samestep_board = board
+        iterator._samestep_shared = shared
         if fetcher := dataloader.fetcher_of(iterator):
             fetcher._samestep_known = self
         return iterator
@@ -267,7 +267,7 @@ class KnownLoader:
             self._end_pass(iterator)
             raise
         finally:
-            self._read_board(iterator)
+            self._read_shared(iterator)
         if _is_power_of_two(count + 1):
             self.contents.look(None)
         else:
@@ -294,25 +294,25 @@ class KnownLoader:
     def _name_lost(self) -> None:
         self._shared.name_lost(self.contents.find_lost())
 
-    def _read_board(self, iterator: Any) -> None:
-        board: Board | None = vars(iterator).get("_samestep_board")
-        if board is None:
+    def _read_shared(self, iterator: Any) -> None:
+        shared: SharedStates | None = vars(iterator).get("_samestep_shared")
+        if shared is None:
             return
-        if board.has_drawn:
+        if shared.has_drawn:
             self._shared.random_sites.add(self.name)
-        if board.holds_states and dataloader.batches_yielded(iterator):
+        if shared.holds_states and dataloader.batches_yielded(iterator):
             self._workers = replace(self._workers, taken=dataloader.batches_yielded(iterator))
             self._workers_here = (self._workers.passes, self._workers.taken)
-            if self._awaits_states and board.have_all_begun(self._board_passes):
-                self._take_states(board.read(loader_workers.AT_START), self._workers.since[-1:])
+            if self._awaits_states and shared.have_all_begun(self._shared_passes):
+                self._take_states(shared.read(loader_workers.AT_START), self._workers.since[-1:])
 
     def _end_pass(self, iterator: Any) -> None:
         self._loading_thread = None
         self.contents.look(None)
-        self._read_board(iterator)
-        board: Board | None = vars(iterator).get("_samestep_board")
-        if board and board.holds_states and board.have_all_begun(self._board_passes):
-            self._take_states(board.read(loader_workers.AT_END), ())
+        self._read_shared(iterator)
+        shared: SharedStates | None = vars(iterator).get("_samestep_shared")
+        if shared and shared.holds_states and shared.have_all_begun(self._shared_passes):
+            self._take_states(shared.read(loader_workers.AT_END), ())
 
     # Persistent workers. Only their first pass draws a seed, and their state then runs on from pass to pass.
 

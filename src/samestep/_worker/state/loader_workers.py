@@ -22,7 +22,7 @@ _STATE_BYTES = 128 << 10
 _UNKNOWN = -1
 
 
-class Board:
+class SharedStates:
     """Memory that the workers of one iterator write, and the main process reads.
 
     Each worker says whether it has drawn random numbers. A persistent one also posts its state as it was when the
@@ -69,9 +69,9 @@ class Watcher:
     If there are `states`, the workers take them over when their second pass begins.
     """
 
-    def __init__(self, init: Callable[[int], None] | None, board: Board, states: list[bytes] | None) -> None:
+    def __init__(self, init: Callable[[int], None] | None, shared: SharedStates, states: list[bytes] | None) -> None:
         self._init = init
-        self._board = board
+        self._shared = shared
         self._states = states
         self._contents: Contents | None = None
         self._passes = 0
@@ -99,11 +99,11 @@ class Watcher:
             random_states, state = pickle.loads(self._states[self._worker])
             contents.restore(state)
             rng.restore(random_states)
-        if self._board.holds_states:
+        if self._shared.holds_states:
             self._posted = self._capture(contents, looks=True)
-            self._board.post(self._worker, AT_START, self._posted)
-            self._board.post(self._worker, AT_END, self._posted)
-            self._board.note_pass(self._worker)
+            self._shared.post(self._worker, AT_START, self._posted)
+            self._shared.post(self._worker, AT_END, self._posted)
+            self._shared.note_pass(self._worker)
 
     def _capture(self, contents: Contents, looks: bool) -> bytes | None:
         if looks:
@@ -116,7 +116,7 @@ class Watcher:
         if (
             not contents
             or fetcher.dataset is not self._dataset
-            or (contents.is_random and not self._board.holds_states)
+            or (contents.is_random and not self._shared.holds_states)
         ):
             return fetch()
         is_stream = isinstance(self._dataset, IterableDataset)
@@ -127,14 +127,14 @@ class Watcher:
             return batch
         finally:
             if contents.is_random:
-                self._board.note_draw(self._worker)
-            if self._board.holds_states and (contents.is_random or is_stream):
+                self._shared.note_draw(self._worker)
+            if self._shared.holds_states and (contents.is_random or is_stream):
                 self._post_latest(self._capture(contents, looks=has_ended))
 
     def _post_latest(self, state: bytes | None) -> None:
         if state != self._posted:
             self._posted = state
-            self._board.post(self._worker, AT_END, state)
+            self._shared.post(self._worker, AT_END, state)
 
 
 def shield_from_sigterm() -> None:
