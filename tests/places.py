@@ -34,6 +34,8 @@ VALUES = {
     "set": Value("set()", "X.add(len(X))", "len(X)"),
     "counter": Value("collections.defaultdict(int)", "X[sum(X.values()) % 3] += 1", "X.get(1, 0)"),
     "by parameter": Value("{'a': 0}", "X[net.layers[0].bias] = X.get(net.layers[0].bias, 0) + 1", "sum(X.values())"),
+    "by id": Value("{id(net): 0}", "X[id(net)] += 1", "X.get(id(net), -1)"),
+    "order": Value("collections.OrderedDict(a=1, b=2)", "X.move_to_end(next(iter(X)))", "X[next(iter(X))]"),
     "in place": Value("torch.ones(3)", "X.mul_(0.9)", "X.sum()"),
     "through data": Value("torch.ones(3)", "X.data.add_(0.1)", "X.sum()"),
     "batch": Value("torch.zeros(4, 8)", "X = torch.randn(8, 4).t()", "X.sum() + X.stride(0)"),

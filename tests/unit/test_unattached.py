@@ -291,6 +291,13 @@ def test_a_future_is_named_only_if_it_brings_data(work, is_named):
     assert ["`ahead`" in text for text in worker.named] == [True] * is_named
 
 
+def test_large_activations_that_a_hook_keeps_are_neither_copied_nor_named():
+    setup = "kept = {}\nnet.register_forward_hook(lambda _, __, output: kept.update(output=output, last=output[-1]))"
+    first, second, (_, large) = moved(script(setup, "def step(): net(torch.randn(1_100_000, 4))"))
+    assert torch.equal(first.script.kept["last"], second.script.kept["last"])
+    assert not (large or first.named or second.inexact)
+
+
 def test_a_class_that_an_edited_script_no_longer_has_is_reported():
     step = "def step():\n    global meter\n    meter = Meter()"
     first = Worker(script("class Meter: pass", step))

@@ -6,7 +6,7 @@ import functools
 import gc
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,6 +83,9 @@ class Baseline:
 
     def get(self, value: object) -> SetupObject | None:
         return self._known.get(id(value))
+
+    def with_id(self, key: object) -> SetupObject | None:
+        return self._known.get(key) if type(key) is int else None
 
     def find(self, path: Path) -> Any:
         """ABSENT if this process has nothing there, as after a change to the script."""
@@ -190,6 +193,8 @@ class Baseline:
         if isinstance(value, dict) and not is_long and _are_names(value):
             self._watch_members(known, value, lambda _: True)
             return
+        if isinstance(value, dict) and not is_long:
+            self.follow_iterators(value, lambda _: True)
         if isinstance(value, list) and not is_long:
             value[:] = [iterators.follow(item) if self._is_followed(item) else item for item in value]
         if not is_long and not isinstance(value, set):
@@ -320,7 +325,8 @@ class Baseline:
 
 
 def _are_names(mapping: dict[Any, Any]) -> bool:
-    return len(mapping) <= _MOST_ENTERED_ITEMS and set(map(type, mapping)) <= {str}
+    is_unordered = not isinstance(mapping, OrderedDict)  # for which the order is state too
+    return is_unordered and len(mapping) <= _MOST_ENTERED_ITEMS and set(map(type, mapping)) <= {str}
 
 
 def _containers_of(owner: Any) -> list[Any]:

@@ -88,6 +88,8 @@ class Decoder:
                 return current
             case ("known", known):
                 return _present(self._baseline.find(known))
+            case ("id", known):
+                return id(_present(self._baseline.find(known)))
             case ("again", origin):
                 return self._made[origin]
             case ("attached", name):

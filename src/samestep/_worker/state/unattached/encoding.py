@@ -40,6 +40,8 @@ OWN = ("own",)  # it belongs to the process, so a replacement keeps what it has
 LARGE_BYTES = 256 << 20  # of all the tensors that go with the backup
 _INLINE_BYTES = 256 << 10  # of one tensor that goes with the small state
 _ALL_INLINE_BYTES = 1 << 20
+# Of tensors that are part of a graph. A hidden state is smaller, and more is what a hook keeps for the same step.
+_ACTIVATION_BYTES = 16 << 20
 _MOST_NODES = 8192
 _NODES_OF_A_TENSOR = 8
 _MOST_STACKED = 8192
@@ -138,6 +140,7 @@ class Encoder:
         self._nodes = 0
         self._inline_bytes = 0
         self._large_bytes = 0
+        self._activation_bytes = 0
         self._has_waited = False
         self._unsure: Path | None = None  # the member of an attached object that is being encoded for the first time
         self._is_in_state = coverage.finder()
@@ -256,7 +259,8 @@ class Encoder:
         if isinstance(container, dict):
             self._baseline.follow_iterators(container, lambda _: True)
         items = items_of(container)
-        if len(items) > _FEW_ITEMS:
+        is_by_id = isinstance(container, dict) and bool(items) and self._baseline.with_id(items[0]) is not None
+        if len(items) > _FEW_ITEMS and not is_by_id:
             packed = self._pack(items, path)
             if packed:
                 return packed
@@ -265,7 +269,11 @@ class Encoder:
         nodes = []
         for index, (key, value) in enumerate(zip(items[::2], items[1::2], strict=True)):
             inner = (*path, key if type(key) is str else index)
-            nodes += [self._encode(key, path, depth - 1), self._part(value, inner, depth - 1)]
+            known = self._baseline.with_id(key)
+            nodes += [
+                ("id", known.path) if known else self._encode(key, path, depth - 1),
+                self._part(value, inner, depth - 1),
+            ]
         if any(type(node) is tuple and node[0] == "left" and node[2] == TOO_LARGE for node in nodes):
             raise _Unfit(TOO_LARGE)  # half of a copy of the weights is of no use
         return nodes
@@ -329,6 +337,10 @@ class Encoder:
                 return "pickled", _pickle(value)
             raise _Unfit(NOT_DATA)
         self._check_state_dict(data)
+        if isinstance(value, torch.Tensor) and value.grad_fn:
+            self._activation_bytes += data.nbytes
+            if data.nbytes > _INLINE_BYTES and self._activation_bytes > _ACTIVATION_BYTES:
+                raise _Unfit(None)
         alias = self._coverage.name_of(data) if data.numel() else None
         if alias:
             return "attached", alias

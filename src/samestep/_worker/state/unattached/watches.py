@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import Any
@@ -27,7 +28,10 @@ def are_identical(first: list[Any], second: list[Any]) -> bool:
 
 def items_of(container: Any) -> list[Any]:
     """A dict's keys and values take turns."""
-    return list(chain.from_iterable(list(dict.items(container)))) if isinstance(container, dict) else list(container)
+    if not isinstance(container, dict):
+        return list(container)
+    base: Any = OrderedDict if isinstance(container, OrderedDict) else dict  # a subclass's own items() may compute
+    return list(chain.from_iterable(list(base.items(container))))
 
 
 def refill(container: Any, items: list[Any]) -> None:
