@@ -1,5 +1,6 @@
 """State that a script has not attached. Two runs of it in this process stand for a worker and its replacement."""
 
+import os
 import signal
 import sys
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from samestep._worker.state.registry import Registry
 from samestep._worker.state.unattached import bytecode
 from samestep._worker.state.unattached.audit import Audit
 from samestep._worker.state.unattached.changes import Changes, Purpose
+from samestep._worker.state.unattached.encoding import origin_of
 from samestep._worker.while_loops import WhileLoops, find_call_site
 from tests import places
 
@@ -296,6 +298,14 @@ def test_large_activations_that_a_hook_keeps_are_neither_copied_nor_named():
     first, second, (_, large) = moved(script(setup, "def step(): net(torch.randn(1_100_000, 4))"))
     assert torch.equal(first.script.kept["last"], second.script.kept["last"])
     assert not (large or first.named or second.inexact)
+
+
+def test_a_forked_spare_does_not_take_its_parents_objects_for_its_own():
+    value = []
+    origin = origin_of(value)
+    if (child := os.fork()) == 0:
+        os._exit(origin_of(value) == origin)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_class_that_an_edited_script_no_longer_has_is_reported():

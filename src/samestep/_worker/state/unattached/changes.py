@@ -15,7 +15,7 @@ from samestep._worker.state.unattached.background import Background
 from samestep._worker.state.unattached.baseline import Baseline, Path, SetupObject, is_plain, name_of
 from samestep._worker.state.unattached.coverage import AttachedState, Coverage
 from samestep._worker.state.unattached.decoding import Decoder, Origins, Refill, load_large
-from samestep._worker.state.unattached.encoding import PROCESS, TOO_LARGE, Encoder, Left, Memory, Node, describe
+from samestep._worker.state.unattached.encoding import TOO_LARGE, Encoder, Left, Memory, Node, describe
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
 from samestep._worker.state.unattached.scopes import Scopes, is_top_level, script_frames
 from samestep._worker.state.unattached.watches import StateWatch, differences, sample_later
@@ -37,7 +37,6 @@ class Purpose(Enum):
 class _Captured(NamedTuple):
     """Stored as a plain tuple."""
 
-    process: int
     contents: dict[Path, Node]
     members: dict[Path, dict[Any, Node]]  # of objects, and of running functions
     large: list[tuple[Any, ...]]  # the name and the layout of each large tensor
@@ -214,7 +213,7 @@ class Changes:
             if nodes or len(holder.path) == 1:
                 members[holder.path] = nodes
         self.on_left(encoder.left)
-        whole = tuple(_Captured(PROCESS, contents, members, encoder.large))
+        whole = tuple(_Captured(contents, members, encoder.large))
         return serialize_if_plain(whole) or serialize_later(whole, reads)
 
     # Restoring.

@@ -48,8 +48,6 @@ _MOST_STACKED = 8192
 _FEW_ITEMS = 16
 _DEPTH = 12
 
-PROCESS = int.from_bytes(os.urandom(4)) << 64
-
 TOO_LARGE = "is too large to carry", "attach it, or keep less of it"
 NOT_ATTACHED = "is not attached", "make it during set-up, and pass it to samestep.attach()"
 FROM_A_THREAD = "is data that a thread has yet to deliver", "load ahead with a DataLoader instead"
@@ -77,8 +75,14 @@ class _Unfit(Exception):
         self.why = why
 
 
+@functools.cache
+def _mark_of(_pid: int) -> int:
+    """Not drawn at import: spares are forked from one process, and so have the same addresses too."""
+    return int.from_bytes(os.urandom(4)) << 64
+
+
 def origin_of(value: object) -> int:
-    return PROCESS + id(value)
+    return _mark_of(os.getpid()) + id(value)
 
 
 class Memory:
