@@ -308,6 +308,34 @@ def test_a_forked_spare_does_not_take_its_parents_objects_for_its_own():
     assert os.waitpid(child, 0)[1] == 0
 
 
+def test_between_two_trainings_a_number_is_carried_and_a_tensor_compared():
+    between = """
+        step = None
+        def between(begin_training):
+            scale = net.weight.sum().item()
+            weights = {"weight": net.weight.detach().clone()}
+            return begin_training(), scale, weights
+    """
+
+    def run(state):
+        worker = Worker(script("", between))  # each has other weights
+
+        def begin_training():
+            earlier = worker.registry.unattached
+            changes = worker.registry.unattached = Changes(worker.registry, {}, worker.inexact.append)
+            checksum = changes.follow_on(earlier)
+            with changes.scopes.in_call([]):
+                worker.registry.restore(blob := state or worker.registry.capture().blob)
+            return checksum, blob
+
+        with worker.running():
+            return worker.script.between(begin_training)
+
+    (first_checksum, state), first_scale, _ = run(None)
+    (second_checksum, _), second_scale, _ = run(state)
+    assert first_checksum != second_checksum and first_scale == second_scale
+
+
 def test_a_class_that_an_edited_script_no_longer_has_is_reported():
     step = "def step():\n    global meter\n    meter = Meter()"
     first = Worker(script("class Meter: pass", step))
