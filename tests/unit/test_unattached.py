@@ -1,5 +1,6 @@
 """State that a script has not attached. Two runs of it in this process stand for a worker and its replacement."""
 
+import json
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ from samestep._worker.state.unattached.changes import Changes, Purpose
 from samestep._worker.state.unattached.encoding import origin_of
 from samestep._worker.while_loops import WhileLoops, find_call_site
 from tests import places
+from tests.harness import ROOT
 
 AS_WORKER = {"__name__": "samestep._worker.session"}
 
@@ -334,6 +336,26 @@ def test_between_two_trainings_a_number_is_carried_and_a_tensor_compared():
     (first_checksum, state), first_scale, _ = run(None)
     (second_checksum, _), second_scale, _ = run(state)
     assert first_checksum != second_checksum and first_scale == second_scale
+
+
+def test_an_object_that_raises_when_it_is_looked_at_ends_no_job():
+    setup = """
+        class Touchy(list):
+            def __iter__(self):
+                raise RuntimeError
+        from_setup = Touchy()
+    """
+    _, second, _ = moved(script(setup, "def step():\n    global later\n    later = Touchy()"))
+    assert len(second.inexact) == 1 and "`later`" in second.inexact[0]
+
+
+def test_stored_variables_of_every_kind_are_still_read():
+    """The sample has a script, its state after three steps, and what the next step shows."""
+    sample = ROOT / "tests" / "samples" / "variables-2"
+    worker = Worker((sample / "script.txt").read_text())
+    worker.restore(((sample / "state").read_bytes(), {}))
+    assert worker.steps(1) == [pytest.approx(json.loads((sample / "next-step.json").read_text()), rel=1e-5)]
+    assert not worker.inexact
 
 
 def test_a_class_that_an_edited_script_no_longer_has_is_reported():

@@ -8,6 +8,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -127,7 +128,8 @@ class Baseline:
     def walk(self) -> None:
         while self._pending:
             known = self._pending.popleft()
-            self._enter(known)
+            with suppress(Exception):  # an object that raises when it is looked at is a proxy for something else
+                self._enter(known)
             self._add_children(known)
         loaders.carry_script_data(self._data)
         self.look_closely(DeviceReads())

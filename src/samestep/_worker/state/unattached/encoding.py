@@ -115,7 +115,8 @@ class Memory:
         kind = kinds.kind_of(value)
         name = getattr(value, "__qualname__", "") if kind is Kind.CODE else type(value).__qualname__
         if kind in (Kind.CONTAINER, Kind.TUPLE):
-            first = next(iter(value.values() if isinstance(value, dict) else value), None)
+            base = next(cls for cls in (dict, list, tuple, set, frozenset, deque) if isinstance(value, cls))
+            first = next(iter(dict.values(value)) if base is dict else base.__iter__(value), None)
             return f"{name} of {len(value)} {self.describe(first) if kinds.kind_of(first) is Kind.TENSOR else ''}"
         if kind is Kind.OPTIMIZER:
             held = value.param_groups[0]["params"]
@@ -194,7 +195,10 @@ class Encoder:
             if is_container and identity == id(value) and len(value) >= length:
                 raise _Unfit(TOO_LARGE)
             return self._contents(value, path, depth) if is_contents else self._encode(value, path, depth)
-        except _Unfit as unfit:
+        except _IsInStateDict:
+            raise
+        except Exception as error:  # the script's own methods can raise anything
+            unfit = error if isinstance(error, _Unfit) else _Unfit(NOT_DATA)
             self._forget_seen(seen)
             for each, kept in zip(lists, lengths, strict=True):
                 del each[kept:]
