@@ -21,6 +21,7 @@ _AGE_S = time.clock_gettime(time.CLOCK_BOOTTIME) - int(Path("/proc/self/stat").r
 _notes = open(OUT / f"notes-{RANK}", "a", buffering=1)  # noqa: SIM115
 _phases_s = Counter(imports=_AGE_S)
 _first = {"born": time.time() - _AGE_S, "host": socket.gethostname(), "phases_s": _phases_s}
+_noted_by = None  # a process id, since a replacement gets the lost worker's variables
 
 
 def timing(owner, name, phase):
@@ -47,8 +48,10 @@ def time_torchft():
 
 
 def step_done(step):
-    print(json.dumps({"step": step, "at": time.time(), "pid": os.getpid(), **_first}), file=_notes)
-    _first.clear()
+    global _noted_by
+    first = {} if _noted_by == os.getpid() else _first
+    print(json.dumps({"step": step, "at": time.time(), "pid": os.getpid(), **first}), file=_notes)
+    _noted_by = os.getpid()
     if step % TURN_STEPS == 0 and (OUT / f"gate-{step}").exists():
         with open(OUT / f"gate-{step}") as gate:
             fcntl.flock(gate, fcntl.LOCK_SH)
