@@ -54,6 +54,7 @@ experiment: .venv/peers
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.pauses
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
