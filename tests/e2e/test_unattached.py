@@ -49,6 +49,7 @@ def test_large_variables_outlive_their_loop_and_a_stop(oracle, tmp_path):
     job = Job(tmp_path, "train_best.py", ranks=2, flags=["--spares", 1], plan=plan).wait(status=1)
     job = Job(tmp_path, "train_best.py", ranks=2, flags=["--spares", 1], plan=plan).wait()
     job.assert_same_as(oracle("train_best.py", ranks=2))
+    assert "resumed from the checkpoint of step" in job.console and job.report()["steps_lost"] == 0
     said = [text for incident in job.report()["incidents"] for text in incident["inexact"]]
     assert len(said) == 1 and "reads `outputs` after its update" in said[0], job.console
 
