@@ -9,5 +9,6 @@ def test_a_prefetched_batch_is_carried_and_another_argument_is_noticed(oracle, t
     plan = [fault("backward", 1, 5), fault("update", 0, 8), fault("between", 1, 11), fault("backward", 1, 15)]
     job = Job(tmp_path, "train_prefetching.py", flags=["--spares", 1], plan=plan, **options).wait()
     job.assert_same_as(oracle("train_prefetching.py", **options))
+    assert [incident["recovery"] for incident in job.report()["incidents"]] == ["live"] * len(plan)
     said = [" ".join(incident["inexact"]) for incident in job.report()["incidents"]]
     assert said[:3] == [""] * 3 and "got other arguments" in said[3], job.console

@@ -358,6 +358,13 @@ def test_stored_variables_of_every_kind_are_still_read():
     assert not worker.inexact
 
 
+def test_a_large_tensor_from_the_set_up_is_not_confused_with_the_one_that_takes_its_place():
+    setup = "batch = first_batch = torch.zeros(300, 300)"
+    step = "def step():\n    global batch\n    first_batch.add_(1)\n    batch = -first_batch"
+    _, second, _ = moved(script(setup, step))
+    assert (second.script.first_batch.unique().item(), second.script.batch.unique().item()) == (3, -3)
+
+
 def test_a_class_that_an_edited_script_no_longer_has_is_reported():
     step = "def step():\n    global meter\n    meter = Meter()"
     first = Worker(script("class Meter: pass", step))

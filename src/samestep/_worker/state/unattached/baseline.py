@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep import _accelerator as accelerator
 from samestep._snapshots.device_reads import DeviceReads
 from samestep._worker.state import in_place, iterators, loaders, parts
 from samestep._worker.state.unattached import bytecode, kinds
@@ -132,6 +133,8 @@ class Baseline:
                 self._enter(known)
             self._add_children(known)
         loaders.carry_script_data(self._data)
+        for stream in self.streams if accelerator.is_in_use() else ():  # a prefetcher may still be at work
+            accelerator.current_stream().wait_stream(stream)
         self.look_closely(DeviceReads())
 
     def _add_children(self, parent: SetupObject) -> None:

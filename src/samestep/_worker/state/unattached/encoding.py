@@ -150,6 +150,7 @@ class Encoder:
         self._unsure: Path | None = None  # the member of an attached object that is being encoded for the first time
         self._is_in_state = coverage.finder()
         self._is_optional = False
+        self._is_contents = False
         self.large: list[tuple[Any, ...]] = []
         self.left: list[Left] = []
 
@@ -166,6 +167,7 @@ class Encoder:
     def _whole(self, value: Any, path: Path, is_within_attached: bool, is_contents: bool) -> Node:
         is_in_state_dict = self._memory.is_in_state_dict.get(path)
         self._nodes = 0
+        self._is_contents = is_contents
         self._unsure = path if is_within_attached and is_in_state_dict is None else None
         seen = len(self._seen)
         try:
@@ -376,7 +378,8 @@ class Encoder:
         if self._is_optional or self._large_bytes + data.nbytes > LARGE_BYTES:
             raise _Unfit(TOO_LARGE)
         self._large_bytes += data.nbytes
-        name = "variables." + ".".join(map(str, path))
+        # A tensor from the set-up keeps its path when the variable there gets another.
+        name = "variables." + ".".join(map(str, path)) + ":set-up" * self._is_contents
         elements = name, tensors.dtype_name(data.dtype), tuple(data.shape), not data.is_cpu
         self._entries.append(Entry(name, "", data))
         self.large.append(elements)
