@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import os
 import tempfile
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 from benchmarks.arms import Arm, take_turns
 from benchmarks.figures import print_table, ratio_of_turns
@@ -18,29 +19,49 @@ CASES = {
     "short": (20, ["--batch", 4, "--layers", 2]),
     "titan": (8, None),
 }
+_UNCOUNTED_STEPS = 16
+
+
+def model_of(out, case, options):
+    arguments = CASES[case][1]
+    return sized_gpt(options, arguments) if arguments else Llama4(launch.write_assets(out / "assets"), options.ranks)
+
+
+def count_own_time(out, model, steps, average):
+    """The milliseconds of each kind, for a rank and step."""
+    take_turns([Arm("counted", out / "counted", model, _UNCOUNTED_STEPS + steps, _UNCOUNTED_STEPS, spares=0)])
+    own = [step for path in (out / "counted").glob("own-*") for step in json.loads(path.read_text())]
+    kinds = sorted({kind for step in own for kind in step})
+    return {kind: 1e3 * average([step.get(kind, 0) for step in own]) for kind in kinds}
+
+
+def describe_own_time(own_ms):
+    vote_ms = own_ms.pop("vote_wall")
+    kinds = ", ".join(f"{kind} {ms:.3f}" for kind, ms in own_ms.items())
+    return f"{sum(own_ms.values()):.2f} ms: {kinds}", f"{vote_ms:.1f} ms"
+
+
+def measure_own(out, case, options):
+    """The median leaves out the audits and full checksums, which are frequent only in a job's first steps."""
+    return [case, *describe_own_time(count_own_time(out, model_of(out, case, options), options.own, median))]
 
 
 def measure(out, case, options):
     turns = options.turns
     with_torchft = not options.no_torchft
-    turn_steps, arguments = CASES[case]
-    model = sized_gpt(options, arguments) if arguments else Llama4(launch.write_assets(out / "assets"))
+    turn_steps = CASES[case][0]
+    model = model_of(out, case, options)
     warm_up = -(-8 // turn_steps)
     names = ["plain", "control", "samestep", *["torchft"] * (with_torchft and case == "short")]
     arms = [Arm(name, out / name, model, (warm_up + turns) * turn_steps, turn_steps, spares=0) for name in names]
     take_turns(arms)
     plain, *others = (arm.turns_s()[warm_up:] for arm in arms)
-    take_turns([counted := Arm("counted", out / "counted", model, 16 + 5 * turn_steps, 16, spares=0)])
     assert arms[0].digests() == arms[2].digests()
-    own = [json.loads(path.read_text()) for path in counted.out.glob("own-*")]
-    own_ms = {kind: 1e3 * mean(rank.get(kind, 0) for rank in own) for kind in own[0]}
-    vote_ms = own_ms.pop("vote_wall")
     return [
         case,
         f"{1e3 * mean(plain) / turn_steps:.0f} ms",
         *[*(ratio_of_turns(times, plain) for times in others), ""][:3],
-        f"{sum(own_ms.values()):.2f} ms: {', '.join(f'{kind} {ms:.2f}' for kind, ms in own_ms.items())}",
-        f"{vote_ms:.1f} ms",
+        *describe_own_time(count_own_time(out, model, 5 * turn_steps, mean)),
     ]
 
 
@@ -48,12 +69,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--turns", type=int, default=40)
+    parser.add_argument("--own", type=int, metavar="STEPS", help="only samestep's own CPU time, in the median step")
+    parser.add_argument(
+        "--parts", nargs="*", default=[], help="functions to count apart, as in _worker.call.Call.enter"
+    )
     add_gpt_options(parser)
     options = parser.parse_args()
+    os.environ["OWN_TIME_PARTS"] = " ".join(options.parts)
     heads = ["", "Plain step", "Control", "samestep", "TorchFT", "Own CPU a rank and step", "Wait in the vote"]
     with tempfile.TemporaryDirectory() as scratch:
-        rows = (measure(Path(scratch, case), case, options) for case in options.cases)
-        print_table(heads, rows)
+        measure_case = measure_own if options.own else measure
+        rows = (measure_case(Path(scratch, case), case, options) for case in options.cases)
+        print_table(["", *heads[-2:]] if options.own else heads, rows)
 
 
 if __name__ == "__main__":
