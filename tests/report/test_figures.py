@@ -15,7 +15,9 @@ from samestep._protocol.errors import SamestepError
 from samestep._rundir.event_log import EventReader
 from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
+from samestep._tools.report.observation import Observation
 from samestep._tools.report.page import render_report
+from samestep._tools.report.state import state_of
 from samestep._tools.report.summary import build_report
 from samestep._tools.report.views import show_status
 from tests.report.logs import BEGAN_AT, by_hand, incident, write_log
@@ -130,11 +132,20 @@ EVENTS = st.one_of(
     st.builds(e.RankAssigned, st.integers(0, 99), st.sampled_from("ab"), STEPS),
     st.builds(incident, STEPS, st.sets(STEPS, max_size=2), STEPS, SECONDS, lost=STEPS, detect=SECONDS, copy=SECONDS),
     st.builds(e.RunEnded, st.sampled_from(["finished", "failed"]), STEPS, STEPS),
+    st.builds(e.Stall, STEPS, SECONDS, st.booleans()),
+    st.builds(
+        e.RunEnded,
+        st.just("failed"),
+        STEPS,
+        STEPS,
+        outcome=st.sampled_from(["failed", "stopped", "timed_out", "refused"]),
+        pause=st.builds(e.OpenPause, st.booleans(), st.just("why"), st.just((0,)), SECONDS, SECONDS),
+    ),
 )
 
 
 @given(st.lists(st.tuples(st.floats(-20, 100), EVENTS), min_size=1))
-@settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=150, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 def test_the_parts_add_up_whatever_the_log_says(gaps):
     """Clocks are stepped back, pauses overlap, and lines are missing."""
     at = BEGAN_AT
@@ -145,14 +156,19 @@ def test_the_parts_add_up_whatever_the_log_says(gaps):
     report = build_report([history], ReportInputs())
     assert min(report["time_s"].values()) >= 0 and 0 <= report["goodput"] <= 1
     assert sum(report["time_s"].values()) == approx(history.last_at - history.began_at, abs=0.01)
+    assert sum(report["detailed_time_s"].values()) == approx(report["wall_s"], abs=0.01)
     assert "Wall time" in render_report(report, [history])
 
 
 def test_a_large_jobs_status_has_a_row_for_each_node():
     ranks = tuple(m.RankStatus(rank, f"n{rank // 64}", None if rank == 70 else 1) for rank in range(128))
     console = Console(width=100)
+    history = RunHistory()
+    history.on_observed(
+        Observation(m.Status("running", 5, ranks, (m.SpareStatus("n2", 1, False),), condition="running"))
+    )
     with console.capture() as shown:
-        console.print(show_status(m.Status("waiting", 5, ranks, (m.SpareStatus("n2", 1, False),))))
+        console.print(show_status(state_of(history)))
     rows = [" ".join(line.split()) for line in shown.get().splitlines()[2:]]
     assert rows == ["n0 0-63", "n1 64-127 no worker for rank 70", "n2 0 of 1"]
 

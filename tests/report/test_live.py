@@ -20,7 +20,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from samestep._protocol.clock import ClockLine, ClockReading, Delay
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.metrics import render_metrics
-from samestep._tools.report.time_breakdown import break_down_time
 from tests.harness import PATIENCE_S, ROOT, SAMESTEP, Job, processes_of, samestep, wait_until
 from tests.hosts import need
 
@@ -62,8 +61,7 @@ def test_the_rules_fire_when_they_should():
 def test_clocks_in_the_metrics():
     lines = {NODE: ClockLine(0, -2_000_000, bound_ns=500), "b": None}
     reading = ClockReading("c", 0, lines, (Delay(NODE, "c", 30_000, 90_000, 500),))
-    history = RunHistory()
-    text = render_metrics(history, break_down_time(history), None, reading).decode()
+    text = render_metrics(RunHistory(), reading).decode()
     promtool("check", "metrics", text=text)
     assert samples(text)["samestep_one_way_delay_seconds", NODE, "c"] == 30e-6
     assert samples(text)["samestep_clock_offset_seconds", NODE] == -0.002

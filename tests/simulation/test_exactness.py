@@ -16,8 +16,8 @@ from samestep._protocol.points import CHECKSUM_SLICES, Policy, to_spans
 from samestep._protocol.settings import History
 from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
-from samestep._tools.report.last_known import final_status
 from samestep._tools.report.page import render_report
+from samestep._tools.report.state import state_of
 from samestep._tools.report.summary import build_report, summarize
 from samestep._worker.machine.votes import is_checked_after_recovery
 from tests.simulation.workers import Worker
@@ -131,8 +131,8 @@ def test_it_makes_every_recovery_inexact_before_and_after_it_is_found_in_every_v
     (last_line,) = world.finish()
     assert "inexact" in last_line and TEACHER in last_line
     assert world.inexact_by_incident() == [[TEACHER]] * 3
-    assert final_status(world.events, is_claimed=False).inexact == (TEACHER,)
     history = RunHistory("run", world.events)
+    assert state_of(history).status.inexact == (TEACHER,)
     page = render_report(build_report([history], ReportInputs()), [history])
     assert f"The result is inexact: {TEACHER}" in page
 

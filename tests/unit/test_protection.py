@@ -12,7 +12,8 @@ from samestep._coordinator.core.effects import Say
 from samestep._protocol import messages as m
 from samestep._tools.report.history import RunHistory
 from samestep._tools.report.metrics import render_metrics
-from samestep._tools.report.time_breakdown import break_down_time
+from samestep._tools.report.observation import Observation
+from samestep._tools.report.state import state_of
 from samestep._tools.report.views import show_status
 from tests.simulation.world import World
 
@@ -29,7 +30,8 @@ class Watched:
         self.world.run(6)
 
     def status(self):
-        return requests.status(self.world.terms[max(self.world.terms)].core.job)
+        core = self.world.terms[max(self.world.terms)].core
+        return requests.status(core.job, core.stalls)
 
     def unprotected(self):
         return {rank.rank: rank.unprotected for rank in self.status().ranks if rank.unprotected}
@@ -53,12 +55,14 @@ def test_protection_is_lost_with_a_node_and_back_after_the_next_commit():
         f"rank 1 not protected: the backup was on node c, which is lost; rank 2 not protected: {WORKER_LOST}; "
         "add --checkpoint-every to cover their state"
     )
-    assert [bool(rank["unprotected"]) for rank in json.loads(_as_json(status))["ranks"]] == [False, True, True]
     history = RunHistory()
-    assert b"samestep_unprotected_ranks 2.0" in render_metrics(history, break_down_time(history), status, None)
+    history.on_observed(Observation(status))
+    state = state_of(history)
+    assert [bool(rank["unprotected"]) for rank in json.loads(_as_json(state))["ranks"]] == [False, True, True]
+    assert b"samestep_unprotected_ranks 2.0" in render_metrics(history)
     console = Console(width=300)
     with console.capture() as shown:
-        console.print(show_status(status))
+        console.print(show_status(state))
     assert status.protection in shown.get() and shown.get().count("not protected") == 4
 
     job.world.add("d")

@@ -8,32 +8,37 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from samestep._cli.parsing import Parser
-from samestep._coordinator.client import ask
 from samestep._protocol import messages as m
 from samestep._rundir.event_log import EventReader
 from samestep._rundir.run_directory import RunDirectory
 from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
-from samestep._tools.report.last_known import final_status
-from samestep._tools.report.summary import build_report
+from samestep._tools.report.observation import observe
+from samestep._tools.report.state import RunState, state_of
+from samestep._tools.report.summary import build_report, describe_state
 from samestep._tools.report.views import show_status
 
 _REFRESH_S = 1.0
 _PROTECTION_KEYS = ("twin_bytes", "shadow_bytes", "memory_bytes")  # released keys of --json
 
 
+def _read_state(run: RunDirectory, history: RunHistory, reader: EventReader, needs_log: bool) -> RunState:
+    """The log of a long job takes a while to read, so a coordinator's answer alone will do while the job runs."""
+    history.on_observed(observe(run, must_answer=True))
+    if (needs_log or not history.live) and run.log.exists():
+        history.read_from(reader, is_growing=bool(history.observation.is_claimed))
+    return state_of(history)
+
+
 def read_status(run: RunDirectory) -> m.Status:
     """The coordinator's answer, or what the event log says if there is none."""
-    answer = ask(run, m.AskStatus())
-    if isinstance(answer, m.Status):
-        return answer
-    is_claimed = run.is_claimed()  # first: a job that ends between the two has then written its last event
-    return final_status(run.events(), is_claimed)
+    return _read_state(run, RunHistory(), EventReader(run.log), needs_log=False).status
 
 
-def _as_json(status: m.Status) -> str:
-    fields = msgspec.to_builtins(status)
-    del fields["type"]
+def _as_json(state: RunState) -> str:
+    fields = msgspec.to_builtins(state.status) | describe_state(state)
+    for private in ("type", "reason", "pause", "spares_wanted", "time"):
+        del fields[private]
     for rank in fields["ranks"]:
         protection = rank.pop("protection")
         if protection:
@@ -56,22 +61,19 @@ def main(arguments: list[str]) -> int:
     reader = EventReader(run.log)
     history = RunHistory()
 
-    def show(status: m.Status) -> RenderableType:
-        if not options.watch:
-            return show_status(status)
-        history.read_from(reader, is_growing=True)
-        return show_status(status, build_report([history], ReportInputs()))
+    def show(state: RunState) -> RenderableType:
+        return show_status(state, build_report([history], ReportInputs()) if options.watch else None)
 
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         while True:
-            status = read_status(run)
-            is_last = not options.watch or status.state in ("finished", "failed")
+            state = _read_state(run, history, reader, needs_log=options.watch and not options.json)
+            is_last = not options.watch or state.status.state in ("finished", "failed")
             if options.json:
-                print(_as_json(status), flush=True)
+                print(_as_json(state), flush=True)
             elif is_last or not console.is_terminal:
-                console.print(show(status))
+                console.print(show(state))
             else:
-                live.update(show(status), refresh=True)
+                live.update(show(state), refresh=True)
             if is_last:
                 return 0
             time.sleep(_REFRESH_S)

@@ -30,6 +30,9 @@ class EventRecorder:
     def use_clock(self, now: Callable[[], float]) -> None:
         self._now = now
 
+    def now(self) -> float:
+        return self._now()
+
     def on_lease_renewed(self, sure_until: float) -> None:
         self.sure_until = sure_until
         self.flush()

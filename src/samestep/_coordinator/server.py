@@ -143,8 +143,9 @@ class CoordinatorServer:
                     for agent in filter(None, map(self._agents.get, nodes)):
                         agent.channel.write(frame)
                 case Reply(client, answer) if client in self._clients:
-                    is_status = isinstance(answer, m.Status)
-                    self._clients[client].send(structs.replace(answer, page=self._page) if is_status else answer)
+                    if isinstance(answer, m.Status):
+                        answer = structs.replace(answer, page=self._page, time=self._recorder.now())
+                    self._clients[client].send(answer)
                 case Say(text):
                     say(text)
                 case Record(event):

@@ -9,6 +9,18 @@ from samestep._protocol.exactness import ExactnessRecord
 FORMAT_VERSION = 1
 
 RecoveryLevel = Literal["live", "memory", "disk"]
+# How a run ended. `stopped` is by a signal, `timed_out` for lack of a spare or of nodes, and `refused` by --strict.
+RunOutcome = Literal["finished", "failed", "stopped", "timed_out", "refused"]
+
+
+class OpenPause(Struct, frozen=True):
+    """A pause in training that no `Incident` has recorded."""
+
+    is_failure: bool
+    cause: str
+    ranks: tuple[int, ...]
+    pause_s: float
+    spare_wait_s: float = 0.0
 
 
 class Event(Struct, tag_field="event", kw_only=True):
@@ -55,6 +67,15 @@ class Incident(Event, tag="incident"):
     copy_bytes_per_s: float = 0.0
     # The `reason` of each health verdict that `cause` quotes. None in the logs of older releases.
     verdict_reasons: tuple[str, ...] | None = None
+    spare_wait_s: float | None = None  # the part of the phase `start` in which there was no spare. None in older logs
+
+
+class Stall(Event, tag="stall"):
+    """No rank has made progress for `stalled_s`. It is written when that is noticed, and again when it is over."""
+
+    step: int
+    stalled_s: float
+    is_over: bool
 
 
 class Inexact(Event, tag="inexact"):
@@ -116,9 +137,11 @@ class RunEnded(Event, tag="ended"):
     status: int
     step: int
     reason: str = ""
+    outcome: RunOutcome | None = None  # None in the logs of older releases
+    pause: OpenPause | None = None  # the one that the job did not come out of
 
 
 AnyEvent = (
     RunStarted | RankAssigned | Progress | Incident | Inexact | Checkpointed | Notice | VerdictLogged | Fault | RunEnded
-    | ExactnessChanged
+    | ExactnessChanged | Stall
 )  # fmt: skip

@@ -19,6 +19,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from samestep._protocol.cluster import Address, Endpoint, Leader, Ports, Routes
+from samestep._protocol.events import OpenPause, RunOutcome
 from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.health import HealthIssue, HealthVerdict
 from samestep._protocol.points import Holdings, Point, Position, Spans
@@ -914,6 +915,11 @@ class SpareStatus(Struct, frozen=True):
 
 
 JobState = Literal["starting", "running", "recovering", "waiting", "finished", "failed"]
+# Finer than `JobState`, whose values are released. The last three are for a job whose coordinator can't be asked.
+Condition = Literal[
+    "waiting_for_nodes", "starting", "running", "stalled", "moving", "recovering", "waiting_for_spare", "stopping",
+    RunOutcome, "no_answer", "killed", "not_ended",
+]  # fmt: skip
 
 
 class Status(Message):
@@ -930,6 +936,12 @@ class Status(Message):
     page: str = ""  # its address on the coordinator's node
     inexact: tuple[str, ...] = ()  # why the result may differ from an undisturbed run's
     uncarried: tuple[str, ...] = ()  # state that a recovery would lose
+    condition: Condition = "not_ended"
+    reason: str = ""  # for the condition
+    pause: OpenPause | None = None
+    last_step_age_s: float | None = None
+    spares_wanted: int = 0  # by --spares, on all nodes
+    time: float = 0.0  # of the answer, on the event log's time base
 
 
 class Outcome(Message):

@@ -76,6 +76,10 @@ class RunDirectory:
     def leases(self) -> Path:
         return self.path / "leases"
 
+    @property
+    def lock(self) -> Path:
+        return self.path / "lock"
+
     def checkpoint_step(self) -> int | None:
         steps = (path.name.removeprefix("step-").partition(".")[0] for path in self.checkpoints.glob("step-*"))
         return max((int(step) for step in steps if step.isdigit() and len(step) >= 9), default=None)
@@ -103,8 +107,7 @@ class RunDirectory:
         return run
 
     def _started_at(self) -> float:
-        lock = self.path / "lock"
-        return (lock if lock.exists() else self.log).stat().st_mtime
+        return (self.lock if self.lock.exists() else self.log).stat().st_mtime
 
     def events(self) -> list[AnyEvent]:
         return read_events(self.log) if self.log.exists() else []
@@ -113,7 +116,7 @@ class RunDirectory:
         """Takes the directory for as long as this process lives: alone, or with the job's other nodes."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o644)
+            lock = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o644)
             fcntl.lockf(lock, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SamestepError(f"a job is running in {self.path}; stop it, or choose another --run-dir") from None
@@ -152,7 +155,7 @@ class RunDirectory:
     def is_claimed(self) -> bool:
         """Whether a job holds the lock. It is only tested: taking it would turn away a job that is just starting."""
         try:
-            with (self.path / "lock").open("rb") as lock:
+            with self.lock.open("rb") as lock:
                 answer = fcntl.fcntl(lock, fcntl.F_GETLK, _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
         except FileNotFoundError:
             return False

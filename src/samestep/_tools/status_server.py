@@ -1,6 +1,7 @@
 """A process that serves a job's status page and metrics, and changes nothing.
 
-Like `status` and `report`, it asks the coordinator and reads the event log. It exits when its standard input closes.
+Like `status` and `report`, it asks the coordinator and reads the event log. When its standard input closes,
+it sends each open page the job's last state, and exits.
 """
 
 import dataclasses
@@ -13,8 +14,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -23,7 +24,6 @@ from urllib.parse import parse_qsl
 
 from samestep import _logging
 from samestep._coordinator.client import ask
-from samestep._protocol import messages as m
 from samestep._protocol.clock import AskClock, ClockReading
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._rundir.event_log import EventReader
@@ -31,15 +31,19 @@ from samestep._rundir.run_directory import RunDirectory
 from samestep._tools.report import metrics
 from samestep._tools.report.cost_estimate import ReportInputs
 from samestep._tools.report.history import RunHistory
+from samestep._tools.report.observation import observe, observe_lock
 from samestep._tools.report.page import render_report
 from samestep._tools.report.summary import build_report
-from samestep._tools.report.time_breakdown import break_down_time
 from samestep._transport.addresses import is_loopback
 
 _log = logging.getLogger(__name__)
 
 _FRESH_S = 1.0  # however many requests come, the coordinator is asked no more often
 _MOST_CONNECTIONS = 64
+_MOST_WAITING = 32  # requests for the last page
+_WAIT_S = 25.0  # for each of them, which is less than a proxy allows
+_BETWEEN_WAITS_S = 0.5  # the time that a page may take to send its next one
+_LAST_PAGE_S = 4.0
 
 
 class RunViews:
@@ -49,9 +53,8 @@ class RunViews:
         self._run = run
         self._reader = EventReader(run.log)
         self._history = RunHistory(run.path.name)
-        self._status: m.Status | None = None
         self._clocks: ClockReading | None = None
-        self._stalled_until: float | None = None
+        self._is_closing = False
         self._lock = threading.Lock()
         self._refreshed_at = float("-inf")
         self._cache: dict[tuple[str, ReportInputs], bytes] = {}
@@ -69,30 +72,69 @@ class RunViews:
                 self._cache[path, inputs] = self.views[path][1](inputs)
             return self._cache[path, inputs]
 
+    def on_closing(self) -> None:
+        with self._lock:
+            self._is_closing = True
+            self._refreshed_at = float("-inf")
+
     def _refresh(self) -> None:
-        self._status = None
+        observation = observe(self._run)
+        if self._is_closing and not observation.has_ended:
+            observation = observe_lock(self._run)  # this node leaves a job that may go on, so its answer is out of date
+        self._history.on_observed(observation)
         self._clocks = None
-        with suppress(SamestepError):
-            status = ask(self._run, m.AskStatus())
-            clocks = ask(self._run, AskClock())
-            self._status = status if isinstance(status, m.Status) else None
-            self._clocks = clocks if isinstance(clocks, ClockReading) else None
-        now = self._clocks.time_ns / 1e9 if self._clocks else time.time()  # on the log's time base
-        is_paused = self._status and self._status.state in ("starting", "recovering", "waiting")
-        self._stalled_until = now if is_paused else None
+        if observation.answer:
+            with suppress(SamestepError):
+                clocks = ask(self._run, AskClock())
+                self._clocks = clocks if isinstance(clocks, ClockReading) else None
         self._history.read_from(self._reader, is_growing=True)
         self._refreshed_at = time.monotonic()
         self._cache = {}
 
     def _report(self, inputs: ReportInputs) -> dict[str, Any]:
-        return build_report([self._history], inputs, self._stalled_until)
+        return build_report([self._history], inputs)
 
     def _page(self, inputs: ReportInputs) -> bytes:
-        return render_report(self._report(inputs), [self._history], self._status, is_live=True).encode()
+        return render_report(self._report(inputs), [self._history], is_live=True).encode()
 
     def _metrics(self, _: ReportInputs) -> bytes:
-        breakdown = break_down_time(self._history, self._stalled_until)
-        return metrics.render_metrics(self._history, breakdown, self._status, self._clocks)
+        return metrics.render_metrics(self._history, self._clocks)
+
+
+class LastPageRequests:
+    """An open page keeps a request waiting, which is answered when the job ends. It would else only find us gone."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._waiting = 0
+        self._expected_until = float("-inf")  # a page has been served or has waited in vain, and is about to ask
+        self._is_closing = False
+
+    def expect_one(self) -> None:
+        self._expected_until = time.monotonic() + _BETWEEN_WAITS_S
+
+    @contextmanager
+    def wait(self) -> Iterator[bool]:
+        """Gives whether the server is closing. It stays until the block is left."""
+        with self._changed:
+            self._waiting += 1
+            self._changed.wait_for(lambda: self._is_closing, _WAIT_S if self._waiting <= _MOST_WAITING else 0)
+        try:
+            yield self._is_closing
+        finally:
+            self.expect_one()
+            with self._changed:
+                self._waiting -= 1
+                self._changed.notify_all()
+
+    def await_latecomers(self) -> None:
+        time.sleep(max(0.0, self._expected_until - time.monotonic()))
+
+    def answer_all(self) -> None:
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._waiting)
 
 
 def _read_inputs(query: str) -> ReportInputs:
@@ -121,18 +163,31 @@ class _RequestHandler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.FORBIDDEN, explain="Ask for localhost, or give --status-page another address")
         elif path not in run_views.views:
             self.send_error(HTTPStatus.NOT_FOUND, explain=f"There are {', '.join(run_views.views)}")
+        elif self.headers.get("Prefer") == "wait":
+            with self.server.last_page_requests.wait() as is_closing:
+                if is_closing:
+                    self._send_view(path, query)
+                else:
+                    self.send_response(HTTPStatus.NO_CONTENT)
+                    self.end_headers()
         else:
-            try:
-                body = run_views.view(path, _read_inputs(query))
-            except UsageError as error:
-                self.send_error(HTTPStatus.BAD_REQUEST, explain=str(error))
-            except (OSError, SamestepError) as error:
-                _log.info("can't serve %s: %s", path, error)
-                self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, explain=f"The event log can't be read: {error}")
-            else:
-                self._send(run_views.views[path][0], body)
+            self._send_view(path, query)
+            if path == "/":
+                self.server.last_page_requests.expect_one()
 
     do_HEAD = do_GET
+
+    def _send_view(self, path: str, query: str) -> None:
+        run_views = self.server.run_views
+        try:
+            body = run_views.view(path, _read_inputs(query))
+        except UsageError as error:
+            self.send_error(HTTPStatus.BAD_REQUEST, explain=str(error))
+        except (OSError, SamestepError) as error:
+            _log.info("can't serve %s: %s", path, error)
+            self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, explain=f"The event log can't be read: {error}")
+        else:
+            self._send(run_views.views[path][0], body)
 
     def _send(self, content_type: str, body: bytes) -> None:
         self.send_response(HTTPStatus.OK)
@@ -157,18 +212,29 @@ class StatusServer(ThreadingHTTPServer):
         self.socket.close()
         self.socket = listener
         self.run_views = run_views
+        self.last_page_requests = LastPageRequests()
         self.is_private = is_loopback(listener.getsockname()[0])
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return threading.active_count() < _MOST_CONNECTIONS
+
+    def send_last_pages(self) -> None:
+        self.last_page_requests.await_latecomers()
+        self.shutdown()
+        self.socket.close()  # the next coordinator may want this port
+        self.run_views.on_closing()
+        self.last_page_requests.answer_all()
 
 
 def main() -> None:
     _logging.configure()
     os.nice(10)
     server = StatusServer(socket.socket(fileno=int(sys.argv[1])), RunViews(RunDirectory(Path(sys.argv[2]))))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
     sys.stdin.read()
+    closing = threading.Thread(target=server.send_last_pages, daemon=True)
+    closing.start()
+    closing.join(_LAST_PAGE_S)
     os._exit(0)
 
 

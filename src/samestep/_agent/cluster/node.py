@@ -87,6 +87,8 @@ async def _run_agent(
             await agent.start(leader_endpoint.port, job.checkpoint_dir)
             return await _Follower(agent, leader_endpoint, search, run, scheduler).run(leader, settings.node)
         finally:
+            if leader_endpoint.own_term:
+                await leader_endpoint.own_term.status_port.close_and_wait()
             await agent.close()
             if agent.last_line:
                 say(agent.last_line)
@@ -171,6 +173,7 @@ class _Follower:
         _log.info("following the coordinator of term %d at %s", leader.term, leader.endpoint)
         if self._leader_endpoint.own_term:
             self._leader_endpoint.own_term.server.clocks.use_time_base(self._timekeeper.moment_at)
+            self._leader_endpoint.own_term.status_port.announce()
         self._leader = leader
         self._has_joined = False
         self._agent.disconnect()

@@ -16,7 +16,8 @@ from samestep._rundir.run_directory import RunDirectory
 from samestep._transport import addresses
 
 ANY_PORT: Address = (addresses.LOOPBACK, 0)
-_GRACE_S = 3.0  # an agent that ends kills its children before it closes this, which is no cause for a warning
+_GRACE_S = 3.0  # a server that is killed along with its job is no cause for a warning
+_LAST_PAGE_S = 5.0  # how long an ending agent waits for the server to tell the pages that are open
 
 
 def _bind(address: Address) -> socket.socket | None:
@@ -38,8 +39,6 @@ class StatusPort:
             host, port = self._socket.getsockname()[:2]
             host = socket.gethostname() if host in ("0.0.0.0", "::") else host
             self.url = f"http://{addresses.name_address((host, port))}/"
-            if address != ANY_PORT:
-                say(f"the status page is at {self.url}")
             self._serving = asyncio.create_task(self._serve_on_demand(self._socket))
             self._serving.add_done_callback(self._close_descriptors)
 
@@ -91,6 +90,19 @@ class StatusPort:
     def close(self) -> None:
         if self._socket:
             self._serving.cancel()
+
+    def announce(self) -> None:
+        if self.url:
+            say(f"the status page is at {self.url}")
+
+    async def close_and_wait(self) -> None:
+        """An agent kills its children as it ends. Before that, the server sends each open page how the job ended."""
+        server = self._server
+        self.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_PAGE_S):
+                while server and server.poll() is None:
+                    await asyncio.sleep(0.02)
 
 
 async def _readable(fd: int) -> None:

@@ -42,8 +42,8 @@ class Term:
         self._is_leaving = False
         self.is_over = False
         self.was_weak = False  # at the last renewal, it heard less than half of the job
-        self._status_port = StatusPort(core.job.membership.settings.page, run)
-        self.server = CoordinatorServer(core, self._recorder, self._is_due.set, self._status_port.url)
+        self.status_port = StatusPort(core.job.membership.settings.page, run)
+        self.server = CoordinatorServer(core, self._recorder, self._is_due.set, self.status_port.url)
         places = list_places(core.job.membership.settings.checkpoint_dir, run.checkpoints)
         self._probing = asyncio.create_task(CheckpointProbe(places, leader.term, self.server.on_probed).run())
         self._renewing = asyncio.create_task(self._renew())
@@ -85,7 +85,7 @@ class Term:
 
     def record_failure(self, error: Exception) -> None:
         if not self._leases:  # else another node goes on with the job
-            self._recorder.record(RunEnded("failed", 1, self._core.job.membership.step, str(error)))
+            self._recorder.record(RunEnded("failed", 1, self._core.job.membership.step, str(error), "failed"))
 
     async def close(self) -> None:
         """Leaves the job's end in the lease, or invites another node to take over."""
@@ -105,6 +105,6 @@ class Term:
     def _end(self) -> None:
         self.is_over = True
         self.server.close()
-        self._status_port.close()
+        self.status_port.close()
         self._recorder.close()
         self._probing.cancel()

@@ -29,6 +29,7 @@ from samestep._coordinator.core.membership import Membership
 from samestep._coordinator.core.recovery import AllParked, ReadyToKeep, ReadyToLoad, ReadyToSave, Recovered, Recovery
 from samestep._coordinator.core.replicas import ReplicaChecker, record_possible_damage
 from samestep._coordinator.core.resume import Plan
+from samestep._coordinator.core.stalls import StallMonitor
 from samestep._coordinator.core.stragglers import StragglerDetector
 from samestep._coordinator.core.watchdog import JobWatchdog
 from samestep._protocol import events
@@ -55,6 +56,7 @@ class Coordinator:
         self._health_policy = HealthPolicy(self.job)
         self.links = LinkMonitor(self.job, self._health_policy)
         self._watchdog = JobWatchdog(self.job)
+        self.stalls = StallMonitor(self.job)
         self._stragglers = StragglerDetector(self.job)
         self._replicas = ReplicaChecker(self.job)
         self._holds = HoldRequests(self.job)
@@ -82,7 +84,7 @@ class Coordinator:
         if isinstance(request, m.HoldAtStep):
             self._holds.on_request(client, request)
         else:
-            requests.answer(self.job, client, request)
+            requests.answer(self.job, self.stalls, client, request)
         self._advance()
         return self._membership.take_effects()
 
@@ -94,6 +96,7 @@ class Coordinator:
             partial(nodes.on_tick, self.job),
             self.links.on_tick,
             self._watchdog.on_tick,
+            self.stalls.on_tick,
             partial(endings.watch_saves, self.job),
             self._stragglers.on_tick,
             self._health_policy.on_tick,

@@ -147,14 +147,35 @@ def end(job: JobModel, ending: Ending | None) -> None:
     if ending is None:
         if not (_has_protected_a_rank(job) or membership.settings.is_transparent):
             job.announce_protection(wording.UNPROTECTED)
-        membership.record(events.RunEnded("finished", 0, membership.step))
+        membership.record(events.RunEnded("finished", 0, membership.step, outcome="finished"))
     else:
         text = f"{ending.reason}:\n{ending.traceback.rstrip()}" if ending.traceback else ending.reason
         if not ending.is_refusal:  # that is the last line
             membership.say(text)
-        membership.record(events.RunEnded("failed", ending.status, membership.step, text))
+        membership.record(
+            events.RunEnded("failed", ending.status, membership.step, text, outcome(job), open_pause(job))
+        )
     for node_id in membership.nodes:
         tell_end(job, node_id)
+
+
+def outcome(job: JobModel) -> events.RunOutcome:
+    """How the job has ended, or is about to."""
+    ending = job.ending
+    if ending is None:
+        return "finished"
+    if ending.is_refusal:
+        return "refused"
+    if ending.signal and ending.is_incident:
+        return "stopped"
+    could_not_elect = job.takeover is not None and job.takeover.job_record is None
+    return "timed_out" if ending.status == EXIT_NO_SPARE and not could_not_elect else "failed"
+
+
+def open_pause(job: JobModel) -> events.OpenPause | None:
+    if job.recovery is None or job.recovery.incident.is_recorded:
+        return None
+    return job.recovery.incident.so_far(job.membership.now)
 
 
 def _last_line(job: JobModel) -> str:

@@ -13,7 +13,7 @@ from samestep._coordinator.core.causes import (
     RankCause,
     RankEvent,
 )
-from samestep._protocol.events import Incident, RecoveryLevel
+from samestep._protocol.events import Incident, OpenPause, RecoveryLevel
 from samestep._protocol.phrases import name_ranks
 
 
@@ -38,10 +38,21 @@ class OpenIncident:
         self._is_from_periodic_backups = False
         self._copied_bytes = 0
         self._copy_s = 0.0
+        self._spare_wait_s = 0.0
+        self._spare_awaited_until = 0.0
+        self._ending_at: float | None = None
+        self._was_failure_before_ending = False
 
     @property
     def is_planned(self) -> bool:
         return self.kind == "planned"
+
+    @property
+    def is_failure(self) -> bool:
+        """Workers that die once the job is ending are no failure, and neither is the load of a resumed run."""
+        if self._ending_at is not None:
+            return self._was_failure_before_ending
+        return not self.is_planned and bool(self.rank_causes or self.job_cause != JobEvent.WHOLE_JOB_LOST)
 
     # Causes.
 
@@ -92,6 +103,15 @@ class OpenIncident:
         self.began_at = now
         self.noticed_at = now
 
+    def on_spare_awaited(self, since: float, now: float) -> None:
+        self._spare_wait_s += now - max(since, self.noticed_at)
+        self._spare_awaited_until = now
+
+    def on_job_ending(self, now: float) -> None:
+        """The rest of the pause goes into saving the step."""
+        self._was_failure_before_ending = self.is_failure
+        self._ending_at = now
+
     def on_prepared(self, now: float) -> None:
         self.prepared_at = now
 
@@ -129,30 +149,47 @@ class OpenIncident:
     def may_lose_steps(self) -> bool:
         return self.level == "disk" or self._is_from_periodic_backups
 
-    def to_event(self, number: int, step: int, steps_lost: int, now: float) -> Incident:
-        restored_at = max(self.restored_at, self.noticed_at)
-        prepared_at = min(max(self.prepared_at, self.noticed_at), restored_at)
+    def _phases_s(self, now: float) -> dict[str, float]:
+        saving_at = now if self._ending_at is None else self._ending_at
+        # A job that ended before its ranks were restored never got to copy or to regroup.
+        is_cut_short = self._ending_at is not None and not self.restored_at
+        started_at = saving_at if is_cut_short else max(self.noticed_at, self._spare_awaited_until)
+        restored_at = max(self.restored_at, started_at)
+        prepared_at = min(max(self.prepared_at, started_at), restored_at)
         phases_s = {
             "detect": self.noticed_at - self.began_at,
             "start": prepared_at - self.noticed_at,
             "copy": restored_at - prepared_at,
-            "regroup": now - restored_at,
+            "regroup": max(0.0, saving_at - restored_at),
         }
-        cause = "; ".join(wording.describe_rank_causes(self.rank_causes)) or wording.describe_job_cause(self.job_cause)
+        if self._ending_at is not None:
+            phases_s["save"] = now - max(saving_at, restored_at)
+        return phases_s
+
+    def _cause(self) -> str:
+        return "; ".join(wording.describe_rank_causes(self.rank_causes)) or wording.describe_job_cause(self.job_cause)
+
+    def so_far(self, now: float) -> OpenPause:
+        ranks = tuple(sorted(self.rank_causes))
+        pause_s = round(now - self.began_at, 4)
+        return OpenPause(self.is_failure, self._cause(), ranks, pause_s, round(self._spare_wait_s, 4))
+
+    def to_event(self, number: int, step: int, steps_lost: int, now: float) -> Incident:
         reasons = [one.reason for one in self.rank_causes.values() if isinstance(one, MovedForVerdict)]
         return Incident(
             number=number,
             kind=self.kind,
-            cause=cause,
+            cause=self._cause(),
             ranks=tuple(sorted(self.rank_causes)),
             step=step,
             recovery=self.level,
             pause_s=round(now - self.began_at, 4),
             steps_lost=steps_lost,
-            phases_s={name: round(seconds, 4) for name, seconds in phases_s.items()},
+            phases_s={name: round(seconds, 4) for name, seconds in self._phases_s(now).items()},
             copied_bytes=self._copied_bytes,
             copy_bytes_per_s=round(self._copied_bytes / self._copy_s) if self._copy_s else 0,
             verdict_reasons=tuple(dict.fromkeys(reasons)),
+            spare_wait_s=round(self._spare_wait_s, 4),
         )
 
     def describe_causes(self) -> str:

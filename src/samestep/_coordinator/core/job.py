@@ -293,6 +293,7 @@ class JobModel:
                 self.membership.kill(slot.successor)
         if self.recovery is None:
             self.recovery = Recovery(self.membership, OpenIncident("planned", self.membership.now, ending))
+        self.recovery.incident.on_job_ending(self.membership.now)
         self.recovery.halt_to_save()
 
     def on_ended(self, ending: Ending | None) -> None:

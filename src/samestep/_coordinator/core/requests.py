@@ -1,20 +1,21 @@
 """What commands ask of the coordinator."""
 
-from samestep._coordinator.core import exposure, wording
+from samestep._coordinator.core import endings, exposure, hangs, wording
 from samestep._coordinator.core.causes import RankEvent
 from samestep._coordinator.core.effects import Reply
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.members import Node
 from samestep._coordinator.core.membership import Membership
+from samestep._coordinator.core.stalls import StallMonitor, awaits_spare
 from samestep._protocol import messages as m
 
 
-def answer(job: JobModel, client: int, request: m.AskStatus | m.AskMove) -> None:
+def answer(job: JobModel, stalls: StallMonitor, client: int, request: m.AskStatus | m.AskMove) -> None:
     """A move that is accepted is answered once it is over."""
     membership = job.membership
     match request:
         case m.AskStatus():
-            membership.emit(Reply(client, status(job)))
+            membership.emit(Reply(client, status(job, stalls)))
         case m.AskMove():
             what = _what_to_move(job, request)
             if isinstance(what, m.Outcome):
@@ -72,7 +73,7 @@ def _what_to_move(job: JobModel, request: m.AskMove) -> int | Node | m.Outcome:
     return node
 
 
-def status(job: JobModel) -> m.Status:
+def status(job: JobModel, stalls: StallMonitor) -> m.Status:
     membership = job.membership
     exposures = exposure.find_unprotected(job)
     ranks = []
@@ -86,8 +87,10 @@ def status(job: JobModel) -> m.Status:
     else:
         protection = wording.describe_unprotected(membership)
     own_node = membership.nodes.get(membership.coordinator_id)
+    state = _state(job)
+    condition, reason = _condition(job, stalls, state)
     return m.Status(
-        state=_state(job),
+        state=state,
         step=membership.step,
         ranks=tuple(ranks),
         spares=tuple(spare for node in membership.nodes.values() for spare in _spares_on(job, node)),
@@ -97,6 +100,11 @@ def status(job: JobModel) -> m.Status:
         coordinator=own_node.name if own_node else "",
         inexact=job.exactness.record.inexact,
         uncarried=job.exactness.record.uncarried,
+        condition=condition,
+        reason=reason,
+        pause=endings.open_pause(job),
+        last_step_age_s=None if stalls.stepped_at is None else round(membership.now - stalls.stepped_at, 3),
+        spares_wanted=sum(node.join.spares for node in membership.nodes.values() if node.join),
     )
 
 
@@ -109,9 +117,35 @@ def _state(job: JobModel) -> m.JobState:
     if job.is_taking_over or (job.takeover and not membership.groups):
         return "recovering"
     if job.recovery and (job.recovery.incident.rank_causes or job.has_trained):
-        awaits_spare = any(slot.successor and slot.successor.pid is None for slot in membership.rank_slots)
-        return "waiting" if awaits_spare else "recovering"
+        return "waiting" if awaits_spare(job) else "recovering"
     return "running" if job.has_trained else "starting"
+
+
+def _condition(job: JobModel, stalls: StallMonitor, state: m.JobState) -> tuple[m.Condition, str]:
+    """With the reason for it."""
+    membership = job.membership
+    settings = membership.settings
+    if job.ended:
+        return endings.outcome(job), job.ending.reason if job.ending else ""
+    if job.ending:
+        return "stopping", job.ending.reason
+    causes = job.recovery.incident.describe_causes() if job.recovery else ""
+    if state == "waiting":
+        limit = f"the job gives up after {settings.spare_timeout_s:g} s without a spare (--spare-timeout)"
+        return "waiting_for_spare", f"{causes}; {limit}" if causes else limit
+    if state == "recovering" and job.recovery:
+        is_move = job.recovery.incident.is_planned and job.recovery.incident.rank_causes
+        return "moving" if is_move else "recovering", causes
+    if state == "recovering":
+        return "recovering", "the coordinator was lost, and the nodes are joining its successor"
+    if not membership.groups:
+        return "waiting_for_nodes", f"{len(membership.nodes)} of {settings.nodes} nodes have joined"
+    if state == "starting":
+        return "starting", "the job resumes from a checkpoint" if job.recovery else "the script is in its set-up"
+    if stalls.stalled_since is not None:
+        quiet = f"no rank has made progress for {membership.now - stalls.stalled_since:.0f} s"
+        return "stalled", f"{quiet}: {hangs.describe_workers(membership.holders())}"
+    return "running", ""
 
 
 def _spares_on(job: JobModel, node: Node) -> list[m.SpareStatus]:

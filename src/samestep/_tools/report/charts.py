@@ -1,17 +1,22 @@
 """Where things go on the page's charts. Positions are percentages, so text keeps its size at any width."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from samestep._protocol.phrases import name_ranks
 from samestep._tools.report import words
+from samestep._tools.report.failures import all_incidents
 from samestep._tools.report.history import IncidentRecord, RunHistory
+from samestep._tools.report.time_breakdown import break_down_time
 
 MOST_LANES = 32  # a larger job has this many bands of ranks, each of which opens into lanes
 _TIME_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
 _LEAST_NAMED_WIDTH = 7.0  # a narrower span has no room for its node's name
+_SHORT_NAME_CHARS = 12
+_MOST_STALLS = 300
 
 Ticks = list[tuple[float, str]]
 
@@ -23,9 +28,34 @@ def round_step(least: float) -> float:
 
 def tone(record: IncidentRecord) -> str:
     """The CSS class that colours an incident."""
-    if record.incident.steps_lost:
+    if record.has_lost_steps or record.is_fatal:
         return "lossy"
     return "failure" if record.is_failure else "planned"
+
+
+def short_names(names: Collection[str]) -> dict[str, str]:
+    """Leaves out the words that long names share at their start and end, since a cut would make them all look alike."""
+    families: dict[str, list[list[str]]] = defaultdict(list)  # by first word
+    for name in names:
+        parts = re.split(r"(?=[-_.])", name)
+        families[parts[0]].append(parts)
+    short = {}
+    for family in families.values():
+        start = _shared_words(family)
+        end = _shared_words([parts[start:][::-1] for parts in family])
+        for parts in family:
+            name = "".join(parts)
+            middle = "".join(parts[start : len(parts) - end]).lstrip("-_.")
+            is_shortened = len(name) > _SHORT_NAME_CHARS and len(family) > 1
+            short[name] = "…" * bool(start) + middle + "…" * bool(end) if is_shortened else name
+    uses = Counter(short.values())
+    return {name: text if uses[text] == 1 else name for name, text in short.items()}
+
+
+def _shared_words(names: list[list[str]]) -> int:
+    """How many they all begin with. Each name keeps at least one."""
+    most = min(map(len, names)) - 1
+    return next((index for index in range(most) if len({parts[index] for parts in names}) > 1), most)
 
 
 @dataclass(frozen=True)
@@ -43,6 +73,7 @@ class NodeSpan:
     x: float
     width: float
     node: str
+    label: str
 
 
 @dataclass
@@ -64,6 +95,8 @@ class Timeline:
         self.history = history
         self._wall_s = max(wall_s, 0.001)
         self._budget = budget
+        records = all_incidents(history)
+        self._labels = short_names({node for moves in history.placements.values() for _, node in moves})
         self.marks = [
             IncidentMark(
                 self._x(record.began_at),
@@ -71,16 +104,21 @@ class Timeline:
                 tone(record),
                 first_index + index,
             )
-            for index, record in enumerate(history.records)
+            for index, record in enumerate(records)
         ]
+        longest = sorted(break_down_time(history).stalls, key=lambda span: span[0] - span[1])[:_MOST_STALLS]
+        self.stalls = [(self._x(began), round(self._x(ended) - self._x(began), 2)) for began, ended in longest]
+        self._points = list(history.points)
+        if history.live and history.points:
+            self._points.append((history.began_at + wall_s, history.current_step))
         self.checkpoints = sorted({round(self._x(at), 1) for at, _ in history.checkpoints if self._x(at) <= 100})
-        steps = [step for _, step in history.points] or [0]
+        steps = [step for _, step in self._points] or [0]
         self._tick = int(round_step(max(1, (max(steps) - min(steps)) / 5)))
         self._low = min(steps) // self._tick * self._tick
         self._high = max(self._low + self._tick, -(-max(steps) // self._tick) * self._tick)
         self._incidents_of: dict[int, list[int]] = defaultdict(list)  # by rank: its incidents
         self._job_incidents = []
-        for index, record in enumerate(history.records):
+        for index, record in enumerate(records):
             if 0 < len(record.incident.ranks) < history.world_size:
                 for rank in record.incident.ranks:
                     self._incidents_of[rank].append(index)
@@ -97,7 +135,7 @@ class Timeline:
 
     @property
     def line(self) -> str:
-        return " ".join(dict.fromkeys(f"{self._x(at):g},{self._y(step):g}" for at, step in self.history.points))
+        return " ".join(dict.fromkeys(f"{self._x(at):g},{self._y(step):g}" for at, step in self._points))
 
     @property
     def step_ticks(self) -> Ticks:
@@ -120,7 +158,7 @@ class Timeline:
         spans = []
         for (x, node), end in zip(starts.items(), ends, strict=False):
             width = round(end - x, 2)
-            spans.append(NodeSpan(x, width, node if width >= _LEAST_NAMED_WIDTH else ""))
+            spans.append(NodeSpan(x, width, node, self._labels[node] if width >= _LEAST_NAMED_WIDTH else ""))
         return spans
 
     def _marks(self, indices: Sequence[int], most: int) -> list[IncidentMark]:

@@ -1,15 +1,19 @@
 """A run's event log, folded into what a report needs, one event at a time: a live page never starts over."""
 
 import math
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep._coordinator.core.endings import EXIT_NO_SPARE
 from samestep._protocol import events as e
+from samestep._protocol import messages as m
 from samestep._protocol.exactness import ExactnessRecord
 from samestep._rundir.event_log import EventReader, fold_exactness
 from samestep._tools.report.causes import first_causes
+from samestep._tools.report.observation import Observation
 
 EVIDENCE_S = 600.0  # how long before an incident a verdict on its node still bears on it
 _MOST_POINTS = 4000
@@ -37,6 +41,16 @@ class IncidentFaults:
         self._events.append(fault)
         self._explained = None
 
+    @property
+    def has_a_cause(self) -> bool:
+        """If not, they are only collectives that failed."""
+        return any(not fault.is_symptom for fault in self._events)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        causes = (fault for fault in self._events if not fault.is_symptom)
+        return tuple(sorted({fault.rank for fault in causes if fault.rank is not None}))
+
     def first_cause(self) -> dict[str, Any] | None:
         if self._events and self._explained is None:
             (self._explained,) = first_causes(self._events).values()
@@ -57,6 +71,16 @@ class IncidentRecord:
     notices: list[str]
     faults: IncidentFaults
     inexact: list[str] = field(default_factory=list)
+    outcome: e.RunOutcome | None = None  # set if the job saved its step in it, and ended
+    unsaved_steps: int | None = None  # set only for a failure that ended the job, and is not in the log as an incident
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.unsaved_steps is not None
+
+    @property
+    def has_lost_steps(self) -> bool:
+        return bool(self.incident.steps_lost or self.unsaved_steps)
 
     @property
     def pause_s(self) -> float:
@@ -73,6 +97,12 @@ class IncidentRecord:
 
 
 @dataclass
+class StallSpan:
+    began_at: float
+    ended_at: float = math.inf
+
+
+@dataclass
 class RunAttempt:
     """One start of the job. A resumed run has several."""
 
@@ -81,10 +111,37 @@ class RunAttempt:
     training_at: float | None = None
     advanced_at: float = 0.0  # when it was last seen to train
     ending: e.RunEnded | None = None
+    has_started: bool = False  # its nodes had gathered
+    began_with_a_loss: bool = False  # its first incident is the loss of the whole job
+    step: int = 0
+    saved_step: int | None = None  # of the newest checkpoint, which may be an earlier attempt's
+    holders: dict[int, e.RankAssigned] = field(default_factory=dict)
+    stalls: list[StallSpan] = field(default_factory=list)  # they overlap neither each other nor an incident
+    open_faults: IncidentFaults = field(default_factory=IncidentFaults)  # the job has not recovered from them
+    last_incident: IncidentRecord | None = None  # the one in which it saved its step and ended
+
+    @property
+    def outcome(self) -> e.RunOutcome | None:
+        ending = self.ending
+        if ending is None or ending.outcome:
+            return ending.outcome if ending else None
+        # The logs of older releases have only the status and the reason.
+        if ending.state == "finished":
+            return "finished"
+        if re.fullmatch(r"stopped by SIG\w+", ending.reason):
+            return "stopped"
+        return "timed_out" if ending.status == EXIT_NO_SPARE else "failed"
+
+    def end_stall(self, at: float) -> None:
+        """None lasts beyond that time."""
+        while self.stalls and self.stalls[-1].began_at >= at:
+            self.stalls.pop()
+        if self.stalls:
+            self.stalls[-1].ended_at = min(self.stalls[-1].ended_at, at)
 
 
 class RunHistory:
-    """All that the reports know of one run.
+    """All that the reports know of one run: its event log, and what was last observed of its job.
 
     Time never goes back in it, and no two pauses overlap, whatever the log says. The progress curve is thinned to a
     bounded number of points.
@@ -100,6 +157,7 @@ class RunHistory:
         self.first_step: int | None = None
         self.steps_dropped = 0  # by a resumed run that began behind, with no incident to say so
         self.exactness = ExactnessRecord()
+        self.observation = Observation()
         self.attempts: list[RunAttempt] = []
         self.records: list[IncidentRecord] = []
         self.points: list[tuple[float, int]] = []  # when, and the step
@@ -108,12 +166,12 @@ class RunHistory:
         self.verdict_counts: Counter[str] = Counter()
         self.checkpoints: list[tuple[float, int]] = []
         self._faults: dict[int, IncidentFaults] = defaultdict(IncidentFaults)  # by incident, in this attempt
-        self._assigned: set[int] = set()  # in this attempt
         self._old_nodes: dict[int, str] = {}  # since the last incident: by rank, the node that it was on
         self._notices: deque[tuple[float, str]] = deque(maxlen=20)
         self._first_recent_verdict = 0
         self._point_spacing_s = 0.0
         self._trained_s = 0.0
+        self._is_after_incident = False
         self.extend(events)
 
     @property
@@ -129,9 +187,26 @@ class RunHistory:
         return self.attempts[-1].ending if self.attempts else None
 
     @property
-    def open_faults(self) -> IncidentFaults:
-        """The faults that belong to no incident yet: the job has not recovered from them."""
-        return self._faults[self.records[-1].incident.number + 1 if self.records else 1]
+    def live(self) -> m.Status | None:
+        """The coordinator's answer, unless the job has ended. An ending from before the answer is an earlier run's."""
+        observation = self.observation
+        if observation.has_ended or (self.ending and self.ending.time >= observation.now):
+            return None
+        return observation.answer
+
+    @property
+    def current_step(self) -> int:
+        """The log lags behind a job that trains, and a resumed job may not know its step yet."""
+        live = self.live
+        return live.step if live and live.state != "starting" else self.step
+
+    @property
+    def was_killed(self) -> bool:
+        """The job is gone, and did not write its end."""
+        return self.observation.is_claimed is False and self.ending is None
+
+    def on_observed(self, observation: Observation) -> None:
+        self.observation = observation
 
     def read_from(self, reader: EventReader, is_growing: bool = False) -> None:
         """Adds the events that the reader has not given yet."""
@@ -148,11 +223,15 @@ class RunHistory:
                 continue
             if isinstance(event, e.RunStarted) or not self.attempts or self.ending:
                 self.attempts.append(RunAttempt(at, at))
-                self._assigned = set()
                 self._old_nodes = {}
                 self._faults = defaultdict(IncidentFaults)
-            self.attempts[-1].last_at = at
+            attempt = self.attempts[-1]
+            attempt.last_at = at
             self._add(event, at)
+            self._is_after_incident = isinstance(event, e.Incident)
+            attempt.step = self.step
+            attempt.saved_step = self.checkpoints[-1][1] if self.checkpoints else None
+            attempt.open_faults = self._faults[self.records[-1].incident.number + 1 if self.records else 1]
 
     def _add(self, event: e.AnyEvent, at: float) -> None:
         attempt = self.attempts[-1]
@@ -160,12 +239,15 @@ class RunHistory:
             case e.Progress(step):
                 if attempt.training_at is None:
                     self.steps_dropped += max(0, self.step - step)
+                attempt.end_stall(at)  # the coordinator that noticed it may be gone
                 self._advance(at, at, step, step)
                 self._plot(at, step)
+            case e.Stall():
+                self._add_stall(event, at)
             case e.RankAssigned(rank, node):
-                if rank in self._assigned:
+                if rank in attempt.holders:
                     self._old_nodes.setdefault(rank, self.placements[rank][-1][1])
-                self._assigned.add(rank)
+                attempt.holders[rank] = event
                 self.placements[rank].append((at, node))
                 self.world_size = max(self.world_size, rank + 1)
             case e.Incident():
@@ -173,10 +255,31 @@ class RunHistory:
             case e.RunStarted(_, command, world_size):
                 self.script = "".join(command[:1])  # its arguments may hold a secret
                 self.world_size = world_size
+                attempt.has_started = True
             case e.RunEnded():
                 attempt.ending = event
                 self.step = max(self.step, event.step) if attempt.training_at is None else event.step
                 self.points.append((at, self.step))
+                self._link_last_incident(attempt)
+
+    def _link_last_incident(self, attempt: RunAttempt) -> None:
+        if not self._is_after_incident or attempt.outcome == "finished":
+            return
+        record = self.records[-1]
+        if record.incident.recovery == "disk" and not record.incident.steps_lost:
+            record.outcome = attempt.outcome
+            attempt.last_incident = record
+
+    def _add_stall(self, stall: e.Stall, at: float) -> None:
+        attempt = self.attempts[-1]
+        if attempt.training_at is None:
+            return
+        if stall.is_over:
+            attempt.end_stall(at)
+        elif not attempt.stalls or attempt.stalls[-1].ended_at <= at:
+            earlier = [one.ended_at for one in self.records[-1:]] + [one.ended_at for one in attempt.stalls[-1:]]
+            attempt.stalls.append(StallSpan(max(at - max(0.0, stall.stalled_s), attempt.training_at, *earlier)))
+        self.points.append((at, self.step))
 
     def _add_annotation(self, event: e.AnyEvent, at: float) -> None:
         self.exactness = fold_exactness(self.exactness, event)
@@ -195,6 +298,8 @@ class RunHistory:
                 self._notices.append((at, text))
             case e.Checkpointed(step):
                 self.checkpoints.append((at, step))
+                if self.attempts:
+                    self.attempts[-1].saved_step = step
 
     def _advance(self, began_at: float, at: float, step_before: int, step: int) -> None:
         attempt = self.attempts[-1]
@@ -223,6 +328,9 @@ class RunHistory:
         ]
         began_at = max([at - max(0.0, incident.pause_s), *earlier])
         step = incident.step - incident.steps_lost if incident.steps_lost else max(self.step, incident.step)
+        attempt = self.attempts[-1]
+        attempt.end_stall(began_at)  # a stall that is found to be a hang is part of its pause
+        attempt.began_with_a_loss |= attempt.training_at is None and not incident.ranks and incident.steps_lost > 0
         self._advance(began_at, at, incident.step, step)
         while self.points and self.points[-1][0] > began_at:
             self.points.pop()

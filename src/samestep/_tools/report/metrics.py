@@ -13,8 +13,10 @@ from samestep._protocol import messages as m
 from samestep._protocol.clock import ClockReading
 from samestep._protocol.events import RecoveryLevel
 from samestep._protocol.health import Action
+from samestep._tools.report.failures import all_incidents
 from samestep._tools.report.history import RunHistory
-from samestep._tools.report.time_breakdown import PAUSES, TimeBreakdown
+from samestep._tools.report.state import RunState, state_of
+from samestep._tools.report.time_breakdown import PAUSES, TimeBreakdown, break_down_time
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _KINDS = ("planned", "unplanned")
@@ -34,29 +36,33 @@ def _family(name: str, text: str, samples: float | Samples, *labels: str) -> Met
 @dataclass(eq=False)
 class _JobCollector(Collector):
     history: RunHistory
-    breakdown: TimeBreakdown
-    status: m.Status | None
     clocks: ClockReading | None
 
     def collect(self) -> Iterator[Metric]:
         names = tuple(name.encode(errors="replace").decode() for name in (self.history.name, self.history.script))
         yield _family("run_info", "The run's directory and script.", {names: 1}, "run", "script")
-        yield _family("coordinator_up", "Whether the coordinator answered.", self.status is not None)
-        if self.status:
-            yield from _of_status(self.status)
+        state = state_of(self.history)
+        yield _family("coordinator_up", "Whether the coordinator answered.", state.is_answered)
+        conditions: Samples = {(one,): one == state.condition for one in get_args(m.Condition)}
+        yield _family("condition", "1 for the job's condition, which is finer than its state.", conditions, "condition")
+        yield _family("inexact_reasons", "Reasons why the result may not be exact.", len(state.status.inexact))
+        if state.is_answered:
+            yield from _of_status(state)
         yield from _of_incidents(self.history)
-        yield from _of_time(self.history, self.breakdown)
+        yield from _of_time(self.history, break_down_time(self.history))
         if self.clocks:
             yield from _of_clocks(self.clocks)
 
 
-def _of_status(status: m.Status) -> Iterator[Metric]:
+def _of_status(run_state: RunState) -> Iterator[Metric]:
+    status = run_state.status
     states: Samples = {(state,): state == status.state for state in get_args(m.JobState)}
     yield _family("state", "1 for the job's state.", states, "state")
     yield _family("step", "The step that every rank has reached.", status.step)
     yield _family("ranks", "The world size.", len(status.ranks))
-    unprotected = sum(bool(rank.unprotected) for rank in status.ranks)
-    yield _family("unprotected_ranks", "Ranks with state that has no copy.", unprotected)
+    yield _family("unprotected_ranks", "Ranks with state that has no copy.", run_state.unprotected_ranks)
+    if status.last_step_age_s is not None:
+        yield _family("last_step_age_seconds", "The time since the job finished a step.", status.last_step_age_s)
     ready = sum(spare.ready for spare in status.spares)
     yield _family("spares", "Spare workers.", {("true",): ready, ("false",): len(status.spares) - ready}, "ready")
 
@@ -69,6 +75,8 @@ def _of_incidents(history: RunHistory) -> Iterator[Metric]:
     )
     counts.update((incident.kind, incident.recovery) for incident in incidents)
     yield _family("incidents_total", "Planned moves and recoveries.", counts, "kind", "recovery")
+    failures = sum(record.is_failure for record in all_incidents(history))
+    yield _family("failures_total", "Failures, with those that ended the job.", failures)
     yield _family("steps_lost_total", "Steps done again from a checkpoint.", sum(i.steps_lost for i in incidents))
     inexact = sum(len(record.inexact) for record in history.records)
     yield _family("inexact_total", "Values that a recovery may not have restored exactly.", inexact)
@@ -85,6 +93,8 @@ def _of_incidents(history: RunHistory) -> Iterator[Metric]:
 def _of_time(history: RunHistory, breakdown: TimeBreakdown) -> Iterator[Metric]:
     phases: Samples = {(phase,): breakdown.parts_s[phase] for phase in PAUSES}
     yield _family("paused_seconds_total", "Time in pauses that are over.", phases, "phase")
+    waited_s = breakdown.detailed_s["spare_wait"]
+    yield _family("spare_wait_seconds", "Time spent waiting for a spare, also in a pause that is not over.", waited_s)
     if breakdown.training_s:
         goodput = breakdown.parts_s["useful"] / breakdown.training_s
         yield _family("goodput_ratio", "The share of the time since set-up that went into progress.", goodput)
@@ -106,7 +116,5 @@ def _of_clocks(reading: ClockReading) -> Iterator[Metric]:
     yield _family("one_way_delay_seconds", "The median of the latest probes.", delays, "source", "target")
 
 
-def render_metrics(
-    history: RunHistory, breakdown: TimeBreakdown, status: m.Status | None, clocks: ClockReading | None
-) -> bytes:
-    return generate_latest(_JobCollector(history, breakdown, status, clocks))
+def render_metrics(history: RunHistory, clocks: ClockReading | None = None) -> bytes:
+    return generate_latest(_JobCollector(history, clocks))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from statistics import median
 from typing import Any
 
 import jinja2
@@ -14,9 +15,12 @@ import jinja2
 from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_ranks
 from samestep._tools.report import words
-from samestep._tools.report.charts import Timeline, tone
+from samestep._tools.report.charts import Timeline, short_names, tone
+from samestep._tools.report.failures import all_incidents
 from samestep._tools.report.history import IncidentRecord, RunHistory
-from samestep._tools.report.time_breakdown import split_pause
+from samestep._tools.report.state import state_of
+from samestep._tools.report.summary import describe_incident
+from samestep._tools.report.time_breakdown import DETAILED_PARTS, PHASES
 
 # What keeps the page small, however much happened: these are shared out among the incidents and the runs.
 _DETAIL_BYTES = 1_200_000
@@ -58,7 +62,8 @@ def _fit(text: str, budget_bytes: int) -> str:
     return text
 
 
-def _row(incident: dict[str, Any], history: RunHistory, record: IncidentRecord, budget_bytes: int) -> dict[str, Any]:
+def _row(history: RunHistory, record: IncidentRecord, budget_bytes: int) -> dict[str, Any]:
+    incident = describe_incident(history, record)
     ranks = name_ranks(incident["ranks"]).partition(" ")[2]
     lines = [
         *(f"Not exact: {text}" for text in incident["inexact"]),
@@ -81,30 +86,60 @@ def _row(incident: dict[str, Any], history: RunHistory, record: IncidentRecord, 
         "tone": tone(record),
         "after_s": record.began_at - history.began_at,
         "began_at": record.began_at,
-        "phases": {phase: seconds for phase, seconds in split_pause(record).items() if seconds},
+        "phases": {phase: seconds for phase, seconds in incident["detailed_phases_s"].items() if seconds},
         "details": details,
+        "lost": record.unsaved_steps or incident["steps_lost"],
+        "has_ended_job": record.is_fatal or record.outcome is not None,
     }
 
 
-def render_report(
-    report: dict[str, Any], histories: Sequence[RunHistory], status: m.Status | None = None, is_live: bool = False
-) -> str:
-    records = [(history, record) for history in histories for record in history.records]
+def _incidents_note(records: Sequence[IncidentRecord], status: m.Status | None) -> str:
+    pauses_s = [record.incident.pause_s for record in records if not record.is_fatal]
+    notes = []
+    if pauses_s:
+        notes.append(f"median pause {words.seconds(median(pauses_s))}, longest {words.seconds(max(pauses_s))}")
+    if len(pauses_s) < len(records):
+        notes.append(f"{len(records) - len(pauses_s):,} ended the job")
+    if status and status.pause and status.state != "starting":
+        notes.append("one more is under way" if records else "the first is under way")
+    return "; ".join(notes) or "none"
+
+
+def _spares_note(status: m.Status) -> str:
+    if status.spares:
+        nodes = list(short_names(dict.fromkeys(spare.node for spare in status.spares)).values())
+        note = f"of {len(status.spares):,}, on {words.few_names(nodes, 4)}"
+        return note if all(spare.ready for spare in status.spares) else f"{note}; getting ready"
+    if status.spares_wanted:
+        return f"{status.spares_wanted:,} to come" if status.state == "starting" else "none is free just now"
+    return "none has joined yet" if status.condition == "waiting_for_nodes" else "the job has none"
+
+
+def render_report(report: dict[str, Any], histories: Sequence[RunHistory], is_live: bool = False) -> str:
+    records = [(history, record) for history in histories for record in all_incidents(history)]
     budget_bytes = min(6000, _DETAIL_BYTES // max(1, len(records)))
+    status = histories[0].live if len(histories) == 1 else None
+    rows = [_row(history, record, budget_bytes) for history, record in records]
+    phases = {*PHASES, *(phase for row in rows for phase in row["phases"])}
     timelines = []
     first_index = 1
     for history, run in zip(histories, report["runs"], strict=True):
         timelines.append(Timeline(history, run["wall_s"], first_index, _LANE_SHAPES // len(histories)))
-        first_index += len(history.records)
+        first_index += len(timelines[-1].marks)
     nodes = Counter(node for _, record in records if record.is_failure for node in record.nodes)
     return render(
         "report.html",
         report=report,
         status=status,
+        spares_note=_spares_note(status) if status else "",
+        has_ended=all(state_of(history).has_ended for history in histories),
         is_live=is_live,
         timelines=timelines,
-        rows=[_row(incident, *pair, budget_bytes) for incident, pair in zip(report["incidents"], records, strict=True)],
-        pauses_s=sorted(record.incident.pause_s for _, record in records),
+        rows=rows,
+        phases=[phase for phase in DETAILED_PARTS if phase in phases],
+        incidents_note=_incidents_note([record for _, record in records], status),
+        unsaved_steps=sum(record.unsaved_steps or 0 for _, record in records),
+        has_deadly_failure=any(row["has_ended_job"] and row["kind"] == "unplanned" for row in rows),
         verdicts=report["verdicts"][-_MOST_VERDICTS:],
         failing_nodes=[(node, count) for node, count in nodes.most_common(5) if count > 1],
     )

@@ -12,11 +12,13 @@ from rich.text import Text
 from samestep._protocol import messages as m
 from samestep._protocol.phrases import name_ranks, printable
 from samestep._tools.report import words
+from samestep._tools.report.state import RunState
 
-_COLOURS = {"running": "green", "finished": "green", "failed": "red"}
+_COLOURS = {"running": "green", "finished": "green", "failed": "red", "killed": "red", "stopped": ""}
 _MOST_RANK_SLOTS = 64  # a larger job has a row for each node
 _LATEST = 5
 _MOST_VERDICTS = 20
+_MOST_TRACEBACK_LINES = 20
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -26,6 +28,15 @@ def plain(value: object, style: str = "") -> Text:
 def table(*heads: str | Column) -> Table:
     columns = (Column(head, overflow="fold") if isinstance(head, str) else head for head in heads)
     return Table(*columns, box=None, header_style="dim", pad_edge=False)
+
+
+def _style(condition: str) -> str:
+    return f"bold {_COLOURS.get(condition, 'yellow')}"
+
+
+def _all_incidents(report: dict[str, Any]) -> list[dict[str, Any]]:
+    order = {run["name"]: index for index, run in enumerate(report["runs"])}
+    return sorted(report["incidents"] + report["fatal_failures"], key=lambda one: (order[one["run"]], one["time"]))
 
 
 def _show_rank_slots(status: m.Status) -> Table:
@@ -54,18 +65,26 @@ def _show_nodes(status: m.Status) -> Table:
     return shown
 
 
-def show_status(status: m.Status, report: dict[str, Any] | None = None) -> RenderableType:
+def show_status(state: RunState, report: dict[str, Any] | None = None) -> RenderableType:
     """The ranks come last, since a terminal cuts off what does not fit."""
-    heading = Text.assemble(
-        plain(status.state, f"bold {_COLOURS.get(status.state, 'yellow')}"), f" at step {status.step}"
-    )
+    status = state.status
+    heading = Text.assemble(plain(words.condition(state.condition), _style(state.condition)), f" at step {status.step}")
     if report:
         heading.append(f", goodput {words.share(report['goodput'])}" if report["training_s"] else "")
-        heading.append(f", {words.counted(len(report['incidents']), 'incident')}")
+        heading.append(f", {words.counted(len(_all_incidents(report)), 'incident')}")
+    is_as_usual = state.condition in ("running", "finished") and not status.inexact
+    story = [] if is_as_usual else [plain(state.headline, "bold")]
     protection = plain(status.protection, "yellow" if any(rank.unprotected for rank in status.ranks) else "")
     doubts = [plain(text, "yellow") for text in words.exactness(status.inexact, status.uncarried)]
-    notes = [*doubts, protection, plain(status.page and f"status page on {status.coordinator}: {status.page}")]
-    latest = [show_incidents(report["incidents"][-_LATEST:]), Text()] if report and report["incidents"] else []
+    notes = [
+        *story,
+        plain(words.sentence(state.detail)),
+        *doubts,
+        protection,
+        plain(status.page and f"status page on {status.coordinator}: {status.page}"),
+    ]
+    incidents = _all_incidents(report) if report else []
+    latest = [show_incidents(incidents[-_LATEST:]), Text()] if incidents else []
     return Group(heading, *filter(None, notes), *latest, _show_rank_slots(status))
 
 
@@ -74,15 +93,16 @@ def show_incidents(incidents: list[dict[str, Any]]) -> RenderableType:
     notes = []
     for incident in incidents:
         ranks = name_ranks(incident["ranks"]).partition(" ")[2] or "all"
-        cells = (incident["step"], ranks, incident["cause"], incident["kind"], incident["recovery"])
-        shown.add_row(*map(plain, (*cells, f"{incident['pause_s']:.2f} s", incident["steps_lost"])))
+        cells = (incident["step"], ranks, incident["cause"], incident["kind"], incident["recovery"] or "none")
+        lost = incident.get("unsaved_steps", incident["steps_lost"])
+        shown.add_row(*map(plain, (*cells, f"{incident['pause_s']:.2f} s", lost)))
         notes += [plain(f"step {incident['step']}: {text}", "yellow") for text in incident["inexact"]]
     return Group(shown, *notes) if incidents else Text("no incidents", "dim")
 
 
 def show_outline(report: dict[str, Any]) -> RenderableType:
     heading = f"{report['steps']} steps, {report['steps_lost']} lost, goodput {words.share(report['goodput'])}"
-    return Group(Text(heading, "bold"), show_incidents(report["incidents"]))
+    return Group(Text(heading, "bold"), show_incidents(_all_incidents(report)))
 
 
 def section(title: str, *parts: RenderableType) -> RenderableType:
@@ -99,7 +119,8 @@ def figures(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def _show_evidence(incident: dict[str, Any]) -> RenderableType:
-    phases = ", ".join(f"{name} {words.seconds(seconds)}" for name, seconds in incident["phases_s"].items())
+    phases_s = incident["detailed_phases_s"]
+    phases = ", ".join(f"{words.phase(name)} {words.seconds(seconds)}" for name, seconds in phases_s.items() if seconds)
     lines = [words.move(move) for move in incident["moves"]] + incident["evidence"]
     head = f"step {incident['step']}: {phases or words.seconds(incident['pause_s'])}"
     return Group(plain(head), *(Padding(plain(line, "dim"), (0, 2), expand=False) for line in words.few(lines, 8)))
@@ -114,8 +135,19 @@ def _show_verdicts(verdicts: list[dict[str, Any]]) -> RenderableType:
     return Group(shown, *([Text(more, "dim")] if len(verdicts) > _MOST_VERDICTS else []))
 
 
+def _show_state(run: dict[str, Any], is_one_of_several: bool) -> RenderableType:
+    headline = f"{run['name']}: {run['headline']}" if is_one_of_several else run["headline"]
+    lines = [plain(headline, _style(run["condition"])), plain(words.why(run))]
+    if run["first_cause"]:
+        lines.append(plain(words.sentence(run["first_cause"]["text"])))
+    _, traceback = words.split_reason(run["reason"])
+    lines += [plain(line, "dim") for line in traceback.splitlines()[-_MOST_TRACEBACK_LINES:]]
+    return Group(*filter(None, lines))
+
+
 def show_report(report: dict[str, Any]) -> RenderableType:
-    parts = [show_outline(report), Text(), plain(words.no_loss(report))]
+    parts = [_show_state(run, len(report["runs"]) > 1) for run in report["runs"]]
+    parts += [Text(), show_outline(report), Text(), plain(words.no_loss(report))]
     parts += [plain(text, "yellow") for text in words.warnings(report)]
     if len(report["runs"]) > 1:
         parts.append(section("Runs", figures(words.RUN_HEADS, map(words.run_row, report["runs"]))))

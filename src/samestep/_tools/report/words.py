@@ -13,16 +13,21 @@ Report = dict[str, Any]
 PART_LABELS = {
     "useful": "Training",
     "detect": "Pause: detect",
+    "spare_wait": "Pause: waiting for a spare",
     "start": "Pause: start",
     "copy": "Pause: copy",
     "regroup": "Pause: regroup",
+    "save": "Pause: saving before the end",
     "other": "Pause: other",
     "redone": "Steps done again",
-    "stalled": "Stalled, not recovered",
+    "stalled": "Stalled",
     "setup": "Set-up",
     "stopped": "Stopped, then resumed",
 }
-RUN_HEADS = ("run", "ranks", "steps", "lost", "failures", "wall time", "goodput")
+PHASE_LABELS = {"spare_wait": "waiting for a spare"}  # the others go by their names
+CONDITION_LABELS = {"waiting_for_spare": "waiting for a spare"}
+_ENDED_EARLY = ("failed", "timed_out", "refused", "killed")
+RUN_HEADS = ("run", "state", "ranks", "steps", "lost", "failures", "wall time", "goodput")
 RATE_HEADS = ("", "with pauses", "without")
 
 
@@ -76,19 +81,46 @@ def few(lines: Sequence[str], most: int) -> list[str]:
     return list(lines) if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1:,} more in --json"]
 
 
+def few_names(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def move(way: dict[str, Any]) -> str:
     where = f"a new worker on {way['to']}" if way["from"] == way["to"] else f"from {way['from']} to {way['to']}"
     return f"{name_ranks(way['ranks'])}: {where}"
 
 
+def condition(name: str) -> str:
+    return CONDITION_LABELS.get(name, name.replace("_", " "))
+
+
+def phase(name: str) -> str:
+    return PHASE_LABELS.get(name, name)
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else ".") if text else ""
+
+
+def split_reason(reason: str) -> tuple[str, str]:
+    """Its first line, and the traceback or the worker's last output that follows."""
+    first, _, rest = reason.partition("\n")
+    return first.removesuffix(":"), rest
+
+
 def no_loss(report: Report) -> str:
     if not report["failures"]:
+        conditions = {run["condition"] for run in report["runs"]}
+        if conditions & {"recovering", "waiting_for_spare"}:
+            return "The first failure is counted once its recovery is over."
         return "No failure so far." if any(run["state"] is None for run in report["runs"]) else "No failure."
     kept = report["no_loss_share"]
     target = report["no_loss_target"]
-    return (
+    fatal = len(report["fatal_failures"])
+    return (f"{counted(fatal, 'failure')} ended the job. " if fatal else "") + (
         f"{round(kept * report['failures']):,} of {counted(report['failures'], 'failure')} lost no progress: "
-        f"{share(kept)}, {'against' if kept >= target else 'below'} the {target:.0%} that TorchPass guarantees."
+        f"{share(kept)}, {'against' if kept >= target else 'below'} the {target:.0%} that Clockwork guarantees for "
+        "TorchPass, a commercial product that also moves ranks to spares."
     )
 
 
@@ -102,13 +134,16 @@ def warnings(report: Report) -> list[str]:
     for run in report["runs"]:
         subject = f"The result of {run['name']}" if len(report["runs"]) > 1 else "The result"
         texts += exactness(run["inexact"], run["uncarried"], subject)
-        if run["state"] == "failed":
-            texts.append(f"The run {run['name']} did not finish: {clip(run['reason'], 2000)}")
-            if run["first_cause"]:
-                texts.append(f"Before its end, {clip(run['first_cause']['text'], 2000)}")
         if run["torn_lines"]:
             texts.append(f"The log of {run['name']} has {counted(run['torn_lines'], 'torn line')}, left out here.")
     return texts
+
+
+def why(run: dict[str, Any]) -> str:
+    """For the terminal, where several runs are told apart by their names."""
+    if run["condition"] in _ENDED_EARLY:
+        return f"The run {run['name']} did not finish: {run['detail']}"
+    return sentence(run["detail"])
 
 
 @dataclass(frozen=True)
@@ -120,7 +155,7 @@ class TimeShare:
 
 
 def parts(report: Report) -> list[TimeShare]:
-    times_s = report["time_s"]
+    times_s = report["detailed_time_s"]
     return [
         TimeShare(name, PART_LABELS[name], value, value / report["wall_s"]) for name, value in times_s.items() if value
     ]
@@ -128,7 +163,7 @@ def parts(report: Report) -> list[TimeShare]:
 
 def run_row(run: dict[str, Any]) -> list[str]:
     counts = (f"{run[name]:,}" for name in ("world_size", "steps", "steps_lost", "failures"))
-    return [run["name"], *counts, seconds(run["wall_s"]), share(run["goodput"])]
+    return [run["name"], condition(run["condition"]), *counts, seconds(run["wall_s"]), share(run["goodput"])]
 
 
 def rate_rows(report: Report) -> list[list[str]]:

@@ -24,32 +24,102 @@ function openIncident(hash) {
   if (row) Object.assign(row, { hidden: false, open: true });
 }
 
-// Keeps what the reader has opened, typed and scrolled to.
-function swapIn(page) {
-  const [old, fresh] = [document, page].map((root) => root.querySelector("main"));
-  const filter = byId("filter"), wasTyping = filter === document.activeElement;
-  const scrolled = [...old.querySelectorAll(".tall")].map((box) => [box.id, box.scrollTop]);
-  for (const details of old.querySelectorAll("details")) page.getElementById(details.id)?.toggleAttribute("open", details.open);
-  if (filter) page.getElementById("filter")?.replaceWith(filter);
-  old.replaceWith(fresh);
-  applyFilter();
-  for (const [id, top] of scrolled) byId(id)?.scrollTo(0, top);
-  if (wasTyping) filter.focus({ preventScroll: true });
+const isSameKind = (one, other) => one.nodeName === other.nodeName && one.id === other.id;
+
+// Changes only what differs, so that the reader's selection, focus, scrolling and open rows stay.
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    old.data = fresh.data;
+    return;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  const named = new Map([...old.children].filter((child) => child.id).map((child) => [child.id, child]));
+  let next = old.firstChild;
+  const dropUntil = (end) => {
+    while (next !== end) {
+      const gone = next;
+      next = next.nextSibling;
+      named.delete(gone.id);
+      gone.remove();
+    }
+  };
+  for (const child of [...fresh.childNodes]) {
+    const match = child.id ? named.get(child.id) : next;
+    if (match && isSameKind(match, child)) {
+      dropUntil(match);
+      named.delete(match.id);
+      patch(match, child);
+      next = match.nextSibling;
+    } else {
+      old.insertBefore(child, next);
+    }
+  }
+  dropUntil(null);
 }
 
-async function refresh() {
-  const began = performance.now();
-  try {
-    if (!document.hidden && getSelection().type !== "Range") {
-      const reply = await fetch(location.pathname + location.search, { signal: AbortSignal.timeout(30000) });
+const LATE_MS = 8000;
+const isLive = () => document.querySelector("main[data-live]") !== null;
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const fetchPage = (headers, ms) =>
+  fetch(location.pathname + location.search, { headers, cache: "no-store", signal: AbortSignal.timeout(ms) });
+let shownAt = new Date();
+
+function show(html) {
+  if (!isLive()) return; // an earlier page can arrive after the last one
+  const page = new DOMParser().parseFromString(html, "text/html");
+  patch(document.querySelector("main"), page.querySelector("main"));
+  document.title = page.title;
+  applyFilter();
+  shownAt = new Date();
+  byId("offline").hidden = true;
+}
+
+function showOffline() {
+  if (!isLive()) return;
+  byId("offline").querySelector("time").textContent = shownAt.toLocaleTimeString();
+  byId("offline").hidden = false;
+  Object.assign(byId("state"), { className: "state no_answer", textContent: "no answer" });
+  document.querySelector("main").classList.add("stale");
+  document.title = document.title.replace(/^[^·]*/, "no answer ");
+}
+
+async function keepRefreshing() {
+  let tookMs = 0;
+  while (isLive()) {
+    await sleep(Math.min(30000, Math.max(2000, 5 * tookMs)));
+    if (document.hidden || !isLive()) continue;
+    const began = performance.now();
+    const late = setTimeout(showOffline, LATE_MS + 2 * tookMs);
+    try {
+      const reply = await fetchPage({}, 30000);
       if (!reply.ok) throw new Error(reply.statusText);
-      swapIn(new DOMParser().parseFromString(await reply.text(), "text/html"));
-      byId("offline").hidden = true;
+      show(await reply.text());
+      tookMs = performance.now() - began;
+    } catch {
+      showOffline();
     }
-  } catch {
-    byId("offline").hidden = false;
+    clearTimeout(late);
   }
-  setTimeout(refresh, Math.min(30000, Math.max(2000, 5 * (performance.now() - began))));
+}
+
+// The server ends with the job. It answers this request just before, so that even a hidden tab shows the end.
+async function awaitLastPage() {
+  while (isLive()) {
+    const began = performance.now();
+    try {
+      const reply = await fetchPage({ Prefer: "wait" }, 60000);
+      if (reply.status === 200) show(await reply.text());
+    } catch {
+      // `keepRefreshing` finds out whether the server is gone.
+    }
+    if (performance.now() - began < 2000) await sleep(2000);
+  }
 }
 
 document.addEventListener("input", applyFilter);
@@ -59,4 +129,5 @@ document.addEventListener("mouseover", ({ target }) => {
   if (cells) target.title = `Step ${cells[2].textContent}: ${cells[4].textContent}; paused ${cells[6].textContent}`;
 });
 openIncident(location.hash);
-if (document.querySelector("[data-live]")) setTimeout(refresh, 2000);
+keepRefreshing();
+awaitLastPage();
