@@ -6,11 +6,12 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from samestep._text import decode
 from samestep._tools.goodput.columns import TableColumn, find_columns
+from samestep._tools.goodput.times import UNITS_S
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 50
@@ -37,6 +38,7 @@ class TableCell:
 class Row:
     line: int
     cells: dict[str, TableCell]  # node, start, end, duration, event; without those that are empty
+    delimiter: str | None  # None in JSON
 
 
 def read_rows(data: bytes) -> list[Row]:
@@ -47,14 +49,14 @@ def read_rows(data: bytes) -> list[Row]:
     return list(_json_rows(text, 0, len(text)) if _JSON_START.match(text) else _csv_rows(text))
 
 
-def _row(line: int, columns: dict[str, TableColumn], values: list[str]) -> Row:
+def _row(line: int, columns: dict[str, TableColumn], values: list[str], delimiter: str | None = None) -> Row:
     cells = {}
     for meaning, column in columns.items():
         parts = [" ".join(values[index].split()).lstrip("'") for index in column.indices if index < len(values)]
         text = " ".join(part for part in parts if not _EMPTY_CELL.fullmatch(part))
         if text:
             cells[meaning] = TableCell(text, column.unit_s)
-    return Row(line, cells)
+    return Row(line, cells, delimiter)
 
 
 def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -67,6 +69,14 @@ def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise BadLine(line, f"{error}; look for a quotation mark that is not closed") from None
+
+
+def _units_in(row: Row) -> dict[str, float]:
+    """By meaning, if the row has units in place of times, as one under a header may."""
+    texts = {meaning: cell.text.strip("()[]").lower() for meaning, cell in row.cells.items() if meaning != "node"}
+    if not all(text in UNITS_S for text in texts.values()):
+        return {}
+    return {meaning: UNITS_S[text] for meaning, text in texts.items()}
 
 
 def _csv_rows(text: str) -> Iterator[Row]:
@@ -89,7 +99,12 @@ def _csv_rows(text: str) -> Iterator[Row]:
             raise BadLine(line, f"it has more cells than the header; quote any that holds {delimiter!r}")
         if "\n" in values[-1] and values[-1].count(delimiter) >= len(names) - 1 > 0:
             raise BadLine(line, "its last cell runs on into other rows; close its quotation mark")
-        yield _row(line, columns, values)
+        row = _row(line, columns, values, delimiter)
+        units_s = _units_in(row) if line == header_line + 1 else {}
+        if units_s:
+            columns |= {meaning: replace(columns[meaning], unit_s=unit_s) for meaning, unit_s in units_s.items()}
+        else:
+            yield row
 
 
 def _json_rows(text: str, start: int, end: int) -> Iterator[Row]:

@@ -20,9 +20,9 @@ _ZONES_H = {"UTC": 0, "GMT": 0, "Z": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2
 _ZONES_H |= {"JST": 9, "KST": 9, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})([/.-]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?!\d)")
-_DECIMAL_COMMA = re.compile(r"\d*,(\d\d?|\d{4,})|(0|\d{4,}),\d+")  # a comma that can't be one for thousands
-_EITHER_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}")
-_GROUPED_DIGITS = re.compile(r"\d{1,3}([,. '])\d{3}(\1\d{3})*(?!\1)[.,]\d+|\d{1,3}([, '])\d{3}(\3\d{3})+")
+_EITHER_MARK = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # which may be decimal, or for thousands
+_WITH_FRACTION = re.compile(r"\d*([.,])\d+")
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,. '])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
 _CLOCK_DURATION = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?")  # as in 2-03:30:00
 _COMPACT_DATE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d{4}|\d{6})?")  # as in 20250314
 _FIRST_UNIX_S = 1e8  # 1973
@@ -42,20 +42,40 @@ def _zone(name: str | None, offset_s: int | None) -> int:
     return _ZONES_H[name] * 3600
 
 
+def _decimal_mark_in(text: str) -> str | None:
+    """The point or the comma, if the text is a number in which that mark can only be decimal."""
+    digits = text.rstrip(string.ascii_letters).strip()
+    grouped = _GROUPED_DIGITS.fullmatch(digits)
+    if grouped:
+        return grouped[2]
+    found = _WITH_FRACTION.fullmatch(digits)
+    return found[1] if found else None
+
+
 class TimeReader:
     """Reads all times of one file in one way.
 
-    The file as a whole shows whether a comma is decimal, and whether the day or the month comes first.
+    The file as a whole shows whether the point or the comma is decimal, and whether the day or the month comes first.
     """
 
-    def __init__(self, texts: Sequence[str], date_order: str | None) -> None:
-        self._has_decimal_comma = any(map(_DECIMAL_COMMA.fullmatch, texts))
+    def __init__(self, texts: Sequence[str], date_order: str | None, has_semicolons: bool) -> None:
+        self._decimal_marks = set(filter(None, map(_decimal_mark_in, texts)))
+        self._has_semicolons = has_semicolons  # as spreadsheets write CSV where the comma is decimal
         dates = list(filter(None, map(_DAY_AND_MONTH.search, texts)))
         orders = {"dmy" for found in dates if int(found[1]) > 12} | {"mdy" for found in dates if int(found[3]) > 12}
         if not orders and all(found[2] == "." for found in dates):
             orders = {"dmy"}
         self._order = date_order or (orders.pop() if len(orders) == 1 else None)
         self.is_relative: bool | None = None  # its times count from a start of the file's own
+
+    def _is_decimal(self, mark: str) -> bool:
+        """For a number such as 1.440 or 1,440."""
+        if self._decimal_marks:
+            return mark in self._decimal_marks
+        if mark == "." and not self._has_semicolons:
+            return True
+        name = "point" if mark == "." else "comma"
+        raise BadValue(f"may have a decimal {name}, or one for thousands; remove it, or add a 0 to the decimals")
 
     def _quantity(self, text: str, unit_s: float | None) -> tuple[float | None, float | None]:
         """The text's number, if it is one, and its own unit or else the column's."""
@@ -64,11 +84,10 @@ class TimeReader:
         digits = number.strip()
         if suffix and suffix not in UNITS_S:
             return None, None
-        if _EITHER_COMMA.fullmatch(digits) and not self._has_decimal_comma:
-            raise BadValue("may have a decimal comma, or one for thousands; write it with a point, or with neither")
+        either = _EITHER_MARK.fullmatch(digits)
         grouped = _GROUPED_DIGITS.fullmatch(digits)
-        if grouped:
-            digits = digits.replace(grouped[1] or grouped[3], "")
+        if grouped and not (either and self._is_decimal(either[1])):
+            digits = digits.replace(grouped[1], "")
         value = float(digits.replace(",", ".")) if _NUMBER.fullmatch(digits) else None
         return value, UNITS_S.get(suffix, unit_s)
 

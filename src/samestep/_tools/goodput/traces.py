@@ -15,9 +15,8 @@ _LONGEST_S = 30 * 365 * 86400
 def read_trace(path: Path, date_order: str | None = None) -> Trace:
     try:
         rows = read_rows(path.read_bytes())
-        reader = TimeReader(
-            [cell.text for row in rows for name, cell in row.cells.items() if name != "node"], date_order
-        )
+        texts = [cell.text for row in rows for name, cell in row.cells.items() if name != "node"]
+        reader = TimeReader(texts, date_order, has_semicolons=any(row.delimiter == ";" for row in rows))
         outages, times_s = _outages(rows, reader)
     except OSError as error:
         raise SamestepError(f"can't read {path} ({error.strerror}); give --trace a CSV or JSON file") from None
