@@ -1,14 +1,15 @@
 """The calculator against published figures, and traces as people save them."""
 
 import json
-import random
+from functools import partial
 
 import pytest
-from pytest import approx
 
+from samestep._protocol import events as e
 from samestep._protocol.errors import SamestepError, UsageError
 from samestep._tools.goodput.replay import NodeOutage, Trace
 from samestep._tools.goodput.traces import read_trace
+from tests.report.calculator import ask, shares
 from tests.report.logs import by_hand, write_log
 
 PUBLISHED = "--gpus 5184 --job-gpus 4096 --blast-radius 64 --checkpoint-interval 60m --failover 5m --price 4 "
@@ -18,11 +19,7 @@ POOR = PUBLISHED + "--gpu-mtbf 15000h --repair 60m --init 15m "
 
 @pytest.fixture
 def goodput(command):
-    return lambda flags, *more: json.loads(command("goodput", "--json", *flags.split(), *more))
-
-
-def shares(answer):
-    return [cost["share"] for cost in answer["strategies"].values()]
+    return partial(ask, command)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +73,35 @@ def test_a_run_gives_its_measured_pause(goodput, tmp_path):
         goodput("--from-run", write_log(tmp_path / "b", by_hand()[:5]))
 
 
+def test_a_runs_report_and_the_calculator_cost_a_failure_alike(goodput, command, tmp_path):
+    """One failure in a 2-GPU job, noticed after 3 s, which then waits 600 s for a spare and takes 7 s to go on."""
+    phases_s = {"detect": 3, "start": 607}
+    incident = e.Incident(1, "unplanned", "node lost", (1,), 1000, "live", 610, 0, phases_s, spare_wait_s=600)
+    events = [(0, e.RunStarted(1, ("x.py",), 2)), (0, e.Progress(0)), (1000, e.Progress(1000)), (1610, incident)]
+    run = write_log(tmp_path, [*events, (2000, e.RunEnded("finished", 0, 1390))])
+    flags = "--init 50 --checkpoint-interval 400 --price 4"
+    estimate = json.loads(command("report", run, "--json", *flags.split()))["restart_estimate"]
+    assert (estimate["restart"]["time_s"], estimate["actual"]["time_s"]) == (3 + 600 + 50 + 200, 3 + 600 + 7)
+
+    trace = tmp_path / "trace"
+    trace.write_text("node,start_s,end_s\na,1000,1600\na,10000,10000\n")
+    answer = goodput(f"--gpus 2 {flags} --trace", trace, "--from-run", run)
+    assert (answer["inputs"]["detect_s"], answer["inputs"]["failover_s"]) == (3, 7)
+    assert answer["strategies"]["hot_restart"]["share"] == estimate["restart"]["time_s"] / 10000
+    assert answer["strategies"]["migration"]["share"] == estimate["actual"]["time_s"] / 10000
+
+
+def test_a_job_that_gave_up_waiting_saved_nothing_and_measures_no_failover(goodput, command, tmp_path):
+    incident = e.Incident(1, "unplanned", "node lost", (1,), 100, "disk", 60, 0, {"start": 60}, spare_wait_s=60)
+    ended = e.RunEnded("failed", 75, 100, "no spare came", outcome="timed_out")
+    events = [(0, e.RunStarted(1, ("x.py",), 2)), (0, e.Progress(0)), (100, e.Progress(100))]
+    run = write_log(tmp_path, [*events, (160, incident), (160, ended)])
+    estimate = json.loads(command("report", run, "--json"))["restart_estimate"]
+    assert (estimate["incidents"], estimate["saved"]["time_s"]) == (0, 0)
+    with pytest.raises(SamestepError, match="no pause to measure"):
+        goodput("--from-run", run)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -99,28 +125,6 @@ def test_a_run_gives_its_measured_pause(goodput, tmp_path):
 def test_bad_values_are_refused_by_name(flags, cause, goodput):
     with pytest.raises(UsageError, match=cause):
         goodput(flags)
-
-
-def write_trace(path, faults):
-    path.write_text("node,start_h,end_h\n" + "".join(f"{node},{start},{end}\n" for node, start, end in faults))
-    return path
-
-
-def test_a_burst_shares_one_recovery_but_not_one_spare(goodput, tmp_path):
-    trace = write_trace(tmp_path / "trace", [("a", 10, 20), ("b", 10, 15), ("a", 12, 13), ("c", 98, 100)])
-    answer = goodput("--gpus 80 --detect 0 --init 30m --failover 6m --spares 0 --trace", trace)
-    idle = (10 + 5 + 2) * 8 / 80 / 100
-    assert shares(answer) == approx([(11 + 2) / 100, 0.03 + idle, 0.003 + idle + 0.05, 0.003 + idle])
-    assert (answer["spares_for_99_percent"], answer["trace"]["covered_by_spares"]) == (16, 0.88)
-    assert goodput("--gpus 80 --repair 1m --trace", trace)["spares_for_99_percent"] == 0
-
-
-def test_faults_at_a_steady_rate_replay_to_the_formula(goodput, tmp_path):
-    chance = random.Random(0)
-    starts_h = [chance.uniform(0, 200_000) for _ in range(2000)]
-    trace = write_trace(tmp_path / "trace", [(node, start, start + 2) for node, start in enumerate(starts_h)])
-    answer = goodput("--gpus 1024 --job-gpus 512 --trace", trace)
-    assert shares(answer) == approx(shares(answer["trace"]["at_a_steady_rate"]), rel=0.02)
 
 
 HOUR = 3600.0
@@ -155,6 +159,10 @@ SAVED = {
     "zones": table([*ISO[:3], "2025-03-13T17:30+08:00", "2025-03-13 22:30 UTC+1"]),
     "a spreadsheet's days": "node;start;end\na;45717,5;45717,5833333333\nb;45719,5;\na;45729,5;45730\n",
     "thousands": 'node,start_min,end_min\na,0,120\nb,"2,880.0",\na,"17 280,0",300 h\n',
+    "points for thousands": "node;start_min;end_min\na;0;120,0\nb;2.880;\na;17.280;18 000\n",
+    "commas for thousands": 'node,start_min,end_min\na,0,120.0\nb,"2,880",\na,"17,280","1,080,000 s"\n',
+    "three decimals": "node,start_h,end_h\na,0,2.000\nb,48.000,\na,288.000,300.000\n",
+    "a row of units": "node,start,duration\n,[h],min\na,0,120\nb,48,\na,288,720\n",
     "durations": "date,time,node,duration (h)\n2025-03-01,09:30,a,2\n2025-03-03,09:30,b,n/a\n2025-03-13,09:30,a,720m\n",
     "JSON": json.dumps(events(), indent=4),
     "JSON, reversed and wrapped": json.dumps({"site": "x", "faults": events()[::-1]}),
@@ -187,6 +195,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(form, tmp_path):
         (table([ISO[1], ISO[0], *ISO[2:]]), "line 2: the fault ends before it starts"),
         ("node,start\na,01/02/2025\nb,02/03/2025\n", "line 2: '01/02/2025' may have the day or the month first"),
         ('node,start\na,1\nb,"1,200"\n', "line 3: '1,200' may have a decimal comma"),
+        ("node;start\na;1\nb;1.200\n", "line 3: '1.200' may have a decimal point"),
         ("node,start\na,1,5\n", "line 2: it has more cells"),
         ('node,start,why\na,1,"x\nb,2,y\n', "line 2: .* quotation mark"),
         ("node,start,duration\na,1,5\n", "line 2: '5' is not a duration with a unit"),

@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from samestep._tools.goodput.comparison import Measured, compare, measure
 from samestep._tools.goodput.model import YEAR_S, Cluster
 from samestep._tools.goodput.replay import Trace
 from samestep._tools.goodput.traces import read_trace
-from samestep._tools.goodput.views import Sources, render_comparison, show_comparison
+from samestep._tools.goodput.views import render_comparison, show_comparison
+from samestep._tools.goodput.wording import DEFAULT, ONLY_FAILED_NODES, Sources, warnings
 from samestep._tools.report.summary import read_history
 
 _GPUS = 1024
@@ -71,10 +73,15 @@ def _make_parser() -> Parser:
         return add
 
     add = adder(parser.add_argument_group("the cluster"))
-    add("--gpus", _gpus(1), "N", f"that you pay for (default: the job's and the spares, or {_GPUS})")
+    add(
+        "--gpus",
+        _gpus(1),
+        "N",
+        f"that you pay for, and that a trace comes from (default: the job's and the spares, or {_GPUS})",
+    )
     add("--job-gpus", _gpus(1), "N", "in one job (default: all but the spares)")
     add("--blast-radius", _gpus(1), "N", f"GPUs that one failure takes out (default: {_BLAST_RADIUS})")
-    add("--spares", _gpus(0), "N", "GPUs that stand idle (default: 0)")
+    add("--spares", _gpus(0), "N", "GPUs kept to stand in for broken ones (default: 0)")
     add("--price", price, "DOLLARS", "of one GPU-hour (default: 4)")
     group = parser.add_argument_group("how often it fails (one of the first four)")
     add = adder(group.add_mutually_exclusive_group())
@@ -103,7 +110,7 @@ def _make_parser() -> Parser:
     add("--from-run", str, "RUN", "take that, and --detect unless given, from a run's measured pauses")
     form = parser.add_mutually_exclusive_group().add_argument
     form("--json", action="store_true", help="print JSON")
-    form("--html", metavar="FILE", help="write a page that draws cost against cluster size")
+    form("--html", metavar="FILE", help="write a page that plots cost against spares and cluster size")
     return parser
 
 
@@ -134,13 +141,13 @@ def _sizes(options: Namespace, trace: Trace | None) -> dict[str, int]:
 def _resolve_inputs(options: Namespace, trace: Trace | None, measured: Measured | None) -> tuple[Cluster, Sources]:
     """The model's inputs, and the source of each that no flag gave. A flag overrides any derived value."""
     sizes = _sizes(options, trace)
-    derived: dict[str, tuple[Any, str]] = {name: (value, "default") for name, value in sizes.items()}
+    derived: dict[str, tuple[Any, str]] = {name: (value, DEFAULT) for name, value in sizes.items()}
     if options.job_mtbf_s:
         derived["gpu_mtbf_s"] = options.job_mtbf_s * sizes["job_gpus"], "from --job-mtbf"
     if options.annual_failure_rate:
         derived["gpu_mtbf_s"] = YEAR_S / options.annual_failure_rate, "from --annual-failure-rate"
     if trace:
-        derived["gpus"] = sizes["gpus"], "only the nodes that failed: give the true size"
+        derived["gpus"] = sizes["gpus"], ONLY_FAILED_NODES
         derived["gpu_mtbf_s"] = sizes["gpus"] * trace.span_s / len(trace.outages), "the trace's mean"
         if trace.mean_repair_s is not None:
             derived["repair_s"] = trace.mean_repair_s, "the trace's mean"
@@ -149,7 +156,24 @@ def _resolve_inputs(options: Namespace, trace: Trace | None, measured: Measured 
     names = [field.name for field in fields(Cluster)]
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     cluster = Cluster(**{name: value for name, (value, _) in derived.items()} | given)
-    return cluster, {name: derived[name][1] if name in derived else "default" for name in names if name not in given}
+    return cluster, {name: derived[name][1] if name in derived else DEFAULT for name in names if name not in given}
+
+
+def _with_spares(
+    options: Namespace, trace: Trace | None, measured: Measured | None, cluster: Cluster, spares: int
+) -> Cluster | None:
+    """What the same command would work with if it had `--spares`, and a job that fits beside them."""
+    if spares > _MOST_GPUS:
+        return None
+    changed = Namespace(**vars(options) | {"spares": spares})
+    if options.gpus and options.job_gpus:
+        # A job that fills the cluster goes on filling it. Otherwise the other work makes room first.
+        room = options.gpus - spares
+        changed.job_gpus = min(options.job_gpus, room) if cluster.other_gpus else room
+    try:
+        return _resolve_inputs(changed, trace, measured)[0]
+    except UsageError:
+        return None
 
 
 def main(arguments: list[str]) -> int:
@@ -157,11 +181,12 @@ def main(arguments: list[str]) -> int:
     trace = read_trace(options.trace, options.date_order) if options.trace else None
     measured = None if options.from_run is None else measure(read_history(RunDirectory.find(options.from_run)))
     cluster, sources = _resolve_inputs(options, trace, measured)
-    comparison = compare(cluster, trace, has_own_repairs=options.repair_s is None)
+    with_spares = partial(_with_spares, options, trace, measured, cluster)
+    comparison = compare(cluster, with_spares, trace, has_own_repairs=options.repair_s is None)
     if measured:
         comparison["from_run"] = asdict(measured)
     if options.json:
-        print(json.dumps(comparison | {"sources": sources}))
+        print(json.dumps(comparison | {"sources": sources, "warnings": warnings(comparison, sources)}))
     elif options.html is not None:
         write_page(options.html, render_comparison(comparison, sources))
     else:

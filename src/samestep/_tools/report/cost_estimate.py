@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samestep._tools.report.history import RunHistory
-from samestep._tools.report.time_breakdown import TimeBreakdown, split_pause
+from samestep._tools.recovery_delay import CHECKPOINT_INTERVAL_S, redone_s, restart_delay_s
+from samestep._tools.report.history import IncidentRecord, RunHistory
+from samestep._tools.report.time_breakdown import TimeBreakdown, split_in_detail, split_pause
 
 H100_FLOPS = 989e12  # dense BF16
 
@@ -20,7 +21,7 @@ class ReportInputs:
     flops_per_step: float | None = None
     peak_flops: float = H100_FLOPS
     price: float | None = None
-    checkpoint_interval_s: float = 3600.0
+    checkpoint_interval_s: float = CHECKPOINT_INTERVAL_S
     init_s: float | None = None  # None: as long as the run's own first set-up
 
 
@@ -70,20 +71,29 @@ class _Cost:
         }
 
 
+def recoveries(history: RunHistory) -> list[IncidentRecord]:
+    """The incidents after which the job went on. One in which it ended saved no restart, and measures no failover."""
+    return [record for record in history.records if not record.is_stop and record.outcome is None]
+
+
+def wait_s(record: IncidentRecord) -> float:
+    """The part of a pause in which the job had nowhere to move. No way of recovering avoids it."""
+    return split_in_detail(record).get("spare_wait", 0.0)
+
+
 def restart_estimate(runs: Runs, inputs: ReportInputs) -> dict[str, Any]:
-    """It errs in restart's favour: the same detection, free checkpoints, and a spare at hand."""
+    """It errs in restart's favour: the same detection, the same wait for a spare, and free checkpoints."""
     restart = _Cost()
     actual = _Cost()
     inits_s = []
     for history, breakdown in runs:
         init_s = _first_setup_s(history) if inputs.init_s is None else inputs.init_s
-        for record in history.records:
-            if record.is_stop:
-                continue
+        for record in recoveries(history):
             lost_s = record.incident.steps_lost * breakdown.step_s
             # Before a planned move, the job would save.
-            redo_s = max(lost_s, min(inputs.checkpoint_interval_s / 2, record.trained_s)) if record.is_failure else 0.0
-            restart.add(split_pause(record).get("detect", 0.0) + init_s + redo_s, history.world_size)
+            redo_s = max(lost_s, redone_s(inputs.checkpoint_interval_s, record.trained_s)) if record.is_failure else 0.0
+            detect_s = split_pause(record).get("detect", 0.0)
+            restart.add(restart_delay_s(detect_s, wait_s(record), init_s, redo_s), history.world_size)
             actual.add(record.pause_s + lost_s, history.world_size)
             inits_s.append(init_s)
     saved = _Cost(restart.time_s - actual.time_s, restart.gpu_s - actual.gpu_s)
