@@ -116,13 +116,12 @@ def advice(comparison: Comparison) -> tuple[str, str]:
         outcome = f"the job {NEVER}" if given["never_finishes"] else f"it loses {share_of(given)}"
         reason += f" With {spares_of(inputs['spares'])}, as now, {outcome}."
     other_gpus = best["gpus"] - best["job_gpus"] - best["spares"]
+    verdict = f"With samestep, keep {spares_of(best['spares'])}"
     if other_gpus >= inputs["blast_radius"]:
         flag = "--job-gpus" if "trace" in comparison else "--gpus"  # a trace fixes the cluster's size
-        reason += (
-            f" This assumes that the job may take GPUs from the {other_gpus:,} that run other work. If it may not, "
-            f"leave out {flag}."
-        )
-    return f"With samestep, keep {spares_of(best['spares'])}.", reason
+        verdict += ", if your scheduler gives the job GPUs from other work"
+        reason += f" Other work has {other_gpus:,} GPUs. If the job can't take those at once, leave out {flag}."
+    return f"{verdict}.", reason
 
 
 def _chance(chance: float) -> str:
