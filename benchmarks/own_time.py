@@ -89,7 +89,9 @@ def install():
         (StableWork, "wait", "collectives"),
         (StableWork, "get_future", "collectives"),
         (call.Call, "_run_body", None),
-        (Op, "run", None),
+        (Op, "run", None),  # this and the next two are the backend's own calls, which plain torch makes too
+        (Op, "run_directly", None),
+        (Op, "finishes_soon", None),
         (sources.Source, "take", None),  # the loader's own work
     ]:
         _count(owner, name, kind)

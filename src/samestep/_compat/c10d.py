@@ -258,11 +258,18 @@ def _route_timeouts() -> None:
 
 
 def keep_out_of_graphs(owner: type, methods: list[str]) -> None:
-    """For methods that C++ calls while a compiled function is running, which Dynamo would try to trace."""
+    """For methods that C++ calls while a compiled function is running, which Dynamo would try to trace.
 
-    def patch(dynamo: Any) -> None:
+    It marks their code, because the wrapper of `torch.compiler.disable` costs as much as the rest of a collective.
+    """
+
+    def patch(_dynamo: Any) -> None:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
         for name in methods:
-            setattr(owner, name, dynamo.disable(getattr(owner, name)))
+            method = getattr(owner, name)
+            frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))  # and all it calls
+            method._torchdynamo_disable = True  # traced code that calls it gets a graph break
 
     after_import("torch._dynamo", patch)
 

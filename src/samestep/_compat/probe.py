@@ -15,7 +15,8 @@ _LOADER = "torch.utils.data.dataloader"
 
 # By their owner. An attribute of a class's instances counts if one of the class's methods sets it.
 PRIVATE_NAMES = {
-    "torch._C": "_AutoDispatchBelowADInplaceOrView",
+    "torch._C": "_AutoDispatchBelowADInplaceOrView _len_torch_dispatch_stack",
+    "torch._C:_dynamo.eval_frame": "set_code_exec_strategy _FrameAction _FrameExecStrategy",
     "torch:Tensor": "_version _values",
     "torch.amp:GradScaler": "_per_optimizer_states _maybe_opt_step _scale _growth_tracker",
     "torch.cuda": "_is_in_bad_fork",

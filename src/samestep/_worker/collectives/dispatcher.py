@@ -11,6 +11,9 @@ OFFLINE   It reaches no other rank. A replacement that has not joined yet gets r
 An aborted NCCL kernel looks like success and leaves garbage. Its result is known to be valid only once the host has
 waited for it and has then found the groups not aborted. That wait is made at once, unless the result is floating point
 and inside a step: such a result reaches only the step's own tensors, and the commit waits for it.
+
+Most collectives are DROPPABLE and succeed. They take a short path, `issue_directly`, which only notes that they are
+open. Whatever else a failure needs is worked out from their arguments once it has happened.
 """
 
 import re
@@ -82,6 +85,7 @@ class Dispatcher:
         self.stopwatch = Stopwatch()
         self.mode = Mode.LOGGED
         self.owner = threading.current_thread()
+        self._owner_id = threading.get_ident()
         self.threads: OtherThreads | None = None
         self.error = ""  # the latest since the last recovery
         self.issued_count = 0
@@ -113,6 +117,7 @@ class Dispatcher:
 
     def bind_to_this_thread(self) -> None:
         self.owner = threading.current_thread()
+        self._owner_id = threading.get_ident()
 
     def use_droppable_mode(self, drops_at_once: bool) -> None:
         """A protected function may write files with what it gets, so it is unwound before it sees a placeholder."""
@@ -166,6 +171,32 @@ class Dispatcher:
 
     # Issuing and waiting.
 
+    def issue_directly(self, op: Op) -> bool:
+        """For a collective of a whole group from the set-up. Returns False, and does nothing, if it needs `issue`."""
+        if self.mode is not Mode.DROPPABLE or self._taps:
+            return False
+        if threading.get_ident() != self._owner_id and self.is_in_other_thread():
+            return False
+        link = self.pool.ready_link(op)
+        if link is None or (op.is_cuda and (torch.cuda.is_current_stream_capturing() or self._must_check(op))):
+            return False
+        self.ticks += 1
+        self.issued_count += 1
+        self._wait_count += 1
+        try:
+            if op.is_nccl:
+                self._begin_nccl(op)
+            op.run_directly(link)
+        except RuntimeError as error:
+            if not self.is_link_failure(error):
+                raise
+        finally:
+            if op.is_nccl:
+                self.stopwatch.resume()
+            self._wait_count -= 1
+        self._open[op] = None
+        return True
+
     def issue(self, op: Op) -> None:
         is_foreign = self.is_in_other_thread()
         self.ticks += 1
@@ -217,7 +248,7 @@ class Dispatcher:
 
     def _must_check(self, op: Op) -> bool:
         """Whether the host must know that an NCCL result is valid before the script gets it."""
-        if not (op.is_nccl and op.outputs):
+        if op.is_direct or not (op.is_nccl and op.outputs):
             return False
         if op.is_logged or self.drops_at_once or nccl.checks_every_result():
             return True
@@ -227,11 +258,14 @@ class Dispatcher:
             return False
         return not (op.name == "broadcast" and is_syncing_only_counters())
 
+    def _begin_nccl(self, op: Op) -> None:
+        self.stopwatch.pause(op)  # a synchronous collective runs on the caller's stream
+        self._busy_streams.add(torch.accelerator.current_stream(op.device))
+
     def _start(self, op: Op) -> None:
         self._wait_count += 1
         if op.is_nccl:
-            self.stopwatch.pause(op)  # a synchronous collective runs on the caller's stream
-            self._busy_streams.add(torch.accelerator.current_stream(op.device))
+            self._begin_nccl(op)
         try:
             op.run(self.pool.link_for(op))
         except Aborted:
@@ -279,6 +313,15 @@ class Dispatcher:
     def wait(self, op: Op) -> None:
         if op.is_done:
             return
+        if op.is_direct and not self.stopwatch.is_running:
+            self._blocking_op = op
+            try:
+                if op.finishes_soon():
+                    self.ticks += 1
+                    self._open.pop(op, None)
+                    return
+            finally:
+                self._blocking_op = None
         if op not in self._open and self.threads and self.threads.has(op):
             self.threads.wait(op)
             return
@@ -425,7 +468,7 @@ class Dispatcher:
         """Whether this rank waits for others. Called from the control thread, which must never block."""
         is_stalled = self.ticks == self._ticks_at_last_look
         self._ticks_at_last_look = self.ticks
-        if self._wait_count:
+        if self._wait_count or self._blocking_op:
             return True
         try:
             # NCCL's Work can't be asked: that holds the GIL, and needs a lock that an abort holds.

@@ -21,11 +21,13 @@ from samestep._worker.collectives.identities import GroupIdentity, Identities
 from samestep._worker.collectives.ops import BATCH, LAYOUTS, POINT_TO_POINT, Op
 from samestep._worker.collectives.specs import GroupSpec
 
+_NEVER_DIRECT = frozenset({*POINT_TO_POINT, "barrier"})
 _carried: ContextVar[tuple[str, str, int, bool] | None] = ContextVar("carried", default=None)
 
 
 class StableWork(c10d.PythonWork):
-    def __init__(self, dispatcher: Dispatcher, ops: list[Op], outputs: list[torch.Tensor]) -> None:
+    def __init__(self, dispatcher: Dispatcher, ops: list[Op], outputs: list[torch.Tensor] | None) -> None:
+        """`outputs` is None for a lone collective that keeps its own."""
         super().__init__()
         self._dispatcher = dispatcher
         self._ops = ops
@@ -44,7 +46,7 @@ class StableWork(c10d.PythonWork):
     def get_future(self) -> torch.futures.Future[Any]:
         for op in self._ops[:-1]:
             self._dispatcher.wait(op)
-        return self._dispatcher.future(self._ops[-1], self._outputs)
+        return self._dispatcher.future(self._ops[-1], self.result())
 
     def is_completed(self) -> bool:
         is_aborting = self._dispatcher.pool.is_aborted and any(op.is_nccl for op in self._ops)  # asking would block
@@ -56,7 +58,7 @@ class StableWork(c10d.PythonWork):
         return self.is_completed()
 
     def result(self) -> list[torch.Tensor]:
-        return self._outputs
+        return self._ops[0].outputs if self._outputs is None else self._outputs
 
     def source_rank(self) -> int:
         return self._ops[0].source_rank
@@ -89,6 +91,9 @@ class StableGroup(c10d.PythonGroup):
         else:
             self.identity = identities.for_new_group(spec, request.backends)
         self._first_spec = spec
+        identity = self.identity
+        # Only a group from the set-up is known to be the same in every process, so that it needs no questions.
+        self._setup_spec = identity.spec if identity and identity.is_settled and not identity.site else None
         self._identities = identities
         self._dispatcher = dispatcher
         self._store = store
@@ -115,6 +120,10 @@ class StableGroup(c10d.PythonGroup):
         return Op(spec, name, args, kwargs, partial(self._identities.announce_use, identity, is_in_order))
 
     def _issue(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work | None:
+        if self._setup_spec and self._coalesced is None and name not in _NEVER_DIRECT:
+            op = Op(self._setup_spec, name, args, kwargs)
+            if self._dispatcher.issue_directly(op):
+                return StableWork(self._dispatcher, [op], None)
         if self._coalesced is not None and name in ("send", "recv"):
             (tensor,), peer, tag = args
             self._batch.append((name, tensor, peer, tag))

@@ -86,6 +86,7 @@ class Communicator:
         self.settled = threading.Event()  # it has connected, failed or been abandoned
         self.error: RuntimeError | None = None
         self.is_connecting = False
+        self.is_connected = False
         self._backend = backend
         self._lock = threading.Lock()
         self._is_requested = False
@@ -111,6 +112,7 @@ class Communicator:
             self.error = dist.DistNetworkError(f"NCCL could not connect: {error}")
         with self._lock:
             self.is_connecting = False
+            self.is_connected = self.error is None
             orphan = self._take_backend() if self._is_abandoned else None
         self.settled.set()
         if orphan:

@@ -1,14 +1,15 @@
 """One collective: which of its tensors go in and come out, and how to run it, stand in for it, or repeat it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
 import torch
 
-from samestep._compat import c10d
+from samestep._compat import c10d, reduce_scatter
 from samestep._compat.internals import map_leaves
 from samestep._snapshots import tensors
 from samestep._worker.collectives import waiting
@@ -26,11 +27,13 @@ LAYOUTS: dict[str, tuple[int | None, int | None]] = {
 }
 BATCH = "batch_p2p"  # ours: (tensors received, tensors sent, [(name, peer, tag), ...])
 POINT_TO_POINT = ("send", "recv", "recv_anysource", BATCH)
+# On gloo a timeout closes the connection under a send or a receive, and a reduce-scatter ignores it.
+_HONOUR_TIMEOUTS = frozenset(name for name in LAYOUTS if name not in POINT_TO_POINT and "reduce_scatter" not in name)
 _LIBRARIES = ("torch", "samestep", "contextlib", "functools")
 
 
 def _flatten(item: Any) -> list[torch.Tensor]:
-    """Not pytree's, which is several times slower, and this runs twice for every collective."""
+    """Not pytree's, which is several times slower."""
     return [item] if isinstance(item, torch.Tensor) else [tensor for part in item for tensor in _flatten(part)]
 
 
@@ -59,15 +62,29 @@ class _TensorLayout:
 
 
 class Op:
-    """It outlives the native Work objects: after a recovery it runs again, on the next generation's backend."""
+    """It outlives the native Work objects: after a recovery it runs again, on the next generation's backend.
+
+    A step makes many, and most just succeed. So fields start as the class's, and tensors are listed only on demand.
+    """
 
     link: Link  # of its latest run
+    works: Sequence[Any] = ()
+    is_cuda = False
+    is_nccl = False
+    is_valid = False  # it was issued in this generation, and is not known to have failed
+    is_done = False  # the script has its result
+    is_logged = False
+    is_direct = False  # it is inside a step, and nothing was saved or checked for it
+    has_future = False
+    source_rank = -1
+    _saved_inputs: Sequence[torch.Tensor] = ()
+    _on_result: "Callable[[Op], None] | None" = None
 
     def __init__(
         self,
         spec: GroupSpec,
         name: str,
-        args: list[Any],
+        args: Sequence[Any],
         kwargs: dict[str, Any],
         on_first_use: Callable[[], None] | None = None,
     ) -> None:
@@ -76,23 +93,38 @@ class Op:
         self.name = name
         self.args = args
         self.kwargs = kwargs
-        self._output_at, self._input_at = LAYOUTS.get(name, (0, 1))
-        self.outputs = [] if self._output_at is None else _flatten(args[self._output_at])
-        self.inputs = [] if self._input_at is None else _flatten(args[self._input_at])
-        operands = self.outputs or self.inputs
-        self.device: torch.device = operands[0].device if operands else kwargs["opts"].device
-        self.is_cuda = self.device.type == "cuda"
-        self.is_nccl = spec.backends.get(self.device.type) == "nccl"
-        self.is_p2p = name in POINT_TO_POINT
-        self.works: list[Any] = []
-        self.is_valid = False  # it was issued in this generation, and is not known to have failed
-        self.is_done = False  # the script has its result
-        self.is_logged = False
-        self.has_future = False
-        self.source_rank = -1
         self.on_first_use = on_first_use  # of its group in a generation
-        self._saved_inputs: list[torch.Tensor] = []
-        self._on_result: Callable[[Op], None] | None = None
+        self._honours_timeouts = name in _HONOUR_TIMEOUTS
+        if "cuda" in spec.backends and self.device.type == "cuda":
+            self.is_cuda = True
+            self.is_nccl = spec.backends["cuda"] == "nccl"
+
+    @property
+    def _output_at(self) -> int | None:
+        return LAYOUTS.get(self.name, (0, 1))[0]
+
+    @property
+    def _input_at(self) -> int | None:
+        return LAYOUTS.get(self.name, (0, 1))[1]
+
+    @cached_property
+    def outputs(self) -> list[torch.Tensor]:
+        at = self._output_at
+        return [] if at is None else _flatten(self.args[at])
+
+    @cached_property
+    def inputs(self) -> list[torch.Tensor]:
+        at = self._input_at
+        return [] if at is None else _flatten(self.args[at])
+
+    @cached_property
+    def device(self) -> torch.device:
+        operands = self.outputs or self.inputs
+        return operands[0].device if operands else self.kwargs["opts"].device
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.name in POINT_TO_POINT
 
     @property
     def peer(self) -> int | None:
@@ -106,11 +138,6 @@ class Op:
             return True
         options = self.args[1] if len(self.args) > 1 else self.kwargs.get("opts")
         return bool(getattr(options, "rootRank", options or 0) == self.spec.rank)
-
-    @property
-    def _honours_timeouts(self) -> bool:
-        """On gloo a timeout closes the connection under a send or a receive, and a reduce-scatter ignores it."""
-        return not self.is_p2p and "reduce_scatter" not in self.name
 
     def signature(self, site: str) -> str:
         peer = self.args[1] if self.name == "recv" else ""
@@ -133,6 +160,32 @@ class Op:
             works = [getattr(native, self.name)(*self.args, **self.kwargs)]
         self.works = [work for work in works if work is not None]
         self.is_valid = True
+
+    def run_directly(self, link: Link) -> None:
+        """For a collective of the whole group, on a link that is connected."""
+        self.link = link
+        self.is_direct = True
+        work = None
+        if not (self._honours_timeouts or self.is_cuda):
+            work = reduce_scatter.start(link.native, self.name, self.args, self.spec.rank, len(self.spec.ranks))
+            self._honours_timeouts = work is not None
+        if work is None:
+            work = getattr(link.native, self.name)(*self.args, **self.kwargs)
+        if work is not None:
+            self.works = (work,)
+        self.is_valid = True
+
+    def finishes_soon(self) -> bool:
+        """A short wait on gloo. After False it is still open, and `wait_native` waits on or raises its error."""
+        if self.is_cuda or not (self._honours_timeouts and self.works):
+            return False
+        try:
+            self.works[0].wait(waiting.SLICE)
+        except RuntimeError:
+            return False
+        self.works = ()
+        self.is_done = True
+        return True
 
     def _run_batch(self, native: Any, received: list[Any], sent: list[Any], plan: list[Any]) -> list[Any]:
         operands = {"recv": iter(received), "send": iter(sent)}
@@ -249,8 +302,10 @@ class Op:
     def _release_tensors(self) -> None:
         """Keeps only what `on_scratch_tensors` needs, so that the log holds none of the script's tensors."""
         if self.outputs or self.inputs:
+            args = list(self.args)
             for at in self._tensor_positions():
-                self.args[at] = map_leaves(_TensorLayout.of, self.args[at])
+                args[at] = map_leaves(_TensorLayout.of, args[at])
+            self.args = args
         self.outputs = []
         self.inputs = []
 

@@ -1,6 +1,7 @@
 """The native backends of one worker: built anew for each generation, and aborted all at once."""
 
 import logging
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -24,6 +25,9 @@ class CommunicatorPool:
     NCCL is stopped in two steps, because an aborted kernel lets its peers' kernels end as if all were well, with
     garbage. `abort` only marks the generation as over. `abort_kernels` follows when the coordinator knows that every
     rank has made that mark, so no rank trusts the garbage.
+
+    The next generation's links may connect ahead, while a replacement still gets its state. They carry nothing until
+    `reconnect` takes them over, so a further halt can end them at once.
     """
 
     outlives_peers = True  # else the script's timeouts and NCCL's watchdog stay as they are
@@ -37,6 +41,7 @@ class CommunicatorPool:
         self._settings = LinkSettings(secret, routes, is_one_node, not self.outlives_peers, self._lock)
         self._specs: list[GroupSpec] = []
         self._links: dict[GroupSpec, Link] = {}
+        self._links_ahead: dict[GroupSpec, Link] = {}
         self._old_links: list[Link] = []
         self._name_counts: Counter[str] = Counter()
         self._announced_generation = -1
@@ -104,6 +109,15 @@ class CommunicatorPool:
         link.wait_for_nccl()
         return link
 
+    def ready_link(self, op: Op) -> Link | None:
+        """The link of its group, if using that takes no wait and no note of a first use."""
+        link = self._links.get(op.spec)
+        if self.is_aborted or link is None or link.native is None:
+            return None
+        if op.is_nccl and not (op.spec.gpu and link.communicator and link.communicator.is_connected):
+            return None
+        return link
+
     def link_for(self, op: Op) -> Link:
         if op.on_first_use and not self.is_aborted and op.spec.note_use(self.generation):
             op.on_first_use()
@@ -156,6 +170,7 @@ class CommunicatorPool:
             if is_new_halt or not was_aborted:
                 for callback in self._abort_callbacks:
                     callback()
+            self._drop_links_ahead(before=self._announced_generation)
             if was_aborted:
                 return
             links = list(self._links.values())
@@ -180,17 +195,42 @@ class CommunicatorPool:
                 for link in list(self._links.values()):
                     link.abort_kernels()
 
+    def _drop_links_ahead(self, before: int) -> None:
+        with self._lock:
+            for spec, link in list(self._links_ahead.items()):
+                if link.generation < before:
+                    self._old_links.append(self._links_ahead.pop(spec))
+                    link.abort_kernels()
+                    gloo.shut_down_connections(link.listeners)
+
+    def _end_links(self, before: int) -> None:
+        """Old communicators must give back their GPU memory before new ones take theirs."""
+        self.abort_kernels()
+        self._drop_links_ahead(before)
+        for link in [*self._links.values(), *self._old_links]:
+            link.await_kernel_abort()
+
+    def connect_ahead(self, generation: int) -> None:
+        """Starts to connect the groups of that generation, and stays aborted."""
+        self._end_links(before=generation)
+        with self._lock:
+            if self._announced_generation > generation:
+                return
+            for spec in self._specs:
+                if spec.can_connect_ahead and spec not in self._links_ahead:
+                    self._links_ahead[spec] = Link(spec, generation, self._settings)
+
     def reconnect(self, generation: int) -> bool:
         """Starts to connect every group again. Returns False if a later generation has been announced."""
-        self.abort_kernels()
-        for link in list(self._links.values()):
-            link.await_kernel_abort()
+        self._end_links(before=generation)
         with self._lock:
             if self._announced_generation > generation:
                 return False
             self._old_links += self._links.values()
             self.generation = generation
-            self._links = {spec: Link(spec, generation, self._settings) for spec in self._specs}
+            ahead = self._links_ahead
+            self._links_ahead = {}
+            self._links = {spec: ahead.get(spec) or Link(spec, generation, self._settings) for spec in self._specs}
             self.is_aborted = False
             return True
 
@@ -209,6 +249,7 @@ class CommunicatorPool:
     def close(self) -> None:
         for spec in self._specs:
             spec.close()
+        self._drop_links_ahead(before=sys.maxsize)
         links = [*self._old_links, *self._links.values()]
         self.free_old_links()
         self.is_aborted = True

@@ -38,6 +38,14 @@ class GroupSpec:
     def has_gloo(self) -> bool:
         return "gloo" in self.backends.values()
 
+    @property
+    def can_connect_ahead(self) -> bool:
+        """Not the vote's group, by which ranks wait for each other's return to the job.
+
+        Nor one on NCCL that this rank has not used: a warm-up may yet use it, and then it must connect at once.
+        """
+        return bool(self.backends) and (self.gpu is not None or not self.has_nccl)
+
     def make_name_unique(self, use_count: int) -> None:
         """torch reuses names after `destroy_process_group()`, and gives one name to groups that don't overlap."""
         self.name = f"{self.name}.{use_count}.{self.ranks[0]}"

@@ -14,17 +14,28 @@ from samestep import _accelerator as accelerator
 from samestep._compat.internals import around_stream_waits
 from samestep._worker.collectives.ops import Op
 
+# On a CPU each stamp reads a file, which costs more than the rest of a wait. Steps with many are timed less often.
+_APART_S_PER_STAMP = 0.02
+_MOST_APART_S = 1.0
+
 
 class Stopwatch:
     def __init__(self) -> None:
-        self._is_running = False
+        self.is_running = False
         self._stream: Any = None
         self._stamps: list[Any] = []  # by turns: work begins, work ends
         self._handed_off: list[Any] = []
         self._pattern = 0
         self._schedstat: int | None = None
+        self._started_at = 0.0
+        self._apart_s = 0.0
 
     def start(self) -> None:
+        """Does nothing if it is too soon after the last timed step."""
+        now = time.monotonic()
+        if now - self._started_at < self._apart_s:
+            return
+        self._started_at = now
         if self._schedstat is None:
             with suppress(OSError):
                 self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
@@ -32,7 +43,7 @@ class Stopwatch:
             if self._stream is None:
                 around_stream_waits(self._leave_out_stream_wait)
             self._stream = accelerator.current_stream()
-        self._is_running = True
+        self.is_running = True
         self._stamps = [self._stamp()]
         self._handed_off = []
         self._pattern = 0
@@ -47,7 +58,7 @@ class Stopwatch:
             self.resume()
 
     def _is_working(self) -> bool:
-        return self._is_running and len(self._stamps) % 2 == 1
+        return self.is_running and len(self._stamps) % 2 == 1
 
     def _stamp(self) -> Any:
         if self._stream:  # the host runs ahead of a GPU, so only the GPU knows
@@ -65,7 +76,7 @@ class Stopwatch:
             self._stamps.append(self._stamp())
 
     def resume(self) -> None:
-        if self._is_running and not len(self._stamps) % 2:
+        if self.is_running and not len(self._stamps) % 2:
             self._stamps.append(self._stamp())
 
     def hand_off(self, op: Op) -> None:
@@ -79,14 +90,14 @@ class Stopwatch:
         self._pattern = zlib.crc32(kind.encode(), self._pattern)
 
     def stop(self) -> None:
-        if self._is_running:
+        if self.is_running:
             count, last = self._handed_off or (len(self._stamps), self._stamp())
-            self._is_running = False
+            self.is_running = False
             self._stamps = [*self._stamps[:count], last]
 
     def reset(self) -> None:
         self._stamps = []
-        self._is_running = False
+        self.is_running = False
 
     def take(self) -> tuple[float, int] | None:
         """The seconds of work, and a hash of the kinds and order of the collectives. None if nothing was timed."""
@@ -99,4 +110,5 @@ class Stopwatch:
             if not stamps[-1].query():  # the commit has waited for it, unless the script changed streams
                 return None
             return sum(begun.elapsed_time(ended) for begun, ended in spans) / 1000, self._pattern
+        self._apart_s = min(_MOST_APART_S, len(stamps) * _APART_S_PER_STAMP)
         return sum(ended - begun for begun, ended in spans), self._pattern

@@ -1,15 +1,20 @@
-"""Sums a few whole numbers over all ranks, up a tree of plain connections and down again.
+"""Sums a few whole numbers over all ranks, through a tree of plain connections.
 
 The commit's vote needs no more. A backend's all-reduce would wake its threads at every hop of a ring, and on a GPU
 would cost a communicator.
+
+Each end of a connection sends the sum of its own side of the tree, as soon as it has that. So the sum of all the others
+is already waiting for the slowest rank, which is the one that holds up the job.
 """
 
 import json
+import select
 import socket
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
+from operator import add, sub
 
 import msgspec
 
@@ -27,8 +32,7 @@ class Tree:
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
         self._child_count = len(range(size)[rank * _BRANCHES + 1 :][:_BRANCHES])
-        self._parent: Connection | None = None
-        self._children: list[Connection] = []
+        self._neighbours: dict[int, Connection] = {}  # by file descriptor
         self._sockets: list[socket.socket] = []
         self._lock = threading.Lock()
         self._is_closed = False
@@ -37,14 +41,18 @@ class Tree:
         if self._child_count:
             with closing(self._watch(bind(host))) as listener:
                 exchange.set(str(self._rank), json.dumps([host, port_of(listener)]).encode())
-                while len(self._children) < self._child_count:
+                while len(self._neighbours) < self._child_count:
                     caller = self._watch(listener.accept()[0])
                     with suppress(OSError, HandshakeRefused, msgspec.DecodeError):  # a caller without the secret
-                        self._children.append(Connection(caller, secret, None, is_server=True))
+                        self._add(Connection(caller, secret, None, is_server=True))
         if self._rank:
             parent_host, port = json.loads(exchange.get(str((self._rank - 1) // _BRANCHES)))
-            self._parent = Connection.open((parent_host, port), secret, None)
-            self._watch(self._parent.socket)
+            parent = Connection.open((parent_host, port), secret, None)
+            self._watch(parent.socket)
+            self._add(parent)
+
+    def _add(self, neighbour: Connection) -> None:
+        self._neighbours[neighbour.socket.fileno()] = neighbour
 
     def _watch(self, sock: socket.socket) -> socket.socket:
         with self._lock:
@@ -56,16 +64,18 @@ class Tree:
     def sum(self, numbers: Sequence[int]) -> Sequence[int]:
         layout = f"<{len(numbers)}q"
         size = struct.calcsize(layout)
-        if self._children:
-            below = [struct.unpack(layout, child.read(size)) for child in self._children]
-            numbers = [sum(column) for column in zip(numbers, *below, strict=True)]
-        total = struct.pack(layout, *numbers)
-        if self._parent:
-            self._parent.socket.sendall(total)
-            total = self._parent.read(size)
-        for child in self._children:
-            child.socket.sendall(total)
-        return struct.unpack(layout, total)
+        awaited = self._neighbours.copy()
+        heard = {}
+        while len(awaited) > 1:
+            neighbour = awaited.pop(_first_readable(awaited))
+            heard[neighbour] = struct.unpack(layout, neighbour.read(size))
+            numbers = tuple(map(add, numbers, heard[neighbour]))
+        for last in awaited.values():
+            last.socket.sendall(struct.pack(layout, *numbers))
+            numbers = tuple(map(add, numbers, struct.unpack(layout, last.read(size))))
+        for neighbour, its_side in heard.items():
+            neighbour.socket.sendall(struct.pack(layout, *map(sub, numbers, its_side)))
+        return numbers
 
     def shut_down(self) -> None:
         with self._lock:
@@ -77,3 +87,10 @@ class Tree:
     def __del__(self) -> None:
         for sock in self._sockets:
             sock.close()
+
+
+def _first_readable(descriptors: Iterable[int]) -> int:
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return poller.poll()[0][0]

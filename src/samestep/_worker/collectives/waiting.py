@@ -17,7 +17,7 @@ from samestep._worker.collectives import gloo
 from samestep._worker.collectives.link import Link
 
 _SLICE_S = 0.05
-_SLICE = timedelta(seconds=_SLICE_S)
+SLICE = timedelta(seconds=_SLICE_S)
 _NO_TIMEOUT = timedelta(0)
 
 
@@ -89,7 +89,7 @@ class PolledWork:
 def wait_in_slices(work: Any, link: Link) -> None:
     while True:
         try:
-            work.wait(_SLICE)
+            work.wait(SLICE)
             return
         except RuntimeError:
             if work.is_completed():
