@@ -121,7 +121,7 @@ def test_a_broken_connection_is_found_with_no_timeout(survive):
 @pytest.mark.simulator
 def test_a_slow_connection_is_waited_for_and_counts_in_the_pause(survive):
     _, (incident,) = survive(fault("backward", 1, 5), flags=["--hang-timeout", 2], SIMGPU_CONNECT_MS="3000")
-    assert incident["phases_s"]["regroup"] >= 3
+    assert incident["pause_s"] >= 3
 
 
 @pytest.mark.parametrize(("blocking_wait", "recoveries"), [("0", ["live", "memory"]), ("1", ["live"])])

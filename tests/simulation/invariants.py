@@ -13,6 +13,7 @@ class Oracle:
         self.may_go_back = False
         self.terms = {}  # by generation
         self.holders = {}  # by generation and rank
+        self.exchanges = {}  # by generation
         self.incidents = []
         self.endings = []
         self.went_to_disk = self.stopped_first = False
@@ -33,8 +34,15 @@ class Oracle:
             first_user = self.terms.setdefault(order.generation, term.leader.term)
             assert first_user == term.leader.term, "two coordinators used one generation"
 
+    def on_connect(self, worker, generation):
+        """A group takes the first addresses that are posted for a rank."""
+        assert worker.is_aborted
+        assert self.holders.setdefault((generation, worker.rank), worker) is worker, "two workers hold one rank"
+        exchange = worker.node.layout.routes.exchange
+        assert self.exchanges.setdefault(generation, exchange) == exchange, "the members of a group never meet"
+
     def on_go(self, worker, go):
-        assert self.holders.setdefault((go.generation, worker.rank), worker) is worker, "two workers hold one rank"
+        self.on_connect(worker, go.generation)
         assert not worker.machine.is_undecided
         assert worker.repeats_from <= go.point <= worker.at, "a worker can't repeat its collectives from there"
 

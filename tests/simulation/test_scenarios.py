@@ -20,7 +20,7 @@ DIVIDER = "----\n"
 def describe(world, effect):
     """(what, to whom), or None for what would only be noise."""
     match effect:
-        case Send(node, m.Tell(order=m.Halt() | m.Go() as order)):
+        case Send(node, m.Tell(order=m.Halt() | m.Connect() | m.Go() as order)):
             return f"{type(order).__name__.lower()} in generation {order.generation}:", world.nodes[node].name
         case Send(node, m.Launch(start=start)):
             return f"launch ({start}):", world.nodes[node].name

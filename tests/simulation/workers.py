@@ -356,6 +356,8 @@ class Worker:
                     yield from self.spill(effect.order.with_replicas)
                     if effect.order.with_replicas:
                         self.send(m.Spilled(self.holdings()))
+                case e.ConnectAhead():
+                    self.world.oracle.on_connect(self, effect.generation)
                 case e.Rejoin():
                     yield from self.rejoin(effect.order)
                 case e.RepeatCollectives():

@@ -307,6 +307,12 @@ class Repair(Message):
     donors: tuple[tuple[Spans, Donor], ...]
 
 
+class Connect(Message):
+    """From the coordinator: begin to connect the groups of this generation, but use them only after `Go`."""
+
+    generation: int
+
+
 class Go(Message):
     """From the coordinator: connect the groups of this generation, answer `Running`, and go on from this point."""
 
@@ -387,8 +393,8 @@ class Reconnect(Message):
 
 
 Order = (
-    Halt | Abort | CommitDecision | Resume | Repair | Go | Propose | HoldAtStep | Unpause | Spill | Release | Terminate
-    | Hold | Disconnect | Dump | Reconnect
+    Halt | Abort | CommitDecision | Resume | Repair | Connect | Go | Propose | HoldAtStep | Unpause | Spill | Release
+    | Terminate | Hold | Disconnect | Dump | Reconnect
 )  # fmt: skip
 
 

@@ -312,6 +312,8 @@ class Driver:
                     self._spill(effect.order)
                     if effect.order.with_replicas:
                         self.control.send(m.Spilled(self.snapshot_store.holdings()))
+                case e.ConnectAhead():
+                    self.pool.connect_ahead(effect.generation)
                 case e.Rejoin():
                     self._rejoin(effect.order)
                 case e.RepeatCollectives():

@@ -10,6 +10,7 @@
 Under --strict, KEEPING comes between HALTING and RESTORING: it saves the step that the recovery starts from.
 With NCCL, HALTING has two parts: every rank hears of the halt, and only then are the ranks told to abort.
 HALTING lasts until every group has a node that can be reached, with its snapshot stores filled.
+In RESTORING the new groups already connect, so that JOINING has little left to wait for.
 A loss in any stage starts HALTING again under a new generation. Survivors stand still until JOINING, so the point
 chosen stays the same and a replacement that is under way is kept.
 """
@@ -476,6 +477,20 @@ class Recovery:
         for rank in ranks:
             self.awaited.add(rank)
             self._provide_successor(slots[rank], plan)
+        if self.awaited and has_survivors and self._connects_ahead(plan):
+            self._connect_survivors()
+
+    def _connects_ahead(self, plan: Plan) -> bool:
+        """Not if the node is being moved at which the members of a group find each other."""
+        return plan.point != START and not (self.handover and self.handover.group == 0)
+
+    def _connect_survivors(self) -> None:
+        membership = self._membership
+        order = m.Connect(membership.generation)
+        if any(membership.rank_slots[rank].worker for rank in self.awaited):  # it is moved, and its successor connects
+            membership.tell([worker for worker in membership.holders() if worker.rank not in self.awaited], order)
+        else:
+            membership.tell_holders(order)
 
     def _provide_successor(self, slot: RankSlot, plan: Plan) -> None:
         start = m.Start.FROM_TOP if plan.point == START else m.Start.FROM_SNAPSHOT
@@ -500,6 +515,8 @@ class Recovery:
         resume = m.Resume(
             self._membership.generation, plan.point, plan.committed, tuple(donors), self._backup_holder(worker.rank)
         )
+        if self._connects_ahead(plan):
+            self._membership.tell([worker], m.Connect(self._membership.generation))
         self._membership.tell([worker], resume)
 
     def _backup_holder(self, rank: int) -> m.Donor | None:

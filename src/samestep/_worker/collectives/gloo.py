@@ -10,7 +10,7 @@ import struct
 import termios
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -34,12 +34,25 @@ _device_lock = threading.Lock()
 _demoted: set[str] = set()  # loops that have gone quiet, and may now get too little time to show it
 
 
-def _sockets() -> Iterator[socket.socket]:
-    for name in os.listdir("/proc/self/fd"):
+def _list_sockets() -> list[tuple[int, str]]:
+    """Each descriptor, with a name that belongs to its socket alone."""
+    found = []
+    for descriptor in os.listdir("/proc/self/fd"):
         try:
-            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                continue
-            copy = os.dup(int(name))
+            name = os.readlink(f"/proc/self/fd/{descriptor}")
+        except OSError:
+            continue
+        if name.startswith("socket:"):
+            found.append((int(descriptor), name))
+    return found
+
+
+def _sockets(except_for: Container[str] = ()) -> Iterator[socket.socket]:
+    for descriptor, name in _list_sockets():
+        if name in except_for:
+            continue
+        try:
+            copy = os.dup(descriptor)
         except OSError:
             continue
         try:
@@ -52,9 +65,9 @@ def _sockets() -> Iterator[socket.socket]:
             yield sock
 
 
-def _listeners() -> set[Address]:
+def _listeners(except_for: set[str]) -> set[Address]:
     found = set()
-    for sock in _sockets():
+    for sock in _sockets(except_for):
         with suppress(OSError):
             address = sock.getsockname()
             if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and isinstance(address, tuple):
@@ -70,10 +83,10 @@ def open_devices(host: str | None, is_failover: bool) -> tuple[list[Any], set[Ad
     """
     with _device_lock:
         for _ in range(_MOST_TRIES):
-            listeners_before = _listeners()
+            sockets_before = {name for _, name in _list_sockets()}
             threads_before = list_threads()
             devices = _create_devices(host, is_failover)
-            listeners = _listeners() - listeners_before
+            listeners = _listeners(except_for=sockets_before)
             if len(listeners) <= len(devices):
                 return devices, listeners, list_threads() - threads_before
     raise RuntimeError("another thread keeps opening listening sockets, so gloo's own can't be told from them")

@@ -64,6 +64,13 @@ class SpillWeights:
 
 
 @dataclass(frozen=True)
+class ConnectAhead:
+    """Begin to connect the groups of this generation in the background. They stay aborted until `Rejoin`."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
 class Rejoin:
     """Connect the groups again. Then call `on_reconnected`, `on_superseded` or `on_collective_failed`."""
 
@@ -79,5 +86,5 @@ class RepeatCollectives:
 
 WorkerEffect = (
     Report | AbortCollectives | AcknowledgeHalt | AbortKernels | ReportFailure | Drain | ReportPosition
-    | RepairWeights | SpillWeights | Rejoin | RepeatCollectives
+    | RepairWeights | SpillWeights | ConnectAhead | Rejoin | RepeatCollectives
 )  # fmt: skip

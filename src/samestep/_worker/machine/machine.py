@@ -322,6 +322,8 @@ class WorkerMachine:
         if isinstance(order, m.Halt):
             self._halted_for = order.generation
         match self.state, order:
+            case State.HALTED | State.AWAITING_PLAN, m.Connect() as connect:
+                return [e.ConnectAhead(connect.generation)]
             case State.HALTED, _:
                 return self._on_order_while_halted(order)
             case State.HELD, m.Halt() | m.HoldAtStep() | m.Unpause():
