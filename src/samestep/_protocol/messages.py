@@ -213,6 +213,15 @@ class WorkerNotice(Message):
     is_repeat: bool = False  # its agent has kept it for a new coordinator, and the last one may have had it
 
 
+class DataReplay(Message):
+    """From a worker that passes over earlier items of its data, and takes long. The last one has `done == total`."""
+
+    done: int
+    total: int
+    left_s: float
+    obstacle: str = ""  # why it can't jump, and the cure
+
+
 # Under --transparent. An answer has its order's ticket.
 
 
@@ -260,7 +269,7 @@ class ProcessRestored(Message):
 Report = (
     ProtectionReport | UsesSamestep | CollectiveFailed | Halted | Parked | Prepared | Restored | Running | AtBoundary
     | Spilled | CheckpointStaged | Finished | Raised | WantsMove | WorkerNotice | ReplicasDiffer | StepTimed
-    | BackupCost | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored
+    | BackupCost | CollectivesCounted | Acknowledged | Declined | ReadyForDump | ProcessRestored | DataReplay
 )  # fmt: skip
 
 

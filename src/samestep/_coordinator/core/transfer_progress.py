@@ -1,4 +1,6 @@
-"""Keeps --spare-timeout from ending a copy of state that is slow, but moving."""
+"""Keeps --spare-timeout from ending a copy of state, or a replay of data, that is slow but moving."""
+
+from samestep._coordinator.core.data_replays import DataReplays
 
 MOST_BROKEN_TRANSFERS = 5
 
@@ -12,6 +14,7 @@ class TransferProgress:
 
     def __init__(self) -> None:
         self.moved_at = float("-inf")
+        self.data_replays = DataReplays()
         self._broken = 0
         self._broken_at = float("-inf")
 

@@ -47,6 +47,13 @@ class JobWatchdog:
             if recovery and not job.ending and membership.now - recovery.waiting_since > spare_timeout_s:
                 self._on_spare_timeout(recovery)
 
+    def on_data_replay(self, worker: Worker, report: m.DataReplay) -> None:
+        membership = self._membership
+        replays = membership.transfers.data_replays
+        line = replays.on_report(worker.name, worker.rank, report, membership.workers, membership.now)
+        if line:
+            membership.notice(line)
+
     def _track_progress(self, holders: list[Worker]) -> None:
         job = self._job
         membership = self._membership
