@@ -17,6 +17,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.job }} is recovering, or waits for a spare"
+      - alert: SamestepStalled
+        expr: max by (job) (samestep_condition{condition="stalled"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No rank of {{ $labels.job }} makes progress"
       - alert: SamestepNoProgress
         expr: >-
           time() - max by (job) (samestep_last_progress_timestamp_seconds) > 900

@@ -6,6 +6,7 @@ tests:
       - {series: 'up{job="samestep-gone", instance="a"}', values: 0x40}
       - {series: 'samestep_state{job="paused", state="waiting"}', values: 1x40}
       - {series: 'samestep_state{job="ill", state="running"}', values: 1x40}
+      - {series: 'samestep_condition{job="ill", condition="stalled"}', values: 1x40}
       - {series: 'samestep_last_progress_timestamp_seconds{job="ill"}', values: 0x40}
       - {series: 'samestep_steps_lost_total{job="ill", instance="a"}', values: 0x9}
       - {series: 'samestep_steps_lost_total{job="ill", instance="b"}', values: _x10 70x30}
@@ -30,6 +31,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="SamestepCoordinatorUnreachable", job="samestep-gone"}', value: 1}
           - {labels: '{alertname="SamestepPaused", job="paused"}', value: 1}
+          - {labels: '{alertname="SamestepStalled", job="ill"}', value: 1}
           - {labels: '{alertname="SamestepNoProgress", job="ill"}', value: 1}
           - {labels: '{alertname="SamestepStepsLost", job="ill"}', value: 1}
           - {labels: '{alertname="SamestepInexact", job="ill"}', value: 1}

@@ -80,8 +80,11 @@ class Browser:
     def _told(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]
 
-    def open(self, url, scheme="light", width=1200):
+    def resize(self, width):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
+
+    def open(self, url, scheme="light", width=1200):
+        self.resize(width)
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         self.events = []
         assert "errorText" not in self.call("Page.navigate", url=url)

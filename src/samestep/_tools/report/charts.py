@@ -37,7 +37,7 @@ def short_names(names: Collection[str]) -> dict[str, str]:
     """Leaves out the words that long names share at their start and end, since a cut would make them all look alike."""
     families: dict[str, list[list[str]]] = defaultdict(list)  # by first word
     for name in names:
-        parts = re.split(r"(?=[-_.])", name)
+        parts = re.split(r"(?=[-_.])|(?<=[a-zA-Z]{3})(?=\d)", name)
         families[parts[0]].append(parts)
     short = {}
     for family in families.values():
@@ -107,7 +107,8 @@ class Timeline:
             for index, record in enumerate(records)
         ]
         longest = sorted(break_down_time(history).stalls, key=lambda span: span[0] - span[1])[:_MOST_STALLS]
-        self.stalls = [(self._x(began), round(self._x(ended) - self._x(began), 2)) for began, ended in longest]
+        spans = ((self._x(began), round(self._x(ended) - self._x(began), 2)) for began, ended in longest)
+        self.stalls = [(x, width) for x, width in spans if width >= 0.1]
         self._points = list(history.points)
         if history.live and history.points:
             self._points.append((history.began_at + wall_s, history.current_step))

@@ -203,7 +203,7 @@ class RunHistory:
     @property
     def was_killed(self) -> bool:
         """The job is gone, and did not write its end."""
-        return self.observation.is_claimed is False and self.ending is None
+        return self.observation.is_claimed is False and bool(self.attempts) and self.ending is None
 
     def on_observed(self, observation: Observation) -> None:
         self.observation = observation

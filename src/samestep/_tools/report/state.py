@@ -82,6 +82,8 @@ def _last_known(history: RunHistory) -> m.Status:
     state: m.JobState = "failed"
     condition: m.Condition = "killed" if history.was_killed else "not_ended"
     reason = KILLED if history.was_killed else ""
+    if history.was_killed and len({holder.node for holder in holders.values()}) > 1:
+        reason += ". If the nodes don't share this run directory, another may have taken over"
     # An ending with no ranks may be an earlier run's, while this one has yet to find its coordinator.
     if attempt and attempt.ending and attempt.outcome and (holders or not observation.is_claimed):
         state = attempt.ending.state
@@ -111,7 +113,7 @@ def _headline(status: m.Status, saved_step: int | None) -> str:
     if status.condition == "timed_out" and not status.ranks:
         return "Timed out waiting for nodes"
     if saved_step is None:
-        where = f" at step {status.step:,}, with no checkpoint written"
+        where = f" at step {status.step:,}, which samestep has not saved" if status.step else ""
     elif saved_step >= status.step:
         where = f", saved at step {saved_step:,}"
     else:

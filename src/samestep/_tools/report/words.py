@@ -17,7 +17,7 @@ PART_LABELS = {
     "start": "Pause: start",
     "copy": "Pause: copy",
     "regroup": "Pause: regroup",
-    "save": "Pause: saving before the end",
+    "save": "Pause: final save",
     "other": "Pause: other",
     "redone": "Steps done again",
     "stalled": "Stalled",
@@ -111,8 +111,8 @@ def split_reason(reason: str) -> tuple[str, str]:
 def no_loss(report: Report) -> str:
     if not report["failures"]:
         conditions = {run["condition"] for run in report["runs"]}
-        if conditions & {"recovering", "waiting_for_spare"}:
-            return "The first failure is counted once its recovery is over."
+        if conditions & {"recovering", "waiting_for_spare", "stopping"}:
+            return "A failure is counted once its pause is over."
         return "No failure so far." if any(run["state"] is None for run in report["runs"]) else "No failure."
     kept = report["no_loss_share"]
     target = report["no_loss_target"]
