@@ -73,7 +73,7 @@ class OpenPage:
 def test_a_job_stalls_is_stopped_fails_and_finishes(browser, command, tmp_path):
     (tmp_path / "slow set-up").touch()
     (tmp_path / "stuck loader").touch()
-    with Job(tmp_path, SCRIPT, flags=["--spares", 1], ranks=2, gate=7) as job:
+    with Job(tmp_path, SCRIPT, flags=["--spares", 1], ranks=2, gate=2) as job:
         page = OpenPage(job, browser, command)
         page.expect("starting", "Starting", "starting")
         assert "has none" not in page.tile("Spares ready")
@@ -113,7 +113,6 @@ def test_a_job_stalls_is_stopped_fails_and_finishes(browser, command, tmp_path):
         job.await_step(11)
         page = OpenPage(job, browser, command)
         page.expect("running", "Running at step 11", "running")
-        browser.value("getSelection().selectAllChildren(document.querySelector('main'))")
         browser.value("Object.defineProperty(document, 'hidden', {value: true}) && 0")  # as in a background tab
         job.set_gate(None)
         job.wait()
@@ -121,8 +120,9 @@ def test_a_job_stalls_is_stopped_fails_and_finishes(browser, command, tmp_path):
 
 
 def watch_a_stall(job, page, browser):
-    job.await_step(5)
-    browser.await_text(".headline", "at step 5")
+    job.await_step(2)
+    browser.await_text(".headline", "Running at step 2")
+    job.set_gate(7)
     browser.value("getSelection().selectAllChildren(document.querySelector('header code'))")
     before = page.expect("stalled", "Stalled at step 5", "running")
     assert re.search(
@@ -138,6 +138,7 @@ def watch_a_stall(job, page, browser):
     assert browser.value("getSelection().toString()").endswith(SCRIPT)
 
     (job.out / "stuck loader").unlink()
+    browser.value("getSelection().empty()")
     page.expect("running", "Running at step 7", "running")
 
 

@@ -47,7 +47,9 @@ class StallMonitor:
         membership = self._membership
         if not self._job.has_trained:
             return
-        if self._step is not None and membership.step > self._step:
+        if self._step is None:
+            self._step = membership.step if self._job.takeover or membership.is_resumed else 0
+        if membership.step > self._step:
             self.stepped_at = membership.now
         self._step = membership.step
 

@@ -239,6 +239,7 @@ class RunHistory:
             case e.Progress(step):
                 if attempt.training_at is None:
                     self.steps_dropped += max(0, self.step - step)
+                    self.points += [(at, self.step)] if self.points else []  # nothing was done since the last run
                 attempt.end_stall(at)  # the coordinator that noticed it may be gone
                 self._advance(at, at, step, step)
                 self._plot(at, step)

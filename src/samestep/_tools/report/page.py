@@ -109,9 +109,11 @@ def _spares_note(status: m.Status) -> str:
     if status.spares:
         nodes = list(short_names(dict.fromkeys(spare.node for spare in status.spares)).values())
         note = f"of {len(status.spares):,}, on {words.few_names(nodes, 4)}"
-        return note if all(spare.ready for spare in status.spares) else f"{note}; getting ready"
+        if not all(spare.ready for spare in status.spares):
+            return f"{note}; getting ready"
+        return f"{note}; a lost node needs a whole spare node" if status.state == "waiting" else note
     if status.spares_wanted:
-        return f"{status.spares_wanted:,} to come" if status.state == "starting" else "none is free just now"
+        return f"{status.spares_wanted:,} to come" + (", if a device is free" if status.incidents else "")
     return "none has joined yet" if status.condition == "waiting_for_nodes" else "the job has none"
 
 
@@ -139,7 +141,8 @@ def render_report(report: dict[str, Any], histories: Sequence[RunHistory], is_li
         phases=[phase for phase in DETAILED_PARTS if phase in phases],
         incidents_note=_incidents_note([record for _, record in records], status),
         unsaved_steps=sum(record.unsaved_steps or 0 for _, record in records),
-        has_deadly_failure=any(row["has_ended_job"] and row["kind"] == "unplanned" for row in rows),
+        ending_failures=sum(row["has_ended_job"] and row["kind"] == "unplanned" for row in rows),
+        has_stops=any(record.is_stop for _, record in records),
         verdicts=report["verdicts"][-_MOST_VERDICTS:],
         failing_nodes=[(node, count) for node, count in nodes.most_common(5) if count > 1],
     )
