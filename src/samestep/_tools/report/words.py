@@ -208,6 +208,7 @@ def estimate_inputs(report: Report) -> str:
     price = "no price" if inputs["price"] is None else f"{money(inputs['price'])} a GPU-hour"
     return (
         f"Inputs: a checkpoint every {seconds(inputs['checkpoint_interval_s'])} (--checkpoint-interval), {init}, "
-        f"{price} (--price), one GPU a rank. A failure costs its detection, a start, and half an interval or the "
-        "time trained since the last incident, whichever is less. A planned move costs a start."
+        f"{price} (--price), one GPU a rank. A failure costs its detection, any wait for a spare, a start, and "
+        "half an interval or the time trained since the last incident, whichever is less. A planned move "
+        "costs a start."
     )
