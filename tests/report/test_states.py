@@ -80,7 +80,8 @@ def test_a_job_stalls_is_stopped_fails_and_finishes(browser, command, tmp_path):
         (tmp_path / "slow set-up").unlink()
         watch_a_stall(job, page, browser)
 
-        job.process.terminate()
+        for pid in [*page_servers(job), job.process.pid]:  # a scheduler signals them all
+            os.kill(pid, signal.SIGTERM)
         job.wait(status=1)
     report = page.expect("stopped", "Stopped by SIGTERM, saved at step 7", "failed")
     assert (report["failures"], report["runs"][0]["first_cause"], report["incidents"][0]["first_cause"]) == (

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import re
+import signal
 import socket
 import sys
 import threading
@@ -229,6 +230,8 @@ class StatusServer(ThreadingHTTPServer):
 def main() -> None:
     _logging.configure()
     os.nice(10)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process, and the page has yet to show the end
     server = StatusServer(socket.socket(fileno=int(sys.argv[1])), RunViews(RunDirectory(Path(sys.argv[2]))))
     threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
     sys.stdin.read()

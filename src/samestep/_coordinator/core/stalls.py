@@ -66,6 +66,8 @@ class StallMonitor:
         job = self._job
         membership = self._membership
         now = membership.now
+        if self.stalled_since is None and self.stepped_at is not None and now - self.stepped_at < SHORTEST_LIMIT_S:
+            return  # this spares a large job a pass over its ranks
         holders = membership.holders()
         is_training = job.uses_samestep and job.has_trained and not (job.is_released or job.is_launching)
         if not (is_training and holders) or job.recovery or job.is_taking_over or _is_held(membership):
