@@ -64,6 +64,8 @@ def test_the_stock_trainer_ends_with_the_same_bits(layout, assets, plain_runs, t
     assert len(job.assert_same_as(plain_runs(layout)).assert_lossless()) == len(plan)
     assert "protected against" in job.console and "not protected" not in job.console
     assert (job.out / "outputs/checkpoint/step-6/.metadata").exists()
+    first, replacement = ((job.out / f"propagations-{pid}").stat().st_size for pid in job.pids(3)[:2])
+    assert replacement < first / 2, "a replacement reuses the shardings that its rank has worked out"
 
 
 def test_a_job_that_began_at_its_own_checkpoint_is_protected(assets, plain_runs, tmp_path):

@@ -1,9 +1,12 @@
 """TorchTitan imports this. It strikes the planned faults, and notes what the trainer logs and ends with."""
 
+import os
+
 import outcome
 import torch
 from faults import strike
 from torch.distributed.pipelining import _utils
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
 from benchmarks.titan.small import before, on_trainer, small_deepseek  # noqa: F401
 
@@ -36,6 +39,10 @@ def watch(trainer):
 
 
 on_trainer(watch)
+
+# One byte for each sharding that this process works out itself.
+propagations = os.open(f"{os.environ['OUT']}/propagations-{os.getpid()}", os.O_WRONLY | os.O_CREAT)
+before(ShardingPropagator, "_propagate_tensor_meta_non_cached", lambda *_: os.write(propagations, b"."))
 
 # A pipeline finds its shapes by running on uninitialised memory, and the experts' balance counts that run's tokens.
 make_blank = _utils._make_tensor_from_meta

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 from importlib import import_module
+from itertools import filterfalse
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from samestep._compat.process import bind_to_numa_node
 from samestep._import_hooks import after_import, is_installed, mentions_samestep, mentions_trainer
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
+from samestep._worker import spare
 from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
 from samestep._worker.files.guard import FileGuard
@@ -28,6 +30,7 @@ from samestep._worker.kept import KeptValues
 
 if TYPE_CHECKING:
     from samestep._worker.driver import Driver
+    from samestep._worker.torch_caches import TorchCaches
 
 _SETUP_MARKS = "set-up marks"  # checkpoints store it
 _CLOCK_TICK_S = 0.01  # of the clock that stamps files
@@ -41,6 +44,8 @@ class Runtime:
     A script that never uses samestep must run as under torchrun. So the driver starts only at the first process group
     or at `attach`, and only if the script or its trainer will be protected.
     """
+
+    caches: "TorchCaches"  # once the driver has started
 
     def __init__(self, assignment: m.Assignment, control: Control, secret: str) -> None:
         self.assignment = assignment
@@ -56,7 +61,7 @@ class Runtime:
         self._expects_trainer = False
         self._has_declined = False
         self._environment = dict(os.environ)
-        self._reported_modules: set[str] = set()
+        self._reported_modules = spare.modules_known_to_agent
         self._torch_refusal = ""
         self._has_marked_setup = assignment.start == m.Start.FROM_SNAPSHOT
         self._at_end: list[Callable[[], None]] = []
@@ -77,11 +82,14 @@ class Runtime:
             self.uses_samestep = True
             self._check_torch()
             from samestep._worker.driver import Driver
+            from samestep._worker.torch_caches import TorchCaches
 
             self.control.send(m.UsesSamestep())
             self.started_driver = Driver(self.assignment, self.control, self.console, self._secret)
             with nullcontext() if self.is_catching_up else self.kept.outlasting_clear():
                 self.started_driver.start()
+            self.caches = TorchCaches(self.started_driver.snapshot_store)
+            self.caches.start(is_replacement=self.assignment.start == m.Start.FROM_SNAPSHOT)
         return self.started_driver
 
     @property
@@ -190,9 +198,9 @@ class Runtime:
             return
         names = [
             name
-            for name, module in list(sys.modules.items())
-            if name not in self._reported_modules and not name.startswith("__")
-            if name.startswith("samestep.") or is_installed(getattr(module, "__dict__", {}).get("__file__") or "")
+            for name in filterfalse(self._reported_modules.__contains__, list(sys.modules))
+            if not name.startswith("__")
+            if name.startswith("samestep.") or is_installed(_file_of(sys.modules.get(name)))
         ]
         self._reported_modules.update(names)
         changed = {name: value for name, value in os.environ.items() if self._environment.get(name) != value}
@@ -215,6 +223,10 @@ class Runtime:
         self.files.leave_in_child()
         if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _file_of(module: object) -> str:
+    return getattr(module, "__dict__", {}).get("__file__") or ""
 
 
 def script_mentions_samestep() -> bool:

@@ -17,6 +17,7 @@ from samestep._compat.process import fill_compiler_tables, has_started_cuda
 from samestep._protocol import messages as m
 from samestep._transport.blocking import Connection
 from samestep._worker.console import Console
+from samestep._worker.files import guard
 
 _RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK"})
 # torch only asks whether there is one, and the integration with Lightning corrects the others.
@@ -24,6 +25,7 @@ _TOLD_RANK_LATER = ("torch", "lightning", "lightning_fabric", "torchmetrics")
 _IDLE_AFTER_FORK_S = 0.5  # a spare may be wanted at once, and the recovery that used the last one comes first
 _BLOCK_BYTES = 30 << 20
 
+modules_known_to_agent: set[str] = set()  # so that a replacement does not report them all again
 _has_chosen_gpu = False
 
 
@@ -100,6 +102,8 @@ def _import_ahead(imports: m.Imports, prepare_frameworks: Callable[[], None]) ->
         if imports.attached:
             with suppress(Exception, SystemExit, _NeedsRank):
                 prepare_frameworks()
+    modules_known_to_agent.update(imports.modules)
+    guard.survey_modules()
     gc.freeze()
     gc.enable()
     console.unmute()

@@ -19,7 +19,22 @@ from samestep._worker.files.kinds import is_shared_by_processes
 from samestep._worker.files.overlay import Overlay, missing
 
 _REPLACES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-_ALIASES_OF_OPEN = ("bltn_open", "_builtin_open")  # in tarfile and bz2
+# The names under which a module may hold a function that we replace. The first two are in tarfile and bz2.
+_NAMES = frozenset({
+    "bltn_open", "_builtin_open", "open", "truncate", "fsync", "fdatasync", "remove", "unlink", "rmdir", "rename",
+    "replace", "mkdir", "link", "symlink", "stat", "lstat", "access", "listdir", "scandir", "rmtree", "serialize_file",
+    ZIP_WRITER[1],
+})  # fmt: skip
+
+_without_names: set[str] = set()  # modules in which a spare found none of them
+
+
+def survey_modules() -> None:
+    """In a spare, which saves its replacement two searches through thousands of modules."""
+    _without_names.clear()
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and _is_module(module) and not any(map(_variables_of(module).__contains__, _NAMES)):
+            _without_names.add(name)
 
 
 class _Patched:
@@ -96,7 +111,6 @@ class FileGuard:
         self._files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._undo = ExitStack()
         self._patches: dict[Any, _Patched] = {}  # by the native function
-        self._names = set(_ALIASES_OF_OPEN)
 
     def begin(self, overlay: Overlay, in_all_threads: bool = True) -> None:
         self._only_thread = None if in_all_threads else threading.get_ident()
@@ -184,9 +198,9 @@ class FileGuard:
 
     def _patch(self, module: Any, **handlers: Callable[..., Any]) -> None:
         for name, handler in handlers.items():
+            assert name in _NAMES
             native = getattr(module, name)
             self._patches.setdefault(native, _Patched(self, native, handler))
-            self._names.add(name)
 
     def _patch_writer(self, module: Any, name: str, handler: Callable[..., Any]) -> None:
         if self.is_active and hasattr(module, name) and not isinstance(getattr(module, name), _Patched):
@@ -210,12 +224,13 @@ class FileGuard:
         """
         pairs = [(patch, native) if to_native else (native, patch) for native, patch in self._patches.items()]
         substitutes = {id(old): new for old, new in pairs}
-        for module_name, module in list(sys.modules.items()):
+        for module_name in sys.modules.keys() - _without_names:
+            module = sys.modules.get(module_name)
             # The import system uses these two, and writes only caches.
             if not module_name.startswith(within) or module_name in ("posix", "_io") or not _is_module(module):
                 continue
-            variables = object.__getattribute__(module, "__dict__")  # which does not wake a lazy module
-            for name in variables.keys() & self._names:
+            variables = _variables_of(module)
+            for name in filter(variables.__contains__, _NAMES):
                 path = variables.get("__file__")
                 if id(variables[name]) in substitutes and (not path or self._is_installed(path)):
                     variables[name] = substitutes[id(variables[name])]
@@ -362,6 +377,11 @@ class FileGuard:
 
 def _is_module(module: object) -> bool:
     return issubclass(type(module), type(sys))
+
+
+def _variables_of(module: object) -> dict[str, Any]:
+    variables: dict[str, Any] = object.__getattribute__(module, "__dict__")  # which does not wake a lazy module
+    return variables
 
 
 def _absolute(path: Any, dir_fd: int | None = None) -> str:
