@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -19,6 +19,7 @@ from statistics import median
 from samestep._cli.status import read_status
 from samestep._rundir.run_directory import RunDirectory
 from tests.harness import SAMESTEP, TORCHRUN, wait_until
+from tests.hosts import Network
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,30 @@ class Hosts:
         words = ["env", *(f"{name}={value}" for name, value in dict(variables).items()), *map(str, words)]
         if self.names:
             line = f"cd {shlex.quote(str(folder or '/'))} && exec {shlex.join(words)}"
-            words = [*(word.replace("{host}", host) for word in shlex.split(self.shell)), line]
+            words = self._on_host(host, line)
         return subprocess.Popen(words, cwd=folder, stdin=subprocess.DEVNULL, **popen)
+
+    def _on_host(self, host, line):
+        return [*(word.replace("{host}", host) for word in shlex.split(self.shell)), line]
+
+
+class _Namespaces(Hosts):
+    """Each host's name is its address, so that torchrun, gloo and TorchFT find it with no name server."""
+
+    def __init__(self, network):
+        self._prefixes = {network.address(host): network.inside(host) for host in network.hosts}
+        super().__init__(list(self._prefixes))
+
+    def _on_host(self, host, line):
+        setup = f"hostname {host} && export GLOO_SOCKET_IFNAME=eth1 OMP_NUM_THREADS=1"
+        return [*self._prefixes[host], "unshare", "--uts", "sh", "-c", f"{setup} && {line}"]
+
+
+@contextmanager
+def hosts_in_namespaces(count):
+    """On this machine. It needs root."""
+    with Network([f"h{number}" for number in range(count)]) as network:
+        yield _Namespaces(network)
 
 
 def port():
@@ -170,7 +193,7 @@ class Arm:
 
     def _is_ready(self):
         status = read_status(RunDirectory(self.out / "run"))
-        return sum(spare.ready for spare in status.spares) >= self.spares
+        return sum(spare.ready for spare in status.spares) >= self.spares * max(1, len(self.hosts.names))
 
     def _strike(self, failure):
         self._await_step(failure.step, range(self.model.ranks))

@@ -36,6 +36,15 @@ def measure(arm):
     return found
 
 
+def pause_ratios(ours, theirs, without_python=False):
+    """For each unplanned failure, one arm's pause over another's. A spare has started Python before the failure."""
+
+    def pause_s(cost):
+        return cost["pause"] - without_python * cost["imports"]
+
+    return [pause_s(mine) / pause_s(other) for mine, other in zip(ours, theirs, strict=True) if not mine["planned"]]
+
+
 def progress(arm):
     """Rank 0's steps against the arm's own time, without its waits for a turn."""
     points = [(0.0, 0)]

@@ -44,13 +44,14 @@ def against_peers(out, options):
         ours, *peers = map(incidents.measure, arms)
         cells = [name, spread(column(ours, "pause"), 2), phases(ours)]
         for costs in peers:
-            pairs = zip(column(ours, "pause"), column(costs, "pause"), strict=True)
             cells.append(f"{spread(column(costs, 'pause'), 1)}; {median(column(costs, 'imports')):.1f}")
-            cells.append(spread([mine / theirs for mine, theirs in pairs]))
+            cells.append(spread(incidents.pause_ratios(ours, costs)))
+            cells.append(spread(incidents.pause_ratios(ours, costs, without_python=True), 2))
         return cells
 
     heads = ["", "samestep, s", ", ".join(incidents.PHASES).capitalize()]
-    heads += [head for peer in peer_names for head in (f"{peer}, s; of it Python starting", "Ours over it")]
+    for peer in peer_names:
+        heads += [f"{peer}, s; of it Python starting", "Ours over it", "The same, with Python's start left out"]
     print_table(heads, (row(*case) for case in cases.items()))
 
 
