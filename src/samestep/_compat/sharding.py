@@ -30,7 +30,7 @@ _PLACEMENTS = {
     "Partial": ("reduce_op",),
     "_NormPartial": ("norm_type",),
 }
-_MOST_RESULTS = 20_000
+_MOST_BYTES = 16 << 20  # shapes that change in every call would fill any room
 
 
 class ShardingCache:
@@ -40,6 +40,7 @@ class ShardingCache:
         self.hits = 0
         self._known: dict[bytes, bytes] = {}
         self._new: dict[bytes, bytes] | None = None  # while it records
+        self._room_bytes = _MOST_BYTES
 
     def install(self, dtensor_module: Any) -> None:
         try:
@@ -61,6 +62,7 @@ class ShardingCache:
 
     def add(self, results: dict[bytes, bytes]) -> None:
         self._known |= results
+        self._room_bytes -= sum(map(len, results.values()))
 
     def begin_recording(self) -> None:
         self._new = self._new or {}
@@ -80,11 +82,12 @@ class ShardingCache:
                 return result
         result = native(schema)
         new = self._new
-        if key and new is not None and len(new) < _MOST_RESULTS:
+        if key and new is not None and self._room_bytes > 0:
             count = len(meshes)
             stored = _try_pickle(result, schema.op, meshes)
             if stored and len(meshes) == count:  # or it is on a mesh that no argument has
                 new[key] = stored
+                self._room_bytes -= len(stored)
         return result
 
 
