@@ -56,6 +56,7 @@ def shard_tanh(_):
 
 
 propagator.propagate_op_sharding_non_cached = compare
+propagator.propagate_op_sharding = type(propagator.propagate_op_sharding)(compare)
 rows = make(mesh, [Replicate(), Shard(0)], 7, 6)  # the last rank's shard is shorter
 rows.view(7, 2, 3)
 rows.tanh()

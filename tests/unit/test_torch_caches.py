@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 from torch.compiler._cache import CacheArtifactManager
@@ -42,7 +43,7 @@ def record(monkeypatch, tmp_path):
 
 
 def start(store, is_replacement):
-    caches = TorchCaches(store)
+    caches = TorchCaches(store, nullcontext)
     caches.start(is_replacement)
     return caches
 

@@ -46,6 +46,7 @@ class ShardingCache:
         try:
             propagator = dtensor_module.DTensor._op_dispatcher.sharding_propagator
             native = propagator.propagate_op_sharding_non_cached
+            lru_cache = type(propagator.propagate_op_sharding)
             untraced = torch._disable_dynamo
             from torch.distributed._functional_collectives import _are_we_tracing
         except (AttributeError, ImportError):
@@ -59,6 +60,7 @@ class ShardingCache:
             return native(schema)
 
         propagator.propagate_op_sharding_non_cached = propagate
+        propagator.propagate_op_sharding = lru_cache(propagate)  # for what the cache in C++ can't take
 
     def add(self, results: dict[bytes, bytes]) -> None:
         self._known |= results

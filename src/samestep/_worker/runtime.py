@@ -30,7 +30,6 @@ from samestep._worker.kept import KeptValues
 
 if TYPE_CHECKING:
     from samestep._worker.driver import Driver
-    from samestep._worker.torch_caches import TorchCaches
 
 _SETUP_MARKS = "set-up marks"  # checkpoints store it
 _CLOCK_TICK_S = 0.01  # of the clock that stamps files
@@ -44,8 +43,6 @@ class Runtime:
     A script that never uses samestep must run as under torchrun. So the driver starts only at the first process group
     or at `attach`, and only if the script or its trainer will be protected.
     """
-
-    caches: "TorchCaches"  # once the driver has started
 
     def __init__(self, assignment: m.Assignment, control: Control, secret: str) -> None:
         self.assignment = assignment
@@ -81,15 +78,15 @@ class Runtime:
         if self.started_driver is None:
             self.uses_samestep = True
             self._check_torch()
+            from samestep._worker import torch_caches
             from samestep._worker.driver import Driver
-            from samestep._worker.torch_caches import TorchCaches
 
             self.control.send(m.UsesSamestep())
             self.started_driver = Driver(self.assignment, self.control, self.console, self._secret)
             with nullcontext() if self.is_catching_up else self.kept.outlasting_clear():
                 self.started_driver.start()
-            self.caches = TorchCaches(self.started_driver.snapshot_store)
-            self.caches.start(is_replacement=self.assignment.start == m.Start.FROM_SNAPSHOT)
+            torch_caches.current = torch_caches.TorchCaches(self.started_driver.snapshot_store, self.files.lifted)
+            torch_caches.current.start(is_replacement=self.assignment.start == m.Start.FROM_SNAPSHOT)
         return self.started_driver
 
     @property

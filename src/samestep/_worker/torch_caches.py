@@ -1,7 +1,8 @@
 """Passes what torch worked out in a rank's set-up and first steps to the rank's later processes."""
 
 import zlib
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
 import msgspec
 import torch
@@ -17,6 +18,8 @@ MOST_COMPILED_BYTES = 128 << 20  # before compression
 # Checkpoints store this signature. A run that resumes on another build of torch passes those entries by.
 _SIGNATURE = f"caches of torch {torch.__version__} {torch.version.git_version}"
 
+current: "TorchCaches | None" = None  # once the driver has started
+
 
 class _CacheEntries(msgspec.Struct):
     shardings: dict[bytes, bytes]
@@ -30,7 +33,8 @@ class TorchCaches:
     measured. They hold pickles. So they are in the set-up log, which reaches only the job's own nodes and checkpoints.
     """
 
-    def __init__(self, snapshot_store: SnapshotStore) -> None:
+    def __init__(self, snapshot_store: SnapshotStore, unguarded: Callable[[], AbstractContextManager[None]]) -> None:
+        self._unguarded = unguarded  # a replacement's changes to files would otherwise be held back
         self._snapshot_store = snapshot_store
         self._shardings = ShardingCache()
         self._unwritten: list[Artifact] = []
@@ -51,7 +55,8 @@ class TorchCaches:
 
     def write_compiled(self) -> None:
         """In a replacement, once the script's set-up has chosen the folder of the caches."""
-        write_artifacts(self._unwritten)
+        with self._unguarded():
+            write_artifacts(self._unwritten)
         self._unwritten = []
 
     def begin_recording(self) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from samestep._snapshots.replay_log import Counters, RecordedResult, RecordedStep, read_setup_log
 from samestep._snapshots.serialization import deserialize, serialize, try_serialize
-from samestep._worker import runtime
+from samestep._worker import torch_caches
 from samestep._worker.attached import Attached
 from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.marked import Marked
@@ -29,8 +29,8 @@ class WarmUp:
     """A warm-up step reaches no other rank. The weights that it leaves are wrong, and are overwritten or put back."""
 
     def __init__(self, attached: Attached) -> None:
-        assert runtime.current
-        self._runtime = runtime.current
+        assert torch_caches.current
+        self._caches = torch_caches.current
         self._attached = attached
         self._driver = attached.driver
         self._pending: dict[int, RecordedStep] = {}  # by call
@@ -46,7 +46,7 @@ class WarmUp:
 
     def begin_recording(self, arguments: Arguments) -> None:
         self._driver.recorder.restart(RECORDED_STEP_BYTES, is_recorded_step=True)
-        self._runtime.caches.begin_recording()
+        self._caches.begin_recording()
         wrappers = self._attached.registry.wrappers
         self._unbuilt = wrappers.unbuilt()
         self._noting.close()  # of a step that raised
@@ -70,7 +70,7 @@ class WarmUp:
         if is_first or after.stepped != before.stepped or is_building:
             step.replies.append(RecordedResult(_ENTRY, serialize((self._entry, self._reductions))))
             attached.extend_setup_log([step])
-        self._runtime.caches.end_recording()
+        self._caches.end_recording()
         self._entry = b""
 
     # In a replacement.
@@ -78,8 +78,7 @@ class WarmUp:
     def run_early(self, committed: int) -> None:
         """Before the script's loops begin, with the lost worker's own arguments."""
         attached = self._attached
-        with self._runtime.files.lifted():
-            self._runtime.caches.write_compiled()
+        self._caches.write_compiled()
         for entry in read_setup_log(self._driver.snapshot_store):
             if isinstance(entry, RecordedStep) and entry.call <= committed and entry.call not in self._done:
                 self._pending[entry.call] = entry
