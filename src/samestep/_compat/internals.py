@@ -1,6 +1,7 @@
 """Private attributes of tensors, modules, optimizers and streams."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch.utils import _pytree
 
 SCALER_TENSORS = ("scale", "_growth_tracker")  # the keys at which `scaler_state` may have a tensor for a number
+_version_of = operator.attrgetter("_version")
 
 
 def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
@@ -25,7 +27,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def sum_of_versions(params: Iterable[torch.Tensor]) -> int:
-    return sum([param._version for param in params])
+    return sum(map(_version_of, params))
 
 
 def count_bytes(tensors: Iterable[torch.Tensor]) -> int:

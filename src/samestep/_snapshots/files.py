@@ -12,6 +12,7 @@ import xxhash
 Label = TypeVar("Label")
 
 _SEAL = struct.Struct("<QQQ")  # where the label is, its length, its checksum
+_NO_SEAL = bytes(_SEAL.size)
 _FRAME = struct.Struct("<I")
 BODY_START = 64
 
@@ -55,7 +56,11 @@ class MemoryFile:
             offset += count
 
     def write(self, data: bytes | memoryview, offset: int) -> None:
-        view = memoryview(data)
+        written = os.pwrite(self.fd, data, offset) if len(data) else 0
+        if written == len(data):
+            return
+        view = memoryview(data)[written:]
+        offset += written
         while len(view):
             written = os.pwrite(self.fd, view, offset)
             view = view[written:]
@@ -98,13 +103,23 @@ class SealedFile(Generic[Label]):
         self._label_type = label_type
 
     def unseal(self) -> None:
-        self.file.write(bytes(_SEAL.size), 0)
+        self.file.write(_NO_SEAL, 0)
 
     def seal(self, label: Label, body_bytes: int, body_end: bytes = b"") -> None:
         """`body_end` is the part of the body that has yet to be written."""
+        self._finish(label, body_bytes - len(body_end), [body_end])
+
+    def rewrite(self, label: Label, kept_bytes: int, body_end: list[bytes]) -> None:
+        """Replaces all but the start of the body."""
+        self.unseal()
+        self._finish(label, kept_bytes, body_end)
+
+    def _finish(self, label: Label, kept_bytes: int, body_end: list[bytes]) -> None:
         encoded = msgspec.msgpack.encode(label)
-        self.file.write(body_end + encoded, BODY_START + body_bytes - len(body_end))
-        self.file.write(_SEAL.pack(BODY_START + body_bytes, len(encoded), xxhash.xxh3_64_intdigest(encoded)), 0)
+        data = b"".join([*body_end, encoded])
+        self.file.write(data, BODY_START + kept_bytes)
+        label_at = BODY_START + kept_bytes + len(data) - len(encoded)
+        self.file.write(_SEAL.pack(label_at, len(encoded), xxhash.xxh3_64_intdigest(encoded)), 0)
 
     def relabel(self, label: Label) -> None:
         """For a file with no body. The old label stays valid until the new one is."""

@@ -108,17 +108,24 @@ def serialize_later(
     value: object, reads: DeviceReads, refer: Refer | None = None, limit_bytes: float = float("inf")
 ) -> Later[bytes]:
     """Takes the value as it is now, but leaves the wait for its device tensors to `reads`."""
+    pickled, on_host, on_device = take_apart(value, refer, limit_bytes)
+    head = pickled + tensors.to_bytes(on_host) if on_host else pickled
+    if not on_device:
+        return lambda: head
+    tail = reads.add(on_device)
+    return lambda: head + tail()
+
+
+def take_apart(
+    value: object, refer: Refer | None, limit_bytes: float = float("inf")
+) -> tuple[bytes, list[torch.Tensor], list[torch.Tensor]]:
+    """The sizes with the pickle, and the tensors whose bytes must follow: those on the host, and those on a device."""
     file = io.BytesIO()
     serializer = _Serializer(file, refer, limit_bytes)
     serializer.dump(value)
     if file.tell() > limit_bytes:
         raise TooLarge
-    on_host, on_device = serializer.packs
-    head = b"".join([_SIZES.pack(file.tell(), serializer.sizes[0]), file.getbuffer(), tensors.to_bytes(on_host)])
-    if not on_device:
-        return lambda: head
-    tail = reads.add(on_device)
-    return lambda: head + tail()
+    return _SIZES.pack(file.tell(), serializer.sizes[0]) + file.getvalue(), *serializer.packs
 
 
 class _NeedsFullSerializer(Exception):

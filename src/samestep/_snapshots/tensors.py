@@ -1,6 +1,7 @@
 """Tensors as plain bytes, in bounded pieces, wherever they live."""
 
 import ctypes
+import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 
@@ -11,6 +12,7 @@ from samestep._compat.tensors import is_dtensor as is_dtensor
 from samestep._compat.tensors import local as local
 
 CHUNK_BYTES = 8 << 20
+_COPIED_BYTES = 32 << 10  # a copy of so few is quicker than a view
 
 
 @cache
@@ -81,13 +83,26 @@ def digest(tensors: Iterable[torch.Tensor]) -> int:
     """The same on any device, but every byte passes through the host. `digests.digest` avoids that."""
     checksum = xxhash.xxh3_64()
     for tensor in tensors:
-        for chunk in read_chunks(local(tensor)):
+        data = local(tensor)
+        for chunk in [host_bytes(data)] if _is_quick_to_copy(data) else read_chunks(data):
             checksum.update(chunk)
     return checksum.intdigest()
 
 
+def _is_quick_to_copy(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes <= _COPIED_BYTES and tensor.is_cpu and tensor.is_contiguous()
+
+
+def host_bytes(tensor: torch.Tensor, most_bytes: int = sys.maxsize) -> bytes:
+    """The first bytes of a plain, contiguous tensor on the host."""
+    return ctypes.string_at(tensor.data_ptr(), min(tensor.nbytes, most_bytes))
+
+
 def to_bytes(tensors: list[torch.Tensor]) -> bytes:
-    return b"".join(chunk for tensor in tensors for chunk in read_chunks(tensor))
+    chunks: list[bytes | memoryview] = []
+    for tensor in tensors:
+        chunks += [host_bytes(tensor)] if _is_quick_to_copy(tensor) else read_chunks(tensor)
+    return b"".join(chunks)
 
 
 def from_bytes(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:

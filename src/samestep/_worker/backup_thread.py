@@ -47,7 +47,8 @@ class BackupThread:
             self._queue.task_done()
 
     def finish(self) -> None:
-        self._queue.join()
+        if self._queue.unfinished_tasks:
+            self._queue.join()
 
     def await_work(self) -> None:
         """As `finish`, where a step is held up by it."""

@@ -13,7 +13,7 @@ from msgspec import structs
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots.device_reads import DeviceReads
 from samestep._snapshots.replay_log import Advanced, Ended, Fetched, RankState, RecordedResult, decode_advanced, encode
-from samestep._snapshots.serialization import deserialize, serialize, try_serialize_later
+from samestep._snapshots.serialization import deserialize, serialize_if_plain, try_serialize_later
 from samestep._worker.collectives.ops import Op
 from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
 from samestep._worker.replacement import Replacement
@@ -21,10 +21,11 @@ from samestep._worker.session import Session
 from samestep._worker.state import items, iterators, rng, variables
 from samestep._worker.state.sources import Source, describe_item, length_of
 from samestep._worker.state.unattached import bytecode, changes
-from samestep._worker.state.unattached.scopes import OpenLoop, Scopes, stack
+from samestep._worker.state.unattached.scopes import OpenLoop, Scopes
 
 _VARIABLE_BYTES = 1 << 20
 _GET_ITER = dis.opmap["GET_ITER"]
+_FOLLOWED_NEXT = iterators.Followed.__next__.__code__
 _checked_sites: set[str] = set()
 
 
@@ -139,9 +140,11 @@ class Loop:
 
     def _note_enclosing_iterators(self) -> None:
         unattached = self._attached.registry.unattached
-        for frame in stack(sys._getframe()):
-            if unattached and frame.f_code is iterators.Followed.__next__.__code__:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and unattached:
+            if frame.f_code is _FOLLOWED_NEXT:
                 unattached.leave_alone(frame.f_locals["self"])
+            frame = frame.f_back
 
     def _advance(self) -> Any:
         attached = self._attached
@@ -213,7 +216,7 @@ class Loop:
         return item
 
     def _random_states(self) -> bytes:
-        return serialize(rng.capture()) if self._source.may_look_ahead else b""
+        return (serialize_if_plain(rng.capture()) or b"") if self._source.may_look_ahead else b""
 
     def _note_fetch(self, random_states: bytes, results: list[RecordedResult]) -> None:
         if random_states:  # those of the first fetch are in the loop's start

@@ -102,6 +102,7 @@ class Protection:
         self._registry = registry
         self._progress = driver.progress
         self._split: tuple[Any, bool, Split] | None = None
+        self._split_policy = Policy(0)  # the policy under which that was last found to hold
         self._updated_versions: Any = None  # of the weights, as the last update left them
         self._updated_digest: int | None = None
         self._are_weights_as_updated = False
@@ -116,9 +117,12 @@ class Protection:
     @property
     def split(self) -> Split:
         units = self._registry.units
-        uses_replicas = Policy.REPLICAS_DIFFER not in self._progress.policy
-        if self._split is None or self._split[0] is not units or self._split[1] != uses_replicas:
-            self._split = units, uses_replicas, Split(units, self._driver.assignment, uses_replicas)
+        policy = self._progress.policy
+        if self._split is None or self._split[0] is not units or policy is not self._split_policy:
+            uses_replicas = Policy.REPLICAS_DIFFER not in policy
+            if self._split is None or self._split[0] is not units or self._split[1] != uses_replicas:
+                self._split = units, uses_replicas, Split(units, self._driver.assignment, uses_replicas)
+            self._split_policy = policy
         return self._split[2]
 
     @property
@@ -140,16 +144,19 @@ class Protection:
             raise
         except (MemoryError, OSError) as error:
             if what is not None:
-                needed = name_bytes(what if isinstance(what, int) else sum(map(size_of, what)))
-                lost = "a step that changes weights early can't be undone" if is_for_undo else _UNPROTECTED
-                self._gap = f"there is too little memory for a backup of {needed} ({error}); {lost}"
+                self.on_lack_of_memory(error, what if isinstance(what, int) else sum(map(size_of, what)), is_for_undo)
+
+    def on_lack_of_memory(self, error: Exception, needed_bytes: int, is_for_undo: bool = False) -> None:
+        lost = "a step that changes weights early can't be undone" if is_for_undo else _UNPROTECTED
+        self._gap = f"there is too little memory for a backup of {name_bytes(needed_bytes)} ({error}); {lost}"
 
     def on_copy_failed(self, error: Exception) -> None:
         self._gap = f"the copy of a backup failed ({name_error(error)}); {_UNPROTECTED}"
 
     def begin_call(self) -> None:
         self._gap = ""  # a gap lasts until a whole call has passed without one
-        self._are_weights_as_updated = self._updated_versions == self._registry.versions()
+        updated = self._updated_versions
+        self._are_weights_as_updated = updated is not None and updated == self._registry.versions()
         if self._updated_digest is not None and self._updated_digest != self._digest():
             self._progress.note_late_weight_change()
         self._updated_digest = None

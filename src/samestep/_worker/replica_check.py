@@ -34,6 +34,15 @@ def _sample_signs(units: list[Unit]) -> list[torch.Tensor]:
     return [values[:: len(values) // _SAMPLED_ELEMENTS + 1] > 0 for values in islice(flat, _SAMPLED_GRADIENTS)]
 
 
+def _read_start(data: torch.Tensor, reads: DeviceReads) -> Later[bytes]:
+    if not data.is_contiguous():
+        return reads.add([data[:1]])
+    if not data.is_cpu:
+        return reads.add([data.view(-1)[:_SAMPLED_ELEMENTS]])
+    start = tensors.host_bytes(data, _SAMPLED_ELEMENTS * data.itemsize)
+    return lambda: start
+
+
 class ReplicaCheck:
     """Each rank adds to its vote the checksum of what it shares with its replicas, and the first of them subtracts it
     once for each of the others. So the sum is zero when all agree, and comparing costs no further message.
@@ -68,7 +77,7 @@ class ReplicaCheck:
         samples = {}
         for ranks, units in self._shared().items():
             data = tensors.local(units[call % len(units)].param)
-            samples[ranks] = reads.add([data.view(-1)[:_SAMPLED_ELEMENTS] if data.is_contiguous() else data[:1]])
+            samples[ranks] = _read_start(data, reads)
         return lambda: sum(self._weigh(ranks, xxhash.xxh3_64_intdigest(read())) for ranks, read in samples.items())
 
     def before_update(self) -> None:

@@ -114,7 +114,7 @@ class Replicator:
             return self._sender
 
     def offer_snapshot(self, index: int) -> None:
-        sender = self._current_sender()
+        sender = self._current_sender() if self._control.routes.mates else None
         if sender:
             sender.offer_snapshot(index)
 

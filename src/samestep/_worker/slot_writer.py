@@ -71,6 +71,11 @@ class SlotWriter:
         if old and old.is_whole and not label.is_whole:
             self.release(old)
 
+    @property
+    def is_empty(self) -> bool:
+        """As it is in the steady steps of a rank whose replicas have all its large tensors."""
+        return not any(self._labels)
+
     def clear(self, index: int, keeps_memory: bool = False) -> None:
         old = self._labels[index]
         if old is None:

@@ -45,11 +45,11 @@ class SnapshotFiles:
         kept = 0
         while kept < min(len(written), len(frames)) and written[kept] is frames[kept]:
             kept += 1
-        offset = sum(map(len, frames[:kept]))
-        fresh = b"".join(frames[kept:])
-        with self._protection.noting_gaps(len(fresh)):
-            snapshot.unseal()
-            snapshot.seal(label, offset + len(fresh), fresh)
+        try:
+            snapshot.rewrite(label, sum(map(len, frames[:kept])), frames[kept:])
+        except (MemoryError, OSError) as error:
+            self._protection.on_lack_of_memory(error, sum(map(len, frames[kept:])))
+        else:
             self._written[index] = frames
 
     def rewrite(self, index: int, event: Called, label: SnapshotLabel) -> None:

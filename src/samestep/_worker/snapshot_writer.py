@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from samestep._protocol import messages as m
 from samestep._protocol.points import Phase, Point, Policy
@@ -40,8 +39,7 @@ from samestep._worker.state.registry import Registry, SmallState
 _NEVER_MET: Needs = ((SPILL_SLOT, Point(-1, Phase.RETURN)),)
 
 
-@dataclass(frozen=True)
-class _Commit:
+class _Commit(Struct, frozen=True):
     event: Called
     small: SmallState
     at_end: bool
@@ -74,9 +72,9 @@ class SnapshotWriter:
         self._weights_stand_still = True  # from this call's entry until its commit
         self._large_checksum = 0  # of the last entry's loose tensors
         # The generation and the policy under which this call's copies were begun, and under which they arrived.
-        self._entry_begun: tuple[int, Policy] | None = None
-        self._entry_arrived: tuple[int, Policy] | None = None
-        self._commit_arrived: tuple[int, Policy] | None = None
+        self._entry_begun: tuple[int, bool] | None = None
+        self._entry_arrived: tuple[int, bool] | None = None
+        self._commit_arrived: tuple[int, bool] | None = None
 
     def start_own_states(self) -> None:
         """For the objects that are attached now."""
@@ -88,8 +86,8 @@ class SnapshotWriter:
         start_own_states(self._registry.parts.values(), surroundings)
 
     @property
-    def _conditions(self) -> tuple[int, Policy]:
-        return self._driver.pool.generation, self._progress.policy & Policy.REPLICAS_DIFFER
+    def _conditions(self) -> tuple[int, bool]:
+        return self._driver.pool.generation, Policy.REPLICAS_DIFFER in self._progress.policy
 
     @property
     def _turn(self) -> int:
@@ -132,8 +130,10 @@ class SnapshotWriter:
 
     def _drop_stale_slots(self) -> None:
         """No recovery goes back beyond the last commit."""
-        self._drop_commit_slots()
         self._gradients.forget()
+        if self.slots.is_empty:
+            return
+        self._drop_commit_slots()
         for index in (*BACKUP_SLOTS, SPILL_SLOT):
             label = self.slots.label(index)
             if label and label.point.call < self._progress.committed:
@@ -148,6 +148,9 @@ class SnapshotWriter:
 
     def _save_loose(self, small: SmallState, point: Point) -> bool:
         """The forward pass may change them, so they are copied first. Returns whether there are any."""
+        if self.slots.is_empty and not (small.large or self._progress.counters.gradients_pending):
+            self._large_checksum = 0
+            return False
         index = loose_index(Phase.ENTRY, self._turn)
         sections = self._loose(small)
         last = self.slots.label(loose_index(Phase.ENTRY, 1 - self._turn))
@@ -180,14 +183,16 @@ class SnapshotWriter:
             self._gradients.begin_step(self._blank(self._progress.at))
 
     def _begin_entry_backup(self) -> None:
-        self._entry_begun = self._conditions
+        conditions = self._entry_begun = self._conditions
+        units = self.protection.split.backed_up
+        if not units and self.slots.is_empty:
+            self._entry_arrived = conditions
+            return
         if not self.protection.backs_up_this_step:
             return
         point = self._progress.at
         turn = self._turn
-        units = self.protection.split.backed_up
-        conditions = self._conditions
-        versions = self._registry.versions()
+        versions = self._registry.versions() if units else None
         after = stream_position() if units else None
 
         def is_valid() -> bool:
@@ -279,16 +284,21 @@ class SnapshotWriter:
     def send_commit(self) -> None:
         """Returns once all that would be lost with this worker or its node is elsewhere, or the groups are aborted."""
         assert self._commit
-        if self._commit_arrived == self._conditions:
+        conditions = self._conditions
+        if self._commit_arrived == conditions:
             return
-        if self._entry_begun != self._conditions and not self._commit.weights_changed:
+        if self._entry_begun != conditions and not self._commit.weights_changed:
             self._begin_entry_backup()
         commit = self._commit
-        conditions = self._conditions
         has_new_large = commit.small.large and not self._is_as_at_last_entry(commit.small)
         has_chunks = bool(
             self.protection.split.backed_up or has_new_large or commit.event.moment.counters.gradients_pending
         )
+        if not has_chunks and self._replicator.holder is None:
+            self.thread.await_work()
+            self._write_commit(commit, None)
+            self._commit_arrived = conditions
+            return
         after = stream_position() if has_chunks else None
 
         def write() -> None:
@@ -300,7 +310,8 @@ class SnapshotWriter:
 
     def _write_commit(self, commit: _Commit, after: Any) -> None:
         point = Point(self._progress.at.call, Phase.COMMIT)
-        self._drop_commit_slots()  # of a try that did not commit
+        if not self.slots.is_empty:
+            self._drop_commit_slots()  # of a try that did not commit
         needs = self._save_commit_loose(commit, point, after) + self._back_up_commit(commit, point, after)
         points = (point, Point(point.call, Phase.RETURN)) if commit.at_end else (point,)
         index = snapshot_index(Phase.COMMIT, self._turn)

@@ -68,7 +68,8 @@ class OptimizerPart:
         # A scheduler's load_state_dict() does not set the learning rate: it lives here.
         groups = self.optimizer.param_groups
         added = [[self._names.get(id(p)) for p in group["params"]] for group in groups[self._groups_at_attach :]]
-        fused = {name: vars(self.optimizer)[name] for name in _FUSED if name in vars(self.optimizer)}
+        attributes = vars(self.optimizer)
+        fused = {name: attributes[name] for name in _FUSED if name in attributes}
         common = _settings(self.optimizer), [] if self.local is self.optimizer else _settings(self.local), added, fused
         if self.is_stock and not self._own:
             return common
@@ -117,7 +118,10 @@ def _layers(name: str, optimizer: Any, seen: set[int]) -> Iterator[tuple[str, An
 
 
 def _settings(optimizer: Any) -> list[dict[str, Any]]:
-    return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    settings = list(map(dict, optimizer.param_groups))
+    for group in settings:
+        group.pop("params", None)
+    return settings
 
 
 def _restore_settings(optimizer: Any, settings: list[dict[str, Any]]) -> None:

@@ -18,6 +18,7 @@ from samestep._snapshots import tensors
 from samestep._snapshots.serialization import serialize
 from samestep._worker.state import in_place
 from samestep._worker.state.in_place import restore_items
+from samestep._worker.state.module_buffers import ModuleBuffers
 from samestep._worker.state.optimizers import OptimizerPart as OptimizerPart
 from samestep._worker.state.own_state import ModuleOwnState, Surroundings
 
@@ -42,7 +43,7 @@ class ModulePart:
 
     def scan(self) -> None:
         self.modules = dict(self.module.named_modules())
-        self._with_buffers = {name: module for name, module in self.modules.items() if internals.buffer_dict(module)}
+        self._buffers = ModuleBuffers(self.modules)
         base = nn.Module.get_extra_state
         self._with_extra = {name: m for name, m in self.modules.items() if type(m).get_extra_state is not base}
         self._unreduced = parallelism.UnreducedGradients(self.modules.values())
@@ -75,24 +76,16 @@ class ModulePart:
         return [part.state for part in self._hook_states]
 
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for path, module in self._with_buffers.items():
-            yield from (
-                (f"{path}.{name}", tensor)
-                for name, tensor in internals.buffer_dict(module).items()
-                if tensor is not None
-            )
+        return self._buffers.named()
+
+    def is_only_buffers(self, state: object) -> bool:
+        """Of what `capture` has just returned. If so, it returns that same object until a flag or a buffer is set."""
+        return state is self._buffers.last
 
     def capture(self) -> Any:
-        # Every buffer: state_dict() leaves out those that are not persistent.
-        buffers = {
-            path: {
-                name: None if nn.parameter.is_lazy(tensor) else tensor
-                for name, tensor in internals.buffer_dict(module).items()
-            }
-            for path, module in self._with_buffers.items()
-        }
-        extra = {path: module.get_extra_state() for path, module in self._with_extra.items()}
-        common = bytes([module.training for module in self.modules.values()]), buffers, extra
+        common = self._buffers.capture()
+        if self._with_extra:
+            common = *common[:2], {path: module.get_extra_state() for path, module in self._with_extra.items()}
         own = {path: found for path, state in self._own.items() if (found := state.capture())}
         hook_states = [part.capture() for part in self._hook_states]
         more = own, hook_states, self._unreduced.capture()

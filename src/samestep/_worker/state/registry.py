@@ -1,11 +1,13 @@
 """Everything that a script has attached."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
 import xxhash
+from msgspec import Struct
 
 from samestep._compat.internals import sum_of_versions
 from samestep._protocol.errors import AttachError, SamestepError
@@ -14,6 +16,7 @@ from samestep._snapshots.checkpoints.names import plain_name
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import Refer, deserialize, serialize, serialize_if_plain, serialize_later
 from samestep._snapshots.slots import SlotReader
+from samestep._snapshots.templates import Template
 from samestep._snapshots.tensor_records import GRADIENT, Entry, allocate, blank_record, describe, matches
 from samestep._worker.state import bulk, loaders, rng
 from samestep._worker.state.bulk import Unit
@@ -25,11 +28,13 @@ INLINE_BYTES = 32 << 10
 
 _UNATTACHED = "(unattached)"  # beside the keywords of `attach`; checkpoints store it
 
+_requires_grad = operator.attrgetter("requires_grad")
+_gradient = operator.attrgetter("grad")
+
 Refill = Callable[[str, torch.Tensor], None]
 
 
-@dataclass(frozen=True)
-class SmallState:
+class SmallState(Struct, frozen=True):
     """What differs from rank to rank, or changes outside the update: RNG states, buffers, schedulers, counters."""
 
     blob: bytes
@@ -56,6 +61,7 @@ class Registry:
         self.units: dict[str, Unit] = {}
         self.unattached: Changes | None = None  # from the end of set-up
         self._not_plain: set[str] = set()
+        self._templates: dict[str, tuple[Template, list[Entry]]] = {}  # by keyword, with the large tensors
         self._bucket_views: dict[int, torch.Tensor] = {}
         self.scan()
         for key, part in self.parts.items():
@@ -108,20 +114,43 @@ class Registry:
         """If any of the state is on a GPU, this waits for `reads`. So add to that batch before, and not after."""
         reads = reads or DeviceReads()
         large: list[Entry] = []
-        pending: dict[str, bytes | Later[bytes]] = {}
-        for key, part in self.parts.items():
-            blob = None if key in self._not_plain else serialize_if_plain(part.capture())
-            if blob is None:
-                self._not_plain.add(key)
-            pending[key] = blob or serialize_later(part.capture(), reads, self._referrer(key, part, large))
+        pending = {key: self._capture_part(key, part, reads, large) for key, part in self.parts.items()}
         if self.unattached:
             pending[_UNATTACHED] = self.unattached.capture(reads, large)
         large_checksum = _checksum(large, reads) if checksums_large and large else 0
         blobs = {key: blob if isinstance(blob, bytes) else blob() for key, blob in pending.items()}
-        flags = bytes([param.requires_grad + 2 * (param.grad is not None) for param in self._params])
         # Checkpoints hold this tuple.
-        whole = rng.capture(), loaders.capture(), blobs, flags, self.wrappers.flags(), self._names
+        whole = rng.capture(), loaders.capture(), blobs, self._param_flags(), self.wrappers.flags(), self._names
         return SmallState(serialize_if_plain(whole) or serialize(whole), large, large_checksum)
+
+    def _param_flags(self) -> bytes:
+        """A byte for each parameter: 1 if it requires a gradient, plus 2 if it has one. No loop runs in Python."""
+        requiring = int.from_bytes(map(_requires_grad, self._params))
+        having = int.from_bytes(map(operator.is_not, map(_gradient, self._params), repeat(None)))
+        return (requiring + 2 * having).to_bytes(len(self._params))
+
+    def _capture_part(self, key: str, part: Any, reads: DeviceReads, large: list[Entry]) -> bytes | Later[bytes]:
+        state = part.capture()
+        if key in self._modules and part.is_only_buffers(state):
+            template = self._template_for(key, part, state)
+            if template:
+                large += template[1]
+                return template[0].fill(reads)
+        blob = None if key in self._not_plain else serialize_if_plain(state)
+        if blob is None:
+            self._not_plain.add(key)
+        return blob or serialize_later(state, reads, self._referrer(key, part, large))
+
+    def _template_for(self, key: str, part: ModulePart, state: object) -> tuple[Template, list[Entry]] | None:
+        known = self._templates.get(key)
+        if known and known[0].value is state and known[0].is_current():
+            return known
+        self._templates.pop(key, None)
+        buffers = [buffer for _, buffer in part.buffers()]
+        if Template.can_hold(buffers):
+            large: list[Entry] = []
+            self._templates[key] = Template(state, buffers, self._referrer(key, part, large)), large
+        return self._templates.get(key)
 
     def _referrer(self, key: str, part: Any, large: list[Entry]) -> Refer:
         """Keeps the units' tensors and large ones out of a part's blob, and appends the large ones to `large`."""

@@ -24,16 +24,24 @@ class _Pickled:
 
     def __init__(self, get_state: Callable[[], Any]) -> None:
         self._get_state = get_state
-        self._seen = [b""]
+        self._holders: tuple[object, ...] = ()  # keeps their memory alive
+        self._memories: list[Any] = []
+        self._seen: tuple[bytes, object] = b"", None
         self._pickled = b""
 
     def take(self, *holders: object, rest: object = None) -> bytes:
-        seen: list[Any] = [ctypes.string_at(id(h) + _HEAD_BYTES, type(h).__basicsize__ - _HEAD_BYTES) for h in holders]
-        seen.append(rest)
+        if holders != self._holders:
+            self._memories = [_memory_of(holder) for holder in holders]
+            self._holders = holders
+        seen = b"".join(self._memories), rest
         if seen != self._seen:
             self._seen = seen
             self._pickled = pickle.dumps(self._get_state(), protocol=5)
         return self._pickled
+
+
+def _memory_of(holder: object) -> Any:
+    return (ctypes.c_char * (type(holder).__basicsize__ - _HEAD_BYTES)).from_address(id(holder) + _HEAD_BYTES)
 
 
 _python: Any = vars(random)["_inst"]
@@ -49,9 +57,9 @@ def is_global(generator: object) -> bool:
 def capture(with_cuda: bool = True) -> State:
     cuda = None
     if with_cuda and torch.cuda.is_initialized():
-        cuda = torch.cuda.get_rng_state(accelerator.device()).numpy().tobytes()
+        cuda = tensors.host_bytes(torch.cuda.get_rng_state(accelerator.device()))
     return (
-        torch.default_generator.get_state().numpy().tobytes(),
+        tensors.host_bytes(torch.default_generator.get_state()),
         cuda,
         _python_state.take(_python, rest=_python.gauss_next),
         _numpy_state.take(_numpy, _numpy._bit_generator),

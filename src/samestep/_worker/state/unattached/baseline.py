@@ -21,14 +21,8 @@ from samestep._worker.state import in_place, iterators, loaders, parts
 from samestep._worker.state.unattached import bytecode, kinds
 from samestep._worker.state.unattached.coverage import Coverage
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
-from samestep._worker.state.unattached.watches import (
-    ItemWatch,
-    MemberWatch,
-    StateWatch,
-    TensorWatch,
-    are_identical,
-    items_of,
-)
+from samestep._worker.state.unattached.quiet import QuietObjects
+from samestep._worker.state.unattached.watches import ItemWatch, MemberWatch, StateWatch, TensorWatch, items_of
 
 Path = tuple[Any, ...]
 
@@ -77,8 +71,7 @@ class Baseline:
         self.streams: list[torch.Stream] = []
         self._often_checked: list[SetupObject] = []
         self._busy: dict[SetupObject, None] = {}
-        self._quiet: dict[SetupObject, tuple[list[Any], list[Any]]] = {}  # with its containers, and what they held
-        self._all_quiet: tuple[list[Any], list[Any]] | None = None
+        self._quiet: QuietObjects[SetupObject] = QuietObjects()
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._known
@@ -208,7 +201,7 @@ class Baseline:
         if is_long:
             self._often_checked.append(known)
         else:
-            self._note_quiet(known, [value])
+            self._quiet.add(known, [value])
 
     def _enter_tensor(self, known: SetupObject) -> None:
         value = known.value
@@ -283,34 +276,19 @@ class Baseline:
     def _watch_members(self, known: SetupObject, owner: Any, is_carried: Callable[[Any], bool]) -> None:
         self.follow_iterators(owner, is_carried)
         before = kinds.members(owner)
-        known.members = MemberWatch(owner, before, is_carried)
+        containers = _containers_of(owner)
+        known.members = MemberWatch(owner, before, is_carried, containers)
         known.children = {key: value for key, value in before.items() if is_carried(key)}
-        self._note_quiet(known, _containers_of(owner))
+        self._quiet.add(known, containers)
 
     # Finding changes.
 
-    def _note_quiet(self, known: SetupObject, containers: list[Any]) -> None:
-        self._quiet[known] = containers, gc.get_referents(*containers)
-        self._all_quiet = None
-
-    def _wake(self) -> None:
-        """Few objects ever change, so all the others are checked in one call."""
-        if self._all_quiet and are_identical(gc.get_referents(*self._all_quiet[0]), self._all_quiet[1]):
-            return
-        for known, (containers, held) in list(self._quiet.items()):
-            if are_identical(gc.get_referents(*containers), held):
-                continue
-            if known.members and not known.members.differences():
-                self._note_quiet(known, containers)
-            else:
-                self._busy[known] = None
-                del self._quiet[known]
-        every = [container for containers, _ in self._quiet.values() for container in containers]
-        self._all_quiet = every, [item for _, held in self._quiet.values() for item in held]
-
     def changed(self) -> list[SetupObject]:
         """Those whose contents differ from the baseline, and those whose members may."""
-        self._wake()
+        for known in self._quiet.take_changed():
+            if not known.members or known.members.differences():
+                self._busy[known] = None
+                self._quiet.remove(known)
         for known in self._busy:
             if known.members and len(known.path) > 1 and isinstance(known.value, dict) and not _are_names(known.value):
                 known.watch_items()

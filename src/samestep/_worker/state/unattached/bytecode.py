@@ -1,11 +1,13 @@
 """What a function's bytecode says of its variables and loops."""
 
 import dis
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
 from itertools import pairwise
 from types import CodeType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 _LOADS = ("LOAD_FAST", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_GLOBAL", "LOAD_FROM_DICT", "DELETE_")
 _STORES = ("STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL")
@@ -22,6 +24,20 @@ class LoopSpan(NamedTuple):
     first: int
     last: int
     is_for: bool
+
+
+def _cache_by_place(function: Callable[[CodeType, int], T]) -> Callable[[CodeType, int], T]:
+    """For what every step asks. `cache` would hash the code each time, with all the functions in it."""
+    known: dict[tuple[int, int], tuple[T, CodeType]] = {}  # with the code, so that no id is used twice
+
+    @wraps(function)
+    def cached(code: CodeType, offset: int) -> T:
+        key = id(code), offset
+        if key not in known:
+            known[key] = function(code, offset), code
+        return known[key][0]
+
+    return cached
 
 
 @cache
@@ -112,11 +128,12 @@ def _live_before(code: CodeType) -> dict[int, frozenset[str]]:
     return live
 
 
+@_cache_by_place
 def live_at(code: CodeType, offset: int) -> frozenset[str]:
     return _live_before(code)[offset]
 
 
-@cache
+@_cache_by_place
 def live_after(code: CodeType, offset: int) -> frozenset[str]:
     """Once the call at `offset` has returned, or the `for` statement there has got another item."""
     return next((names for place, names in _live_before(code).items() if place > offset), frozenset())
@@ -134,7 +151,7 @@ def read_after(code: CodeType, offset: int) -> set[str]:
     return {name for each in rest for name in _names(each)[0]} & live_after(code, offset)
 
 
-@cache
+@_cache_by_place
 def loops_around(code: CodeType, offset: int) -> tuple[LoopSpan, ...]:
     instructions = _instructions(code)
     real = [instruction for instruction in instructions if instruction.opname != "EXTENDED_ARG"]

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import deserialize, serialize_if_plain, serialize_later
 from samestep._snapshots.tensor_records import Entry
@@ -15,10 +17,10 @@ from samestep._worker.state.unattached.background import Background
 from samestep._worker.state.unattached.baseline import Baseline, Path, SetupObject, is_plain, name_of
 from samestep._worker.state.unattached.coverage import AttachedState, Coverage
 from samestep._worker.state.unattached.decoding import Decoder, Origins, Refill, load_large
-from samestep._worker.state.unattached.encoding import TOO_LARGE, Encoder, Left, Memory, Node, describe
+from samestep._worker.state.unattached.encoding import OWN, TOO_LARGE, Encoder, Left, Memory, Node, describe
 from samestep._worker.state.unattached.kinds import ABSENT, SCALARS, Kind
-from samestep._worker.state.unattached.scopes import Scopes, is_top_level, script_frames
-from samestep._worker.state.unattached.watches import StateWatch, differences, sample_later
+from samestep._worker.state.unattached.scopes import Scope, Scopes, is_top_level, script_frames
+from samestep._worker.state.unattached.watches import StateWatch, sample_later
 
 _MOST_REPORTED = 3
 
@@ -42,7 +44,7 @@ class _Captured(NamedTuple):
     large: list[tuple[Any, ...]]  # the name and the layout of each large tensor
 
 
-class _Members(NamedTuple):
+class _Members(Struct):
     """An object or a running function, with those of its members that differ from the baseline."""
 
     path: Path
@@ -129,20 +131,22 @@ class Changes:
     # What has changed.
 
     def _changed(self) -> list[SetupObject]:
-        return [known for known in self.baseline.changed() if not self._background.changes_contents(known.value)]
+        changed = self.baseline.changed()
+        background = self._background
+        return [known for known in changed if not background.changes_contents(known.value)] if background else changed
 
     def _holders(self, changed: list[SetupObject]) -> Iterator[_Members]:
         for scope in self.scopes.running():
-            names = scope.needed | scope.helpful
-            before = self.baseline.variables_of(scope.name)
-            found = differences(before, scope.read(), names.__contains__) if names else {}
-            owner = scope.frame.f_globals if is_top_level(scope.frame) else None
-            yield _Members(
-                (scope.name,), owner, before, found, scope.read_all, scope.write, names.__contains__, scope.helpful
-            )
+            yield self._holder_of_scope(scope, scope.differences(self.baseline.variables_of(scope.name)))
         for known in changed:
             if known.members:
                 yield self._holder_of(known, known.members.differences())
+
+    def _holder_of_scope(self, scope: Scope, changed: dict[str, Any]) -> _Members:
+        owner = scope.frame.f_globals if is_top_level(scope.frame) else None
+        before = self.baseline.variables_of(scope.name)
+        carries = scope.names.__contains__
+        return _Members((scope.name,), owner, before, changed, scope.read_all, scope.write, carries, scope.helpful)
 
     def _holder_of(self, known: SetupObject, changed: dict[Any, Any]) -> _Members:
         assert known.members
@@ -200,21 +204,38 @@ class Changes:
                     contents[known.path] = "state", known.watch.capture()
             elif known.watch:
                 contents[known.path] = encoder.contents(known)
-        members = {}
-        for holder in self._holders(changed):
-            nodes = {}
-            for key, value in self._carried(holder).items():
-                if type(value) not in SCALARS and self._is_followed(value) and key not in holder.optional:
-                    value = iterators.follow(value)
-                    holder.write({key: value})
-                if id(value) not in self._left_alone:
-                    is_optional = key in holder.optional
-                    nodes[key] = encoder.variable(value, (*holder.path, key), holder.is_within_attached, is_optional)
-            if nodes or len(holder.path) == 1:
-                members[holder.path] = nodes
+        members = self._capture_members(changed, encoder)
         self.on_left(encoder.left)
-        whole = tuple(_Captured(contents, members, encoder.large))
+        whole = contents, members, encoder.large  # as `_Captured` reads it
         return serialize_if_plain(whole) or serialize_later(whole, reads)
+
+    def _capture_members(self, changed: list[SetupObject], encoder: Encoder) -> dict[Path, dict[Any, Node]]:
+        """A root has an entry even if nothing in it has changed."""
+        members: dict[Path, dict[Any, Node]] = {}
+        for scope in self.scopes.running():
+            found = scope.differences(self.baseline.variables_of(scope.name)) if scope.names else None
+            members[scope.name,] = self._encode_members(self._holder_of_scope(scope, found), encoder) if found else {}
+        for known in changed:
+            if known.members:
+                found = known.members.differences()
+                nodes = self._encode_members(self._holder_of(known, found), encoder) if found else {}
+                if nodes or len(known.path) == 1:
+                    members[known.path] = nodes
+        return members
+
+    def _encode_members(self, holder: _Members, encoder: Encoder) -> dict[Any, Node]:
+        nodes = {}
+        for key, value in self._carried(holder).items():
+            is_optional = key in holder.optional
+            if type(value) in SCALARS:
+                nodes[key] = OWN if is_optional and type(value) is str else value  # which may be a path on this node
+                continue
+            if not is_optional and self._is_followed(value):
+                value = iterators.follow(value)
+                holder.write({key: value})
+            if id(value) not in self._left_alone:
+                nodes[key] = encoder.variable(value, (*holder.path, key), holder.is_within_attached, is_optional)
+        return nodes
 
     # Restoring.
 

@@ -11,6 +11,7 @@ import sys
 import types
 import weakref
 from collections import UserDict, deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -148,15 +149,16 @@ class Encoder:
         self._activation_bytes = 0
         self._has_waited = False
         self._unsure: Path | None = None  # the member of an attached object that is being encoded for the first time
-        self._is_in_state = coverage.finder()
         self._is_optional = False
         self._is_contents = False
         self.large: list[tuple[Any, ...]] = []
         self.left: list[Left] = []
 
+    @functools.cached_property
+    def _is_in_state(self) -> Callable[[torch.Tensor], bool]:
+        return self._coverage.finder()
+
     def variable(self, value: Any, path: Path, is_within_attached: bool, is_optional: bool) -> Node:
-        if type(value) in SCALARS:
-            return OWN if is_optional and type(value) is str else value  # which may be a path on this node
         self._is_optional = is_optional
         return self._whole(value, path, is_within_attached, is_contents=False)
 

@@ -1,10 +1,9 @@
 """Each watch tells whether one object is still as it was at the end of set-up, and can make it so again."""
 
-import ctypes
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from itertools import chain, islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain, compress, islice, repeat
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from samestep._compat import internals
 from samestep._snapshots import digests, tensors
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import serialize
+from samestep._worker.state import dict_versions
+from samestep._worker.state.dict_versions import DictVersion
 from samestep._worker.state.unattached import kinds
 from samestep._worker.state.unattached.kinds import ABSENT
 
@@ -24,6 +25,15 @@ _GLANCED_ITEMS = 16
 
 def are_identical(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def changed_items(
+    before: Mapping[Any, Any], now: Mapping[Any, Any], keys: Collection[Any]
+) -> Iterator[tuple[Any, Any]]:
+    """Those of `keys` that have another object now, with that object or ABSENT. No loop runs in Python."""
+    values = list(map(now.get, keys, repeat(ABSENT)))
+    have_changed = map(operator.is_not, values, map(before.get, keys, repeat(ABSENT)))
+    return compress(zip(keys, values, strict=True), have_changed)
 
 
 def items_of(container: Any) -> list[Any]:
@@ -57,18 +67,32 @@ def sample_later(values: Iterable[Any], reads: DeviceReads, block_elements: int)
 class MemberWatch:
     """Of an object's attributes, a dict's values, a module's globals or a closure's variable."""
 
-    def __init__(self, owner: Any, before: dict[Any, Any], is_carried: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, owner: Any, before: dict[Any, Any], is_carried: Callable[[Any], bool], containers: list[Any]
+    ) -> None:
+        """`containers` hold the members."""
         self.owner = owner
         self.before = before
         self._is_carried = is_carried
+        is_one_dict = len(containers) == 1 and dict_versions.can_watch(containers[0])
+        self._version = DictVersion(containers[0]) if is_one_dict else None
+        self._is_instance = not issubclass(type(owner), dict | type)
+        self._keys: list[Any] | None = None  # not their values, which must be freed when the script lets go of them
 
     def differences(self) -> dict[Any, Any]:
-        return differences(self.before, kinds.members(self.owner), self._is_carried)
+        if not self._may_have_changed() and self._version and self._keys is not None:
+            now = self._version.mapping
+        else:
+            now = kinds.members(self.owner)
+            keys = [key for key, _ in changed_items(self.before, now, now)]
+            self._keys = list(filter(self._is_carried, [*keys, *self.before.keys() - now.keys()]))
+        return {key: now.get(key, ABSENT) for key in self._keys}
 
-
-def differences(before: dict[Any, Any], now: dict[Any, Any], carries: Callable[[Any], bool]) -> dict[Any, Any]:
-    found = {key: value for key, value in now.items() if before.get(key, ABSENT) is not value and carries(key)}
-    return found | {key: ABSENT for key in before.keys() - now.keys() if carries(key)}
+    def _may_have_changed(self) -> bool:
+        version = self._version
+        if version is None or version.take_change():
+            return True
+        return self._is_instance and kinds.instance_dict(self.owner) is not version.mapping  # `__dict__` was assigned
 
 
 class ItemWatch:
@@ -118,6 +142,7 @@ class TensorWatch:
         self._value = value
         self._is_glanced = is_glanced and data.is_cpu and data.is_contiguous()
         self._copy = data.clone() if is_copied else None
+        self._plain_place: tuple[int, int] | None = None  # where it was when it was last seen to be plain memory
         self._signs = self._read_signs()
         self._checksum: int | None = None
         self._is_known_changed = False
@@ -126,10 +151,14 @@ class TensorWatch:
         value = self._value
         is_tensor = isinstance(value, torch.Tensor)
         version = internals.version(value) if is_tensor else 0
-        data = kinds.as_tensor(value) if self._is_glanced else None
+        if not self._is_glanced:
+            return version, 0
+        place = (value.data_ptr(), value.nbytes) if type(value) is torch.Tensor else None
+        data = value if place and place == self._plain_place else kinds.as_tensor(value)
         if data is None or not data.is_cpu or not data.is_contiguous():
             return version, 0
-        return version, xxhash.xxh3_64_intdigest(ctypes.string_at(data.data_ptr(), min(data.nbytes, _GLANCED_BYTES)))
+        self._plain_place = place
+        return version, xxhash.xxh3_64_intdigest(tensors.host_bytes(data, _GLANCED_BYTES))
 
     def has_changed(self) -> bool:
         self._is_known_changed = self._is_known_changed or self._read_signs() != self._signs
