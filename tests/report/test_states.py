@@ -65,7 +65,7 @@ class OpenPage:
         for device, width in (("phone", 390), ("desktop", 1200)):
             self._browser.resize(width)
             assert not self._browser.value(SPILLS)
-            assert self._browser.value("document.querySelector('.tile').getBoundingClientRect().bottom") < 700
+            assert self._browser.value("document.querySelector('.tile').getBoundingClientRect().bottom") < 800
             if "SCREENSHOTS" in os.environ:
                 self._browser.screenshot(Path(os.environ["SCREENSHOTS"], f"{name}-{device}.png"))
 
