@@ -23,6 +23,7 @@ test-torch:  # what depends on the release of torch or Python, in an environment
 	$(PYTHON) -m venv .venv-torch-$(TORCH)
 	.venv-torch-$(TORCH)/bin/pip install --quiet --no-compile torch==$(TORCH) pytest pytest-timeout pytest-xdist hypothesis --editable .
 	.venv-torch-$(TORCH)/bin/pytest --numprocesses 2 tests/e2e/test_releases.py tests/unit/test_unattached.py \
+		tests/unit/test_torch_caches.py \
 		tests/e2e/test_scripts.py::test_every_collective_goes_through_our_groups_and_survives_a_kill \
 		tests/e2e/test_torchrun.py::test_environment_logs_and_console_match \
 		tests/unit/test_command_line.py::test_each_torchrun_flag_parses_as_in_torch
