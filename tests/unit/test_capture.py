@@ -76,6 +76,7 @@ MODULE_CHANGES = {
     "a new buffer": lambda net: net[1].register_buffer("new", torch.ones(2)),
     "a deleted buffer": lambda net: delattr(net[1], "table"),
     "another dict of buffers": replace_buffer_dict,
+    "another dict of attributes": lambda net: setattr(net[2], "__dict__", vars(net[2]) | {"training": False}),
     "eval() of one module": lambda net: net[2].eval(),
     "a frozen parameter": lambda net: net[0].bias.requires_grad_(False),
     "a gradient": lambda net: setattr(net[0].bias, "grad", torch.ones(4)),

@@ -14,17 +14,17 @@ from samestep._worker.state.dict_versions import DictVersion, DictVersions
 Buffers = dict[str, dict[str, torch.Tensor | None]]  # by the module's path, and by name
 State = tuple[bytes, Buffers, dict[str, Any]]  # the third is for extra state; checkpoints hold this tuple
 
+_is_training = operator.attrgetter("training")
+
 
 class ModuleBuffers:
-    """It holds the buffers themselves, and not their contents. It reads a module again only if an attribute is set."""
+    """It holds the buffers themselves, and not their contents. It lists them again only if one of them is set."""
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._modules = list(modules.values())
         self._with_buffers = {path: module for path, module in modules.items() if internals.buffer_dict(module)}
         self._buffer_dicts: list[Any] = []
         self._versions: DictVersions | None = None
-        # torch.compile's wrapper and a TorchScript module keep their flag elsewhere.
-        self._asked_always = [place for place, module in enumerate(self._modules) if not _has_plain_flag(module)]
         self.last: State = b"", {}, {}
 
     def named(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -35,44 +35,34 @@ class ModuleBuffers:
 
     def capture(self) -> State:
         """The same object as last time, unless a flag differs or a buffer is another tensor."""
-        if self._may_have_changed():
-            self._watch()
-            # Every buffer: state_dict() leaves out those that are not persistent.
-            buffers: Buffers = {
-                path: {name: None if nn.parameter.is_lazy(tensor) else tensor for name, tensor in found.items()}
-                for path, found in zip(self._with_buffers, self._buffer_dicts, strict=True)
-            }
-            if any(nn.parameter.is_lazy(tensor) for _, tensor in self.named()):
-                self._versions = None  # it becomes a real one in place
-            flags = bytes([module.training for module in self._modules])
-            if flags != self.last[0] or _identities(buffers) != _identities(self.last[1]):
-                self.last = flags, buffers, {}
+        flags = bytes(map(_is_training, self._modules))
+        buffers = self.last[1]
+        if self._may_have_other_buffers():
+            found = self._list_buffers()
+            buffers = buffers if _identities(found) == _identities(buffers) else found
+        if flags != self.last[0] or buffers is not self.last[1]:
+            self.last = flags, buffers, {}
         return self.last
 
-    def _may_have_changed(self) -> bool:
-        if self._versions is None:
+    def _may_have_other_buffers(self) -> bool:
+        dicts = map(internals.buffer_dict, self._with_buffers.values())
+        if self._versions is None or not all(map(operator.is_, dicts, self._buffer_dicts)):
             return True
-        modules = self._modules
-        changed = self._versions.take_changes()
-        for place in changed + self._asked_always:
-            if place >= len(modules) or modules[place].training != self.last[0][place]:
-                return True
-        return bool(changed) and not self._has_same_buffer_dicts()
+        return bool(self._versions.take_changes())
 
-    def _has_same_buffer_dicts(self) -> bool:
-        return all(map(operator.is_, map(internals.buffer_dict, self._with_buffers.values()), self._buffer_dicts))
-
-    def _watch(self) -> None:
-        if self._versions and self._has_same_buffer_dicts():
-            return
-        self._buffer_dicts = [internals.buffer_dict(module) for module in self._with_buffers.values()]
-        watched = [*map(vars, self._modules), *self._buffer_dicts] if dict_versions.IS_SUPPORTED else []
-        can_watch = watched and all(map(dict_versions.can_watch, watched))
-        self._versions = DictVersions(map(DictVersion, watched)) if can_watch else None
-
-
-def _has_plain_flag(module: nn.Module) -> bool:
-    return "training" in vars(module) and not hasattr(type(module), "training")
+    def _list_buffers(self) -> Buffers:
+        """Every buffer: state_dict() leaves out those that are not persistent."""
+        dicts = self._buffer_dicts = list(map(internals.buffer_dict, self._with_buffers.values()))
+        # A lazy buffer becomes a real one in place.
+        has_lazy = any(nn.parameter.is_lazy(tensor) for _, tensor in self.named())
+        can_watch = all(map(dict_versions.can_watch, dicts)) and not has_lazy
+        self._versions = DictVersions(map(DictVersion, dicts)) if can_watch else None
+        return {
+            path: {
+                name: None if has_lazy and nn.parameter.is_lazy(tensor) else tensor for name, tensor in found.items()
+            }
+            for path, found in zip(self._with_buffers, dicts, strict=True)
+        }
 
 
 def _identities(buffers: Buffers) -> list[tuple[str, str, int]]:
