@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, get_worker_info
 from torch.utils.data._utils import fetch, signal_handling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from samestep._snapshots.serialization import deserialize, serialize_if_plain
-from samestep._worker.state import iterators, loaders, rng
+from samestep._worker.state import items, iterators, loaders, replays, rng
 from samestep._worker.state.known_loader import Shared
 from samestep._worker.state.sources import Source
 
@@ -39,11 +39,12 @@ def said(monkeypatch):
     for owner, names in patched.items():
         for name in names.split():
             monkeypatch.setattr(owner, name, getattr(owner, name))
-    said = SimpleNamespace(inexact=[], uncarried=[])
+    said = SimpleNamespace(inexact=[], uncarried=[], notices=[])
     monkeypatch.setattr(loaders, "_shared", Shared())
     monkeypatch.setattr(iterators._context, "on_inexact", said.inexact.append)
     gc.freeze()  # or each search of the heap would take long
     loaders.track(said.inexact.append, said.uncarried.append)
+    loaders.replays().report_to(said.notices.append, rank=0)
     yield said
     new_process()
     gc.unfreeze()
@@ -244,7 +245,6 @@ def run_epochs(make, epochs, limit=None, resume=None):
             start, opened = resume.start, resume.opened
             restore(start)
             source.seek(opened, resume.index, resume.place, None)
-            assert [item.tolist() for item in source.previous_item] in ([], [resume.previous])
             restore(resume.moment)
         else:
             if resume:
@@ -255,11 +255,11 @@ def run_epochs(make, epochs, limit=None, resume=None):
         while source.index != limit:
             step = SimpleNamespace(epoch=epoch, index=source.index, start=start, opened=opened, moment=capture())
             step.place = source.place()
-            step.previous = steps[-1].batch if steps else None
             try:
                 step.batch = train(source.take())
             except StopIteration:
                 break
+            step.loaded = int(LOADED)
             steps.append(step)
         else:
             source.leave_unfinished()
@@ -288,18 +288,334 @@ def test_persistent_workers_go_on_after_many_passes_without_repeating_them(limit
     assert not said.inexact
 
 
+@pytest.mark.parametrize("size", [0, 3, 511, 512, 1025])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.bool])
+def test_a_fingerprint_does_not_depend_on_a_tensors_strides(size, dtype):
+    spread = (torch.arange(2 * size + 4) % 7).to(dtype)[4::2]
+    assert items.fingerprint({"a": [spread]}) == items.fingerprint(torch.cat([spread, spread])[size:])
+
+
+# The way to a position.
+
+
+def from_globals(index):
+    return torch.rand(()) + random.random() + np.random.rand()
+
+
+class LazyAugmenter(Samples):
+    """Makes an object with a generator inside for its first sample."""
+
+    jitter = None
+
+    def __getitem__(self, index):
+        self.jitter = self.jitter or Jitter(random.Random(4))
+        return super().__getitem__(index) + self.jitter(index)
+
+
+class CachedAndRandom(Cached):
+    def __len__(self):
+        return LENGTH
+
+    def __getitem__(self, index):
+        LOADED.add_(1)
+        return super().__getitem__(index) + random.random()
+
+
+class Rows(IterableDataset):
+    """A stream with no state_dict(). One worker has more rows than the other."""
+
+    def __init__(self, noise=from_globals):
+        self.noise = noise
+
+    def rows(self):
+        worker = get_worker_info()
+        return range(LENGTH) if worker is None else range(*[(0, 9), (9, LENGTH)][worker.id])
+
+    def row(self, number):
+        LOADED.add_(1)
+        return number + float(self.noise(number))
+
+    def __iter__(self):
+        return map(self.row, self.rows())
+
+
+class Resumable(Rows):
+    """It would begin every later pass at the state that it has loaded."""
+
+    start = 0
+    taken = 0
+
+    def __iter__(self):
+        self.taken = self.start
+        for number in self.rows()[self.start :]:
+            self.taken += 1
+            yield self.row(number)
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.start = state["taken"]
+
+
+class Buffered(Resumable):
+    """Its state leaves out a row that it holds back."""
+
+    def __iter__(self):
+        return ahead(super().__iter__())
+
+
+class DrawsAsItGoes(Sampler):
+    def __len__(self):
+        return LENGTH
+
+    def __iter__(self):
+        for start in range(0, LENGTH, 20):
+            yield from random.sample(range(start, start + 20), 20)
+
+
+class Pool(Samples):
+    """Counts through random numbers that are too many to carry."""
+
+    pool = None
+
+    def __getitem__(self, index):
+        if self.pool is None or self.used == 50:
+            self.pool = np.random.rand(100_000)
+            self.used = 0
+        self.used += 1
+        return super().__getitem__(index) + self.pool[self.used]
+
+
+def hugging_face_rows(has_format=True):
+    datasets = pytest.importorskip("datasets")
+    stream = datasets.Dataset.from_dict({"id": list(range(LENGTH))}).to_iterable_dataset(num_shards=4)
+    stream = stream.with_format("python") if has_format else stream
+    return stream.map(lambda row: LOADED.add_(1) and {"id": row["id"] + random.random()})
+
+
+def ids(rows):
+    return torch.tensor([row["id"] for row in rows], dtype=torch.float64)
+
+
+def random_samples(noise=from_globals):
+    return Samples(noise, LENGTH)
+
+
+LENGTH = 80
+DATA = {
+    "global generators": lambda: {"dataset": random_samples(), "shuffle": True},
+    "own generator": lambda: {"dataset": random_samples(Jitter(np.random.default_rng(1))), "shuffle": True},
+    "collator": lambda: {"dataset": Samples(size=LENGTH), "collate_fn": LazyCollator()},
+    "rare draws": lambda: {"dataset": random_samples(lambda index: index in (37, 77) and random.random())},
+    "variable": lambda: {"dataset": random_samples(counter_in_closure())},
+    "lazy part": lambda: {"dataset": LazyAugmenter(size=LENGTH)},
+    "cache": lambda: {"dataset": CachedAndRandom()},
+    "stream": lambda: {"dataset": Resumable()},
+    "hugging face": lambda: {"dataset": hugging_face_rows(), "collate_fn": ids},
+}
+WORKERS = {"none": {}, "two": {"num_workers": 2}, "persistent": PERSISTENT}
+
+
+class LooksAhead:
+    """As Accelerate's loader does."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return ahead(iter(self.loader))
+
+
+def loaded_by_replacement(make, step, steps, epochs):
+    """Checks the bits up to the end. Returns the samples that the way to the step loads, with the step's own batch."""
+    resumed = run_epochs(make, epochs, resume=step)
+    assert batches_of(resumed) == batches_of(steps[steps.index(step) :])
+    return resumed[0].loaded
+
+
+def window(options):
+    """In samples: what the workers load ahead, a batch of each that is checked, and the step's own."""
+    workers = options.get("num_workers", 0)
+    return 2 * (2 * workers + max(1, workers) + 1)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("data", DATA)
+def test_a_replacement_loads_only_the_prefetch_window(data, workers, said):
+    def make():
+        return DataLoader(batch_size=2, **DATA[data](), **WORKERS[workers])
+
+    epochs = 1 if workers == "two" else 3  # such workers keep nothing from pass to pass
+    steps = run_epochs(make, epochs)
+    late = next(step for step in steps if (step.epoch, step.index) == (epochs // 2, 25))
+    extra = 4 if data == "lazy part" else 0  # each worker loads a batch to make its parts
+    assert loaded_by_replacement(make, late, steps, epochs) <= window(WORKERS[workers]) + extra
+    assert not said.inexact and not said.uncarried and not said.notices
+
+
+@pytest.mark.parametrize("data", ["global generators", "stream"])
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [*((DataLoader, name) for name in WORKERS), (StatefulDataLoader, "none"), (StatefulDataLoader, "two")],
+)
+def test_so_does_one_whose_loader_is_inside_another_iterator(kind, data, workers, said):
+    def make():
+        return LooksAhead(kind(batch_size=2, **DATA[data](), **WORKERS[workers]))
+
+    epochs = 1 if kind is StatefulDataLoader or workers == "two" else 3
+    steps = run_epochs(make, epochs)
+    late = next(step for step in steps if (step.epoch, step.index) == (epochs // 2, 35))
+    # Workers load ahead for the iterator's first item too, and persistent ones also in their very first pass.
+    windows = 3 if workers == "persistent" else 2
+    assert loaded_by_replacement(make, late, steps, epochs) <= windows * window(WORKERS[workers]) + 6
+    assert not said.inexact and not said.uncarried
+
+
+@pytest.mark.parametrize(("data", "every"), [("global generators", 4), ("stream", 1)])
+def test_the_workers_of_a_stateful_loader_keep_their_generators(data, every):
+    def make():
+        return StatefulDataLoader(batch_size=2, num_workers=2, snapshot_every_n_steps=every, **DATA[data]())
+
+    steps = run_epochs(make, 1)
+    assert loaded_by_replacement(make, steps[35], steps, 1) <= window({"num_workers": 2}) + 2 * every
+
+
+@pytest.mark.parametrize(("data", "wrapped"), [("global generators", True), ("stream", False)])
+def test_a_replacement_can_be_replaced_in_turn(data, wrapped, said):
+    def make():
+        loader = DataLoader(batch_size=8, **DATA[data](), **PERSISTENT)
+        return LooksAhead(loader) if wrapped else loader
+
+    steps = expected = run_epochs(make, 2)
+    for further in (8, 3, sum(step.epoch == 0 for step in steps) - 11):  # the last is at the start of a pass
+        steps = run_epochs(make, 2, resume=steps[further])
+        assert batches_of(steps) == batches_of(expected[-len(steps) :])
+    assert not said.inexact
+
+
+@pytest.mark.parametrize("stream", [Resumable, Buffered, Rows])
+def test_a_stream_needs_no_loader_around_it(stream, said):
+    class Tensors(stream):
+        def row(self, number):
+            return torch.tensor(super().row(number))
+
+    def make():
+        data = Tensors(Jitter(random.Random(1)))
+        loaders.carry_script_data({"data": data})
+        return data
+
+    steps = run_epochs(make, 3)
+    assert len(said.notices) == (stream is Rows)
+    assert (loaded_by_replacement(make, steps[LENGTH + 50], steps, 3) == 2) == (stream is Resumable)
+
+    new_process()
+    steps = draw(iterators.follow(iter(make())), 60)
+    new_process()
+    assert go_on(iterators.follow(iter(make())), steps[50], 10) == batches_of(steps[50:])
+    assert (LOADED == 11) == (stream is Resumable)
+    assert not said.inexact
+
+
+@pytest.mark.parametrize("limit", [20, 40])
+def test_persistent_workers_do_not_repeat_a_pass_that_a_loop_has_left(limit):
+    def make():
+        return LooksAhead(DataLoader(random_samples(), 2, **PERSISTENT)) if limit < 40 else plain()
+
+    def plain():
+        return DataLoader(random_samples(), 2, **PERSISTENT)
+
+    steps = run_epochs(make, 2, limit)
+    resumed = run_epochs(make, 2, limit, steps[limit])
+    assert batches_of(resumed) == batches_of(steps[limit:])
+    assert resumed[0].loaded <= 2 * window(PERSISTENT)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("wrapped", [False, True])
-@pytest.mark.parametrize("draws", [False, True])
-def test_a_loader_is_skipped_by_index_unless_one_sample_drew(workers, wrapped, draws):
+@pytest.mark.parametrize("data", ["no state", "wrong state", "pool", "sampler"])
+def test_data_that_cannot_jump_is_replayed_to_the_same_bits(data, wrapped, workers, said):
+    options = {
+        "no state": lambda: {"dataset": Rows(Jitter(random.Random(1)))},
+        "wrong state": lambda: {"dataset": Buffered(Jitter(random.Random(1)))},
+        "pool": lambda: {"dataset": Pool(size=LENGTH)},
+        "sampler": lambda: {"dataset": random_samples(lambda index: random.random()), "sampler": DrawsAsItGoes()},
+    }
+
     def make():
-        data = Samples(lambda index: draws and index in (37, 97) and random.random(), size=100)
-        loader = sharded(data, num_workers=workers)
+        loader = DataLoader(batch_size=2, num_workers=workers, **options[data]())
+        return LooksAhead(loader) if wrapped else loader
+
+    steps = run_epochs(make, 1)
+    reasons = {"no state": replays.NO_STATE, "pool": replays.HIDDEN_STATE}
+    reason = reasons.get(data) or (replays.DRAWING_SAMPLER if data == "sampler" and not workers else None)
+    assert [notice.text.partition("10,000 batches: ")[2] for notice in said.notices] == ([reason] if reason else [])
+    assert batches_of(run_epochs(make, 1, resume=steps[30])) == batches_of(steps[30:])
+    assert not said.inexact
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_hugging_face_stream_that_counts_whole_tables_is_replayed(kind, said):
+    def make():
+        return kind(hugging_face_rows(has_format=False), 2, collate_fn=ids)
+
+    steps = run_epochs(make, 1)
+    assert [notice.text.endswith(replays.WHOLE_TABLES) for notice in said.notices] == [True]
+    assert batches_of(run_epochs(make, 1, resume=steps[25])) == batches_of(steps[25:])
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, LooksAhead])
+def test_a_run_resumes_with_another_number_of_workers(wrap):
+    def make(workers):
+        return wrap(DataLoader(random_samples(Jitter(random.Random(1))), 2, num_workers=workers))
+
+    steps = run_epochs(lambda: make(1), 1)
+    resumed = run_epochs(lambda: make(0), 1, resume=steps[30])
+    assert [int(step.batch[0]) for step in resumed[:8]] == list(range(60, 76, 2))
+
+
+def test_the_state_of_every_worker_is_checked():
+    class OneIsWrong(Resumable):
+        def load_state_dict(self, state):
+            self.start = state["taken"] + get_worker_info().id
+
+    def make():
+        return DataLoader(OneIsWrong(), 1, num_workers=2)
+
+    steps = run_epochs(make, 1)
+    for step in steps[11:13]:
+        assert batches_of(run_epochs(make, 1, resume=step)) == batches_of(steps[step.index :])
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_replay_shows_life_for_each_batch_and_says_how_long_it_has_to_go(kind, wrapped, said, monkeypatch):
+    def make():
+        loader = kind(Rows(lambda number: 0), 2)
+        return LooksAhead(loader) if wrapped else loader
+
+    steps = run_epochs(make, 1)
+    said.notices.clear()
+    loaded_at_ticks = []
+    loaders.replays().show_life_to(lambda: loaded_at_ticks.append(int(LOADED)))
+    monkeypatch.setattr(replays, "time", SimpleNamespace(monotonic=lambda: float(LOADED)))  # a second for each row
+    run_epochs(make, 1, 30, steps[30])
+    assert set(loaded_at_ticks) >= set(range(2, 60, 2))
+    first, *_, last = said.notices
+    assert (first.total, first.obstacle, last.done) == (30, replays.NO_STATE, 30)
+    assert first.done == 1 and first.left_s >= 2 * 29
+    assert len(said.notices) == 30
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_loader_whose_samples_do_not_draw_is_skipped_by_index(workers, wrapped):
+    def make():
+        loader = sharded(Samples(size=200), num_workers=workers)
         return CountsPasses(loader) if wrapped else loader
 
     steps = run_epochs(make, 1)
-    assert batches_of(run_epochs(make, 1, resume=steps[48])) == batches_of(steps[48:])
-    assert (LOADED > 60) == draws
+    assert loaded_by_replacement(make, steps[90], steps, 1) < 60
 
 
 def test_a_large_change_is_named_unless_a_replacement_repeats_it(said):
@@ -480,6 +796,11 @@ ITERATORS = {
     "ahead": lambda: ahead(endless(shuffled())),
     "cycle": lambda: (batch.clone() for batch in itertools.cycle(shuffled(Samples(size=100)))),
     "packed": lambda: packed(endless(DataLoader(Samples(), 2))),
+    "stream": lambda: endless(DataLoader(Resumable(), 4)),
+    "stream and workers": lambda: endless(DataLoader(Resumable(), 2, num_workers=2)),
+    "long and short": lambda: map(
+        torch.add, endless(DataLoader(Samples(from_globals, 300), 2, num_workers=1)), endless(LOADERS["numpy"]())
+    ),
     "mixed": lambda: mixed(endless(shuffled()), endless(DataLoader(Samples(size=10), 2))),
     "no loader": lambda: (torch.randint(100, (2,)) for _ in itertools.count()),
 }
@@ -536,6 +857,20 @@ def test_the_earlier_passes_of_an_endless_iterator_are_not_loaded(follows):
         steps = run_epochs(make, 1, limit=1200)
         assert batches_of(run_epochs(make, 1, 1200, steps[-3])) == batches_of(steps[-3:])
     assert LOADED < 60
+
+
+def test_a_generator_that_has_run_out_is_not_run_again(said):
+    def follow():
+        new_process()
+        return iterators.follow(batch for batch in DataLoader(random_samples(), 2))
+
+    followed = follow()
+    assert len([train(batch) for batch in followed]) == LENGTH // 2
+    state = followed.capture()
+    followed = follow()
+    followed.restore(state)
+    iterators.catch_up()
+    assert (list(followed), int(LOADED), said.inexact) == ([], 0, [])
 
 
 def test_an_iterator_that_cannot_be_repeated_is_named(said):

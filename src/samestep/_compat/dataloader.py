@@ -1,20 +1,23 @@
 """DataLoader and its iterators."""
 
 import functools
+import inspect
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch, signal_handling
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 Around = Callable[[Any, Callable[[], Any]], Any]  # gets the object, and a function that does what torch would
 
-_END = object()
+_INDICES_AT_ONCE = 4096  # batches of them, between two signs of life
 
 
 def _patch(owner: Any, method: str, around: Around) -> Callable[[], None]:
@@ -82,6 +85,16 @@ def fetcher_of(iterator: Any) -> Any:
     return getattr(iterator, "_dataset_fetcher", None)
 
 
+def stream_of(fetcher: Any) -> tuple[Any, bool]:
+    """The iterator of its data set, or None if that is map-style, and whether it has run out."""
+    return getattr(fetcher, "dataset_iter", None), getattr(fetcher, "ended", False)
+
+
+def set_stream(fetcher: Any, rows: Any, has_ended: bool) -> None:
+    fetcher.dataset_iter = rows
+    fetcher.ended = has_ended
+
+
 def in_each_worker(action: Callable[[], None]) -> None:
     """After torch has installed the worker process's signal handlers."""
     native = signal_handling._set_worker_signal_handlers
@@ -132,22 +145,70 @@ def batches_requested(iterator: Any) -> int:
     return int(getattr(iterator, "_send_idx", 0))
 
 
-def skip_index(iterator: Any) -> bool:
-    """Moves the sampler on by a batch, and does not load it. Returns whether there was one."""
-    if next(iterator._sampler_iter, _END) is _END:
-        return False
-    iterator._num_yielded += 1
-    if iterator._num_workers:
-        next(iterator._worker_queue_idx_cycle)  # later batches must go to the same workers, who may draw for them
-    return True
+def has_yielded_all(iterator: Any) -> bool:
+    """Whether its workers have no more to do in this pass. A map-style loader asks for a batch as it yields one."""
+    return bool(iterator._rcvd_idx == iterator._send_idx)
 
 
-def skip_indices_before(iterator: Any, count: int) -> int:
-    """Goes as far as it can towards batch `count` of a new pass, if the last batch before that is to be a true one.
-
-    Returns how many batches it has passed over. Those that the workers were already asked for still come first.
-    """
+def skip_indices(iterator: Any, count: int, on_progress: Callable[[int], None] = lambda _: None) -> int:
+    """Moves the sampler on by `count` batches, and does not load them. Returns how many there were."""
     skipped = 0
-    while skipped < count - batches_requested(iterator) - 1 and skip_index(iterator):
-        skipped += 1
+    while skipped < count:
+        wanted = min(count - skipped, _INDICES_AT_ONCE)
+        last = deque(enumerate(islice(iterator._sampler_iter, wanted), 1), maxlen=1)
+        if not last:
+            break
+        skipped += last[0][0]
+        on_progress(skipped)
+    iterator._num_yielded += skipped
+    if iterator._num_workers:  # later batches must go to the same workers, who may draw for them
+        _pass_over_workers(iterator, skipped % iterator._num_workers)
     return skipped
+
+
+def _pass_over_workers(iterator: Any, count: int) -> None:
+    for _ in range(count):
+        next(iterator._worker_queue_idx_cycle)
+
+
+def skip_stream_to(iterator: Any, count: int, next_worker: int) -> None:
+    """In a new pass, whose streams have been moved by other means."""
+    iterator._num_yielded = count
+    _pass_over_workers(iterator, next_worker)
+
+
+def indices_to_skip(iterator: Any, count: int) -> int:
+    """On the way to batch `count` of a new pass, if the last batch before that is to be a true one.
+
+    Those that the workers were already asked for still come first.
+    """
+    return max(0, count - batches_requested(iterator) - 1)
+
+
+@contextmanager
+def without_prefetch(loader: Any) -> Iterator[None]:
+    """A pass that begins in here asks its workers for nothing, until `prefetch` is called."""
+    undo = _patch(
+        _MultiProcessingDataLoaderIter, "_try_put_index", lambda own, put: None if loader_of(own) is loader else put()
+    )
+    try:
+        yield
+    finally:
+        undo()
+
+
+def prefetch(iterator: Any) -> None:
+    for _ in range(iterator._prefetch_factor * iterator._num_workers):
+        iterator._try_put_index()
+
+
+def stop_workers(iterator: Any) -> None:
+    if iterator._num_workers:
+        iterator._shutdown_workers()
+
+
+def begin_natively(loader: Any) -> Any:
+    """Begins a pass as torch or torchdata does, without what a subclass or samestep adds to `__iter__`."""
+    libraries = ("torch.", "torchdata.")
+    owner: Any = next(kind for kind in type(loader).__mro__ if kind.__module__.startswith(libraries))
+    return inspect.unwrap(owner.__iter__)(loader)

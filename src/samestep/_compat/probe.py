@@ -57,7 +57,10 @@ PRIVATE_NAMES = {
     f"{_LOADER}:DataLoader": "_iterator _get_iterator",
     f"{_LOADER}:_BaseDataLoaderIter": "_sampler_iter _num_yielded _num_workers",
     f"{_LOADER}:_SingleProcessDataLoaderIter": "_dataset_fetcher",
-    f"{_LOADER}:_MultiProcessingDataLoaderIter": "_send_idx _worker_queue_idx_cycle",
+    f"{_LOADER}:_MultiProcessingDataLoaderIter": (
+        "_send_idx _rcvd_idx _worker_queue_idx_cycle _prefetch_factor _try_put_index _shutdown_workers"
+    ),
+    "torch.utils.data._utils.fetch:_IterableDatasetFetcher": "dataset_iter ended",
     "torch.utils.data._utils.fetch": "_BaseDatasetFetcher _MapDatasetFetcher _IterableDatasetFetcher",
     "torch.serialization": "_open_zipfile_writer",
     "torch.utils._pytree": "tree_map",

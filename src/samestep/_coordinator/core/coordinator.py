@@ -244,6 +244,8 @@ class Coordinator:
                 losses.on_raised(job, worker, report)
             case m.WantsMove():
                 job.moves.on_worker_signalled(worker)
+            case m.DataReplay():
+                self._watchdog.on_data_replay(worker, report)
             case m.WorkerNotice(uncarried=True):
                 job.exactness.on_uncarried(report.text.removeprefix("warning: "))
             case m.WorkerNotice(inexact=True):

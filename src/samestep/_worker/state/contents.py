@@ -5,9 +5,10 @@ import operator
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -76,10 +77,16 @@ class _Holder:
         self._signatures = {name: _signature(self._seen[name]) for name, blob in self._first.items() if blob is None}
         self._carried = {name for name, value in self._seen.items() if is_generator(value)}
         self._rebound: set[str] = set()
+        self._blobs: dict[str, tuple[object, bytes | None]] = {}  # of the numbers and strings that were captured last
         self._changed_by_fetch: set[str] = set()
         self.has_cache = False  # a fetch changed something that can't be carried, and its counters describe that
         self.counted = False  # a fetch changed something that is carried
         self.lost: dict[str, Iteration | None] = {}  # changes that can't be carried, and the code that repeats them
+
+    @property
+    def values(self) -> Iterable[Any]:
+        """A live view of its attributes."""
+        return self._attributes.values()
 
     def leave_to_owner(self) -> None:
         self.is_owned = True
@@ -132,7 +139,7 @@ class _Holder:
             return True
         self._carried.discard(name)
         self._signatures[name] = _signature(value)
-        assigned, _ = data_objects.set_by_loading(self._kind)
+        assigned = data_objects.set_by_loading(self._kind).assigned
         if in_fetch or name in assigned:  # the script may also index its data set directly
             self.has_cache = True
             self._changed_by_fetch |= assigned
@@ -147,7 +154,7 @@ class _Holder:
     def _names(self) -> list[str]:
         if not self.has_cache:
             return sorted(self._carried)
-        of_cache = self._changed_by_fetch - data_objects.set_by_loading(self._kind)[1]
+        of_cache = self._changed_by_fetch - data_objects.set_by_loading(self._kind).counted
         return [name for name in sorted(self._carried) if name not in of_cache or self._is_generator(name)]
 
     def _is_generator(self, name: str) -> bool:
@@ -160,6 +167,16 @@ class _Holder:
         counts = isinstance(self.obj, IterableDataset) or any(type(value) is int for value in values)
         return bool(self.iterators()) or (self.has_cache and counts)
 
+    @property
+    def counts_through_cache(self) -> bool:
+        """As `holds_position`, for a map-style data set. The number of a cached shard follows from the index."""
+        if self.is_owned or not self._changed_by_fetch:
+            return not self.is_owned and bool(self.iterators())
+        left_out = self._carried - set(self._names())
+        has_cursor = self.has_cache and any(data_objects.set_by_loading(self._kind)[1:])
+        has_history = any(type(self._attributes.get(name)) in (list, deque) for name in left_out - self._rebound)
+        return has_cursor or has_history or bool(self.iterators())
+
     def iterators(self) -> dict[str, Any]:
         found = {name: value for name, value in self._seen.items() if issubclass(type(value), Iterator)}
         return {name: value for name, value in found.items() if not issubclass(type(value), _SELF_CONTAINED)}
@@ -171,11 +188,20 @@ class _Holder:
 
     def capture(self, path: str, state: State) -> None:
         for name in self._names() if self._carried else ():
-            blob = encode(self._attributes.get(name))
+            blob = self._encode(name)
             if blob is not None:
                 state[f"{path}/{name}"] = (_REBOUND if name in self._rebound else _IN_PLACE) + blob
             elif name in self._attributes:  # it has grown
                 self._note_change(name, name in self._changed_by_fetch, Iteration(is_over=True))
+
+    def _encode(self, name: str) -> bytes | None:
+        value = self._attributes.get(name)
+        if type(value) not in (int, float, str):
+            return encode(value)
+        known = self._blobs.get(name)
+        if known is None or known[0] is not value:
+            known = self._blobs[name] = value, encode(value)
+        return known[1]
 
     def restore(self, saved: State) -> None:
         for name in {*saved, *self._names()}:
@@ -231,6 +257,8 @@ class Contents:
         self._fetches = 0
         self._looks = 0
         self._next_look = 0.0
+        self._cache_verdict = (-1, False)
+        self._hidden: dict[str, tuple[bytes | None, bytes]] = {}  # by path: before a hidden change, and after it
         self.is_random = False  # a fetch has depended on more than its indices
         self.search()
 
@@ -239,7 +267,8 @@ class Contents:
         found = data_objects.find(self._roots, self._owns_state)
         self._holders = {path: _holder_of(obj, path in found.owning) for path, obj in found.objects.items()}
         self._generators = found.generators
-        self._has_variables = any(path.startswith(LOADING_ROOTS) for path in found.with_variables)
+        self._functions = {path: each for path, each in found.with_variables.items() if path.startswith(LOADING_ROOTS)}
+        self._loading_holders = [holder for path, holder in self._holders.items() if path.startswith(LOADING_ROOTS)]
         self._choose_watched()
         self._has_new_parts = False
         self._state = None
@@ -247,6 +276,15 @@ class Contents:
     def _choose_watched(self) -> None:
         nearest = set(sorted(self._holders, key=lambda path: path.count("."))[:_ALWAYS_REFRESHED])
         self._watched = {path: holder for path, holder in self._holders.items() if path in nearest or holder.is_active}
+        self._watched_loading = [holder for path, holder in self._watched.items() if path.startswith(LOADING_ROOTS)]
+        self._views = [holder.values for holder in self._watched.values()]
+        self._seen: list[Any] | None = None
+
+    def _has_rebound(self) -> bool:
+        """Whether any attribute of the watched objects has. It seldom has, so they are all compared at once."""
+        seen = self._seen
+        self._seen = now = list(chain.from_iterable(self._views))
+        return seen is None or len(now) != len(seen) or not all(map(operator.is_, now, seen))
 
     def _refresh_the_rest(self, iteration: Iteration | None) -> None:
         if len(self._watched) < len(self._holders):
@@ -257,12 +295,14 @@ class Contents:
         self._has_fetched = False
 
     def refresh(self, iteration: Iteration | None, in_fetch: bool = False) -> None:
-        self._has_fetched |= in_fetch
-        for path, holder in self._watched.items():
-            is_loading = in_fetch and path.startswith(LOADING_ROOTS)
-            holder.has_fetched |= is_loading
-            self._has_new_parts |= holder.refresh(is_loading, iteration)
         self._state = None
+        if in_fetch:
+            self._has_fetched = True
+            for holder in self._watched_loading:
+                holder.has_fetched = True
+        if self._has_rebound():
+            for path, holder in self._watched.items():
+                self._has_new_parts |= holder.refresh(in_fetch and path.startswith(LOADING_ROOTS), iteration)
 
     def look(self, iteration: Iteration | None, roots: Mapping[str, Any] | None = None) -> None:
         """Does nothing if it is asked so often that it would slow the job."""
@@ -287,26 +327,61 @@ class Contents:
         finally:
             self.refresh(None, in_fetch=True)
             self._fetches += 1
+            has_moved = before is not None and self._random_states() != before
+            if not self._fetches & (self._fetches - 1):
+                self.look(None)
             if before is not None:
-                has_moved = self._random_states() != before
-                if not self._fetches & (self._fetches - 1):
-                    self.look(None)
-                self.is_random = has_moved or self._has_counted() or self._has_variables
+                self.is_random = has_moved or self._has_counted() or bool(self._functions)
+
+    def assume_random(self) -> None:
+        """For contents that have taken over the state of others."""
+        self.is_random = True
 
     def _random_states(self) -> list[Any]:
-        own = [*self._generators.values(), *(each for holder in self._watched.values() for each in holder.changeable())]
+        own = list(self._generators.values())
+        for holder in self._watched.values():
+            if holder.is_active:
+                own += holder.changeable()
         return [rng.capture(with_cuda=False), *map(encode, own)]
 
     def _has_counted(self) -> bool:
         """The first fetch may set things up."""
-        has_counted = any(holder.counted and not holder.has_cache for holder in self._watched.values())
-        for holder in self._watched.values():
-            holder.counted = False
+        has_counted = False
+        for holder in self._watched_loading:
+            if holder.counted:
+                has_counted |= not holder.has_cache
+                holder.counted = False
         return has_counted and self._fetches > 1
 
     @property
     def holds_position(self) -> bool:
-        return self._has_variables or any(holder.holds_position for holder in self._holders.values())
+        return bool(self._functions) or any(holder.holds_position for holder in self._holders.values())
+
+    @property
+    def counts_through_cache(self) -> bool:
+        """It is asked for each batch, so it reads all objects only when a look has."""
+        if self._cache_verdict[0] != self._looks:
+            self._cache_verdict = (self._looks, any(holder.counts_through_cache for holder in self._loading_holders))
+        return self._cache_verdict[1] or any(
+            holder.counts_through_cache for holder in self._watched.values() if holder.has_cache
+        )
+
+    def capture_variables(self) -> dict[tuple[str, str], bytes] | None:
+        """Those that the loading code assigns. None if they can't be carried."""
+        blobs = {}
+        for path, function in self._functions.items():
+            values = data_objects.assigned_variables(function)
+            if values is None:
+                return None
+            blobs.update({(path, name): encode(value) for name, value in values.items()})
+        small = {key: blob for key, blob in blobs.items() if blob is not None}
+        # Large ones alone are a cache or an open file. Small ones beside them may be true only together with them.
+        return small if len(small) in (0, len(blobs)) else None
+
+    def restore_variables(self, blobs: dict[tuple[str, str], bytes]) -> None:
+        for (path, name), blob in blobs.items():
+            if path in self._functions:
+                data_objects.assign_variable(self._functions[path], name, small_data.decode(blob))
 
     def find_lasting_iterators(self, is_loading_here: bool) -> list[str]:
         """Is asked once in each pass, and gives the iterators that the previous pass had too."""
@@ -342,13 +417,39 @@ class Contents:
         self.refresh(iteration)
         state = {path: _IN_PLACE + (encode(generator) or b"") for path, generator in self._generators.items()}
         for path, holder in self._watched.items():
-            holder.capture(path, state)
+            if holder.is_active:
+                holder.capture(path, state)
+        for key, (before, after) in self._hidden.items():
+            if state.get(key) == after:
+                del state[key]
+                state |= {key: before} if before else {}
         self._state = state
         return state
 
+    @contextmanager
+    def hiding_changes(self) -> Iterator[None]:
+        """Captures give the earlier value of what changes in here, for as long as it does not change again."""
+        before = self.capture()
+        yield
+        self._state = None
+        self._hidden |= {
+            key: (before.get(key), blob) for key, blob in self.capture().items() if before.get(key) != blob
+        }
+        self._state = None
+
+    def undo_hidden_changes(self) -> None:
+        if self._hidden:
+            self._state = None
+            state = self.capture()
+            self._hidden = {}
+            self.restore(state)
+
+    def lacks_parts_of(self, state: State) -> bool:
+        return any(key not in self._generators and key.rpartition("/")[0] not in self._holders for key in state)
+
     def restore(self, state: State) -> None:
         self.refresh(None)
-        if any(key not in self._generators and key.rpartition("/")[0] not in self._holders for key in state):
+        if self.lacks_parts_of(state):
             self.search()
         by_holder: dict[str, State] = {}
         for key, blob in state.items():
@@ -362,4 +463,5 @@ class Contents:
                 holder.restore(by_holder.get(path, {}))
         if not by_holder.keys() <= self._watched.keys():
             self._choose_watched()
+        self._seen = None
         self._state = None

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -34,7 +34,7 @@ class Found:
     objects: dict[str, Any] = field(default_factory=dict)
     owning: set[str] = field(default_factory=set)  # those of the objects whose state another part of samestep carries
     generators: dict[str, Any] = field(default_factory=dict)  # those that are not an attribute of one of the objects
-    with_variables: set[str] = field(default_factory=set)  # functions that keep state in a global or in a closure
+    with_variables: dict[str, FunctionType] = field(default_factory=dict)  # they keep state in a global or a closure
 
 
 def find(roots: Mapping[str, Any], owns_state: Callable[[Any], bool]) -> Found:
@@ -54,7 +54,7 @@ def find(roots: Mapping[str, Any], owns_state: Callable[[Any], bool]) -> Found:
             if _is_left_out(value):
                 continue
             if type(value) is FunctionType and _keeps_state(value):
-                found.with_variables.add(path)
+                found.with_variables[path] = value
             children = _parts(value)
             if children is None:
                 depth = 0 if isinstance(value, Dataset | Sampler) or callable(value) else depth + 1
@@ -165,16 +165,37 @@ def _reached_by(names: list[str], value: Any) -> Iterable[tuple[str, Any]]:
 
 
 def _keeps_state(function: FunctionType) -> bool:
-    code = function.__code__
-    if code.co_filename.startswith(_LIBRARIES):
-        return False
-    is_iterator = (
-        issubclass(type(value), Iterator) and not _is_left_out(value) for _, value in _variables_of(function)
-    )
-    return any(is_iterator) or any(
-        step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+    is_of_script = not function.__code__.co_filename.startswith(_LIBRARIES)
+    return is_of_script and (_uses_iterator(function) or bool(_assigned_by(function.__code__)))
+
+
+def _uses_iterator(function: FunctionType) -> bool:
+    return any(issubclass(type(value), Iterator) and not _is_left_out(value) for _, value in _variables_of(function))
+
+
+@functools.cache
+def _assigned_by(code: CodeType) -> set[str]:
+    return {
+        step.argval
         for step in dis.get_instructions(code)
-    )
+        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+    }
+
+
+def assigned_variables(function: FunctionType) -> dict[str, Any] | None:
+    """The globals and the variables of its closure that a function assigns. None if it draws from an iterator."""
+    if _uses_iterator(function):
+        return None
+    values = dict(_variables_of(function))
+    return {name: values.get(f":{name}") for name in _assigned_by(function.__code__)}
+
+
+def assign_variable(function: FunctionType, name: str, value: object) -> None:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if name in cells:
+        cells[name].cell_contents = value
+    else:
+        function.__globals__[name] = value
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -184,9 +205,16 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+class SetByLoading(NamedTuple):
+    """The attributes that a class sets while it loads a sample."""
+
+    assigned: set[str]
+    counted: set[str]  # with `+=` alone
+    cursors: set[str]  # with both, as a place in a buffer is
+
+
 @functools.cache
-def set_by_loading(kind: type) -> tuple[set[str], set[str]]:
-    """The attributes that a class assigns to while it loads a sample, and those that it counts on with `+=`."""
+def set_by_loading(kind: type) -> SetByLoading:
     names = [] if issubclass(kind, Sampler) else list(_LOADING_METHODS)
     assigned: set[str] = set()
     counted: set[str] = set()
@@ -200,7 +228,7 @@ def set_by_loading(kind: type) -> tuple[set[str], set[str]]:
             if step.opname == "STORE_ATTR":
                 is_counted = any(before.argrepr == "+=" for before in steps[max(0, index - 2) : index])
                 (counted if is_counted else assigned).add(step.argval)
-    return assigned, counted - assigned
+    return SetByLoading(assigned, counted - assigned, counted & assigned)
 
 
 def find_wrappers(loader: Any) -> dict[str, Any]:

@@ -1,21 +1,25 @@
 """What an iterator's fetches depended on, in a bounded space, so that another process can repeat them."""
 
 import pickle
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, Protocol
 
-from samestep._worker.state import loaders, rng
+from samestep._worker.state import items, loaders, replays, rng, skipping
 from samestep._worker.state.loader_sites import name_in
 from samestep._worker.state.loaders import LoaderActivity
+from samestep._worker.state.own_streams import OwnStream
+from samestep._worker.state.waypoints import Waypoints
 
 Inputs = dict[str, Any]  # the states of the global generators and of the loaders, by name
 
-LOOK_AHEAD = 2  # the most batches that an iterator may hold back, if its loaders are to be skipped through
+LOOK_AHEAD = 2  # if its loaders are to be skipped through, an iterator may hold back so many batches, or one item
 _LAST_DRAWS_KEPT = 3
 _EVEN_PASSES_KEPT = 3
 _UNEVEN_PASSES_KEPT = 32
 _UNEVEN = -1
+_SLOW_ITEM_S = 0.005  # an iterator that comes from no data set is mentioned only if it is slower
 _RANDOM_STATES = ("torch", "cuda", "python", "numpy")
 
 
@@ -59,6 +63,15 @@ class _Mark(NamedTuple):
     results: bytes = b""  # of its collectives, if it is the first fetch or began a pass
 
 
+class _StreamStop(NamedTuple):
+    """The moment before the latest fetch from a stream that has a state of its own."""
+
+    position: int
+    inputs: Inputs
+    state: bytes
+    fingerprint: int | None  # of what that fetch gave
+
+
 class RecordedFetch(NamedTuple):
     result: Any
     changes: Inputs
@@ -85,40 +98,92 @@ class FetchLog:
         self.may_skip = True  # each item is made of the same number of batches, whatever is in them
         self.has_lost_draws = False
         self._left: Inputs = {}
+        self._waypoints = Waypoints()
+        self._stream_stop: _StreamStop | None = None
         self._bytes: bytes | None = None
 
     def as_bytes(self) -> bytes:
         if self._bytes is None:
             marks = {position: tuple(mark) for position, mark in self._marks.items()}
             counts = self._pass_lengths, self._first_batches, self._usual_batches
-            self._bytes = pickle.dumps((marks, counts, self.may_skip, self.has_lost_draws, list(self._left)), 5)
+            shortcuts = self._waypoints.as_stored(), tuple(self._stream_stop or ())
+            whole = marks, counts, self.may_skip, self.has_lost_draws, list(self._left), *shortcuts
+            self._bytes = pickle.dumps(whole, 5)
         return self._bytes
 
     @classmethod
     def from_bytes(cls, blob: bytes) -> "FetchLog":
         log = cls()
-        marks, counts, log.may_skip, log.has_lost_draws, moved = pickle.loads(blob)
+        marks, counts, log.may_skip, log.has_lost_draws, moved, *shortcuts = pickle.loads(blob)
+        if shortcuts:  # older checkpoints have none
+            log._waypoints = Waypoints.from_stored(shortcuts[0])
+            log._stream_stop = _StreamStop(*shortcuts[1]) if shortcuts[1] else None
         log._marks = {position: _Mark(*mark) for position, mark in marks.items()}
         log._pass_lengths, log._first_batches, log._usual_batches = counts
         log._left = dict.fromkeys(moved)
         log._bytes = blob
         return log
 
-    def record(self, position: int, fetch: Callable[[], Any], copies_collectives: bool = False) -> RecordedFetch:
+    def record(
+        self, position: int, fetch: Callable[[], Any], stream: OwnStream | None, copies_collectives: bool = False
+    ) -> RecordedFetch:
         before = read_inputs()
+        waypoint = self._waypoints.take(position, before, self._left) if self.may_skip else None
+        # The state of a wrapper around a loader is the loader's business.
+        state = stream.capture() if stream and position and not self._waypoints.has_loaders else None
+        began = time.monotonic()
         noted: AbstractContextManager[list[Any]] = (
             _collectives.noted(copies_collectives) if _collectives else nullcontext([])
         )
         with loaders.watched() as activity, noted as made:
             result = fetch()
             after = read_inputs()
+        self._note_stream(stream, _StreamStop(position, before, state, items.fingerprint(result)) if state else None)
+        if position and not self._stream_stop:
+            self._mention_replay(stream, time.monotonic() - began)
         # A loader counts as changed if it was used, since the script may have set something in it that a fetch reads.
         changes = {
             name: state for name, state in after.items() if before.get(name) != state or name_in(name) in activity.used
         }
         results = _collectives.store(made) if _collectives and made and (activity.begun or not position) else b""
         self._add(position, before, changes, activity, results)
+        if self._waypoints.add(position, waypoint if self.may_skip else None, activity, LOOK_AHEAD):
+            self._bytes = None
         return RecordedFetch(result, changes, made, bool(results or not made))
+
+    def _note_stream(self, stream: OwnStream | None, stop: _StreamStop | None) -> None:
+        if stream:
+            stream.after_fetch()
+        if stop or self._stream_stop:
+            self._stream_stop = stop
+            self._bytes = None
+
+    def _mention_replay(self, stream: OwnStream | None, seconds: float) -> None:
+        """A loader that can't jump says so itself."""
+        if stream and stream.obstacle and not self._waypoints.has_loaders:
+            loaders.replays().on_batch(stream.name, stream.obstacle, seconds)
+        elif not (self.may_skip and self._waypoints.has_loaders):
+            loaders.replays().on_batch("the loop's iterator", replays.OPAQUE, seconds, least_s=_SLOW_ITEM_S)
+
+    def jump(self, stream: OwnStream | None, target: int, fetch: Callable[[], Any]) -> bool:
+        """Takes a stream with a state to `target`, by repeating one fetch. Fails if that gives another item."""
+        stop = self._stream_stop
+        if stream is None or stop is None or stop.position != target - 1:
+            return False
+        here = read_inputs()
+        set_inputs(stop.inputs)
+        with suppress(Exception):  # as when the stream has no items left
+            stream.jump_to(stop.state)
+            set_inputs({name: stop.inputs[name] for name in _RANDOM_STATES})
+            if items.fingerprint(fetch()) == stop.fingerprint:
+                stream.after_fetch()
+                return True
+        stream.undo_jump()
+        set_inputs(here)
+        return False
+
+    def leave_passes(self) -> None:
+        self._waypoints.leave_passes()
 
     def _add(self, position: int, before: Inputs, changes: Inputs, activity: LoaderActivity, results: bytes) -> None:
         self._count_batches(position, activity)
@@ -143,7 +208,8 @@ class FetchLog:
             self._first_batches = activity.batches
         elif self.may_skip and not activity.begun and not activity.ended and activity.batches != self._usual_batches:
             is_first = self._usual_batches is None
-            self.may_skip = is_first and 0 <= self._first_batches - activity.batches <= LOOK_AHEAD
+            held_back = self._first_batches - activity.batches
+            self.may_skip = is_first and 0 <= held_back <= max(LOOK_AHEAD, activity.batches)
             self._usual_batches = activity.batches
             self._bytes = None
 
@@ -159,13 +225,37 @@ class FetchLog:
     def _pass_starts(self, site: str) -> list[int]:
         return [position for position, mark in self._marks.items() if site in mark.begun]
 
-    def prepare(self, position: int) -> AbstractContextManager[Any]:
-        """Sets the inputs of a fetch that is to be repeated. The fetch runs inside the result."""
-        mark = self._marks.get(position, _Mark({}, ()))
+    @contextmanager
+    def replaying(
+        self, target: int, stream: OwnStream | None
+    ) -> Iterator[Callable[[int], AbstractContextManager[Any]]]:
+        """Goes around the fetches up to `target`. Each runs inside what the given function returns for its position."""
+        waypoint = self._waypoints.chosen if self.may_skip else None
+        obstacle = "" if self.may_skip and self._waypoints.has_loaders else replays.OPAQUE
+        if stream and not self._waypoints.has_loaders:
+            obstacle = stream.obstacle or replays.WRONG_STATE
+        with (
+            loaders.replays().of(target, obstacle) as replay,
+            skipping.passing_over(target, self.may_skip, self._superseded_passes(target), waypoint) as skipper,
+        ):
+
+            def prepare(position: int) -> AbstractContextManager[Any]:
+                replay.on_done(position)
+                skipper.move_to(position)
+                if waypoint and position == waypoint.item and skipper.arrive():
+                    set_inputs(waypoint.inputs)
+                return self._prepare(position)
+
+            yield prepare
+
+    def _prepare(self, position: int) -> AbstractContextManager[Any]:
+        mark = self._marks.get(position)
+        if mark is None:
+            return nullcontext()
         set_inputs(mark.inputs)
         return _collectives.answering(mark.results) if _collectives and mark.results else nullcontext()
 
-    def superseded_passes(self, target: int) -> Callable[[str, int], int | None]:
+    def _superseded_passes(self, target: int) -> Callable[[str, int], int | None]:
         """Tells the length of a pass that begins with some items left to go, if nothing in that pass matters."""
 
         def length_of(site: str, left: int) -> int | None:

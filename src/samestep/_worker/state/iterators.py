@@ -16,16 +16,19 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any, NamedTuple, Self
 
 from samestep._protocol.errors import SamestepError
 from samestep._snapshots.serialization import deserialize, try_serialize
-from samestep._worker.state import items, loaders, skipping
+from samestep._worker.state import items, loaders
 from samestep._worker.state.arguments import Arguments
 from samestep._worker.state.fetch_log import FetchLog, RecordedFetch, read_inputs, set_inputs
+from samestep._worker.state.own_streams import OwnStream
 
 KEPT_BYTES = 4 << 30
 _RECORDED_BYTES = 64 << 20
+_EXHAUSTED = -1  # in place of a fingerprint: such a generator gives nothing more, so it need not be moved
 
 State = tuple[bytes | None, int, int | None, bytes]  # origin, position, the last item's fingerprint, and the log
 
@@ -82,7 +85,7 @@ def connect(
     """
     _context.on_inexact = on_inexact
     _context.apart = apart
-    loaders.report_progress_to(on_progress)
+    loaders.replays().show_life_to(on_progress)
 
 
 class _Cursor:
@@ -92,13 +95,14 @@ class _Cursor:
         self.iterator = iterator
         self.name = getattr(iterator, "__qualname__", type(iterator).__qualname__)
         self._origin = loaders.origin_of(iterator)
+        self._stream = OwnStream.find(iterator)
         self._position = 0
         self._log = FetchLog()
         self._kept: dict[int, _Kept] = {}
         self.state: State = (self._origin, 0, None, self._log.as_bytes())
 
     def take(self) -> Any:
-        origin, position, _, _ = self.state
+        origin, position, fingerprint, _ = self.state
         kept = self._kept.get(position) if origin == self._origin else None
         if kept:
             kept.copy.restore()
@@ -106,6 +110,8 @@ class _Cursor:
                 _context.on_inexact(f"the iterator `{self.name}` made a collective that the failure interrupted")
             self.state = kept.state_after
             outcome = kept.fetch.result
+        elif fingerprint == _EXHAUSTED:
+            outcome = _Outcome(None, has_ended=True)
         else:
             self.catch_up()
             outcome = self._fetch()
@@ -129,14 +135,16 @@ class _Cursor:
 
     def _fetch(self) -> _Outcome:
         position = self._position
-        fetch = self._log.record(position, self._next, copies_collectives=_context.keepers > 0)
+        fetch = self._log.record(position, self._next, self._stream, copies_collectives=_context.keepers > 0)
         outcome: _Outcome = fetch.result
         if not fetch.is_repeatable:
             loaders.name_uncarried(
                 f"the iterator `{self.name}` makes collectives for its items, which a replacement can't repeat; "
                 "take the batches from job.iterate(loader)"
             )
-        self.state = (self._origin, self._position, items.fingerprint(outcome.item), self._log.as_bytes())
+        is_exhausted = outcome.has_ended and isinstance(self.iterator, GeneratorType)
+        fingerprint = _EXHAUSTED if is_exhausted else items.fingerprint(outcome.item)
+        self.state = (self._origin, self._position, fingerprint, self._log.as_bytes())
         nbytes = items.count_bytes(outcome.item) if _context.keepers else 0
         if _context.keepers and nbytes + sum(kept.nbytes for kept in self._kept.values()) <= KEPT_BYTES:
             copy = Arguments(([outcome.item],), {}, set())
@@ -147,7 +155,9 @@ class _Cursor:
         self._kept = {position: kept for position, kept in self._kept.items() if position >= self.state[1]}
 
     def catch_up(self) -> None:
-        origin, position, _, log = self.state
+        origin, position, fingerprint, log = self.state
+        if fingerprint == _EXHAUSTED:
+            return
         if origin == self._origin and (position == self._position or position in self._kept):
             if position == self._position and log != self._log.as_bytes():
                 self._log = FetchLog.from_bytes(log)
@@ -166,8 +176,17 @@ class _Cursor:
                 "from job.iterate(loader), or give the iterator a random generator of its own"
             )
 
+    def _jump(self, position: int) -> bool:
+        stream = self._stream
+        if stream is None or not self._log.jump(stream, position, lambda: _Outcome(next(stream.iterator))):
+            return False
+        self.iterator = stream.iterator
+        return True
+
     def _move(self) -> bool:
         origin, position, fingerprint, _ = self.state
+        if self._jump(position):
+            return True
         if origin != self._origin or position < self._position:
             reopened = loaders.reopen(origin) if origin else None
             if reopened is None:
@@ -178,11 +197,9 @@ class _Cursor:
             return True
         log = self._log
         outcome = _Outcome(None)
-        with loaders.watched(), skipping.passing_over(log.may_skip, log.superseded_passes(position)) as countdown:
+        with loaders.watched(), log.replaying(position, self._stream) as prepare:
             while self._position < position:
-                countdown.left = position - self._position
-                loaders.note_progress()
-                with log.prepare(self._position):
+                with prepare(self._position):
                     outcome = self._next()
         return items.fingerprint(outcome.item) == fingerprint and (fingerprint is not None or not log.has_lost_draws)
 

@@ -48,6 +48,10 @@ class Identity:
     name: str  # of the site, and of what the loader holds
     callers: str  # the nearest first
 
+    @property
+    def long_name(self) -> str:
+        return f"{self.name}#{self.callers}"
+
     @classmethod
     def of(cls, loader: Any, frame: FrameType) -> "Identity":
         site = Site.of(frame)
@@ -72,7 +76,7 @@ def _callers_of(frame: FrameType) -> list[str]:
 
 
 def keys_for(identities: Iterable[Identity]) -> list[str]:
-    return keys_of(f"{identity.name}#{identity.callers}" for identity in identities)
+    return keys_of(identity.long_name for identity in identities)
 
 
 def name_in(key: str) -> str:

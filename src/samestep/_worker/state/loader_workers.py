@@ -4,15 +4,16 @@ import os
 import pickle
 import signal
 import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from samestep._compat import dataloader
-from samestep._worker.state import rng
+from samestep._worker.state import fetcher_state, rng, streams
 from samestep._worker.state.contents import Contents, forget_holders
 
 AT_START = 0
@@ -38,7 +39,7 @@ class SharedStates:
 
     @property
     def has_drawn(self) -> bool:
-        return bool(self._numbers.numpy()[:, 3].any())
+        return any(self._numbers.numpy()[:, 3].tolist())
 
     def note_draw(self, worker: int) -> None:
         self._numbers.numpy()[worker, 3] = 1
@@ -63,19 +64,47 @@ class SharedStates:
         return [self._states.numpy()[worker, slot, :size].tobytes() for worker, size in enumerate(sizes)]
 
 
-class Watcher:
-    """Takes the place of a loader's `worker_init_fn`, which reaches a worker however that is started.
+class WorkerBatch(NamedTuple):
+    """What a worker sends in place of a batch, if its next batch depends on more than the indices.
 
-    If there are `states`, the workers take them over when their second pass begins.
+    It is a named tuple, so that torch pins the batch inside it.
     """
 
-    def __init__(self, init: Callable[[int], None] | None, shared: SharedStates, states: list[bytes] | None) -> None:
+    batch: Any
+    worker: int
+    state: bytes | str  # after this batch, or else the reason why there is none
+    seconds: float  # that the batch took
+
+
+class Inheritance(NamedTuple):
+    """What new workers take over from those of another process. Passes are counted from 1."""
+
+    between_passes: list[bytes] | None = None  # for the start of their second pass
+    within_pass: tuple[bytes, ...] = ()
+    pass_number: int = 0  # the pass that `within_pass` is for
+
+
+class Watcher:
+    """Takes the place of a loader's `worker_init_fn`, which reaches a worker however that is started."""
+
+    def __init__(
+        self,
+        init: Callable[[int], None] | None,
+        shared: SharedStates,
+        inheritance: Inheritance,
+        is_stateful: bool,
+        obstacle: str,
+    ) -> None:
         self._init = init
         self._shared = shared
-        self._states = states
+        self._inheritance = inheritance
+        self._is_stateful = is_stateful
+        self._obstacle = obstacle
         self._contents: Contents | None = None
         self._passes = 0
         self._posted: bytes | None = b""
+        self._restoration: fetcher_state.Restoration | None = None
+        self._is_restored = True
 
     def __call__(self, worker: int) -> None:
         forget_holders()
@@ -83,27 +112,58 @@ class Watcher:
         assert info
         self._worker = worker
         self._dataset = info.dataset
+        self._is_stream = isinstance(self._dataset, IterableDataset)
         if self._init:
             self._init(worker)
+        self._first_random = rng.capture(with_cuda=False)
         dataloader.around_each_new_fetcher(self._begin_pass)
         dataloader.around_each_fetch(self._fetch)
+
+    def _owns_state(self, obj: object) -> bool:
+        return type(obj).__module__.startswith("datasets.") or (self._is_stateful and streams.has_state(obj))
 
     def _begin_pass(self, fetcher: Any, make: Callable[[], None]) -> None:
         make()
         if fetcher.dataset is not self._dataset:  # the data set has a loader inside
             return
-        contents = self._contents or Contents({"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn})
+        roots = {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn}
+        contents = self._contents or Contents(roots, self._owns_state)
         self._contents = contents
         self._passes += 1
-        if self._states and self._passes == 2:
-            random_states, state = pickle.loads(self._states[self._worker])
-            contents.restore(state)
-            rng.restore(random_states)
+        if self._restoration:
+            self._restoration.end()
+            self._restoration = None
+        self._inherit(contents)
         if self._shared.holds_states:
             self._posted = self._capture(contents, looks=True)
             self._shared.post(self._worker, AT_START, self._posted)
             self._shared.post(self._worker, AT_END, self._posted)
             self._shared.note_pass(self._worker)
+
+    def _inherit(self, contents: Contents) -> None:
+        between_passes, within_pass, pass_number = self._inheritance
+        if between_passes and self._passes == 2:
+            random_states, state = pickle.loads(between_passes[self._worker])
+            contents.restore(state)
+            rng.restore(random_states)
+            contents.assume_random()
+        if self._passes == pass_number and within_pass[self._worker]:
+            own = within_pass[self._worker]
+            self._restoration = fetcher_state.Restoration(own, self._dataset, contents, self._first_random)
+            self._is_restored = False
+            self._restoration.restore_dataset()
+            self._restoration.restore_generators()
+            contents.assume_random()
+
+    def _finish_restoring(self, fetcher: Any, fetch: Callable[[], Any]) -> None:
+        restoration = self._restoration
+        assert restoration and self._contents
+        self._is_restored = True
+        if restoration.lacks_parts and not self._is_stream:
+            self._contents.watch_fetch(fetch)  # the data set makes them for its first sample
+            restoration.restore_dataset()
+        restoration.restore_generators()  # a stream may have drawn as it made its iterator
+        restoration.restore_iterator(fetcher)
 
     def _capture(self, contents: Contents, looks: bool) -> bytes | None:
         if looks:
@@ -113,22 +173,32 @@ class Watcher:
 
     def _fetch(self, fetcher: Any, fetch: Callable[[], Any]) -> Any:
         contents = self._contents
-        if (
-            not contents
-            or fetcher.dataset is not self._dataset
-            or (contents.is_random and not self._shared.holds_states)
-        ):
+        if not contents or fetcher.dataset is not self._dataset:
             return fetch()
-        is_stream = isinstance(self._dataset, IterableDataset)
+        if self._restoration and not self._is_restored:
+            self._finish_restoring(fetcher, fetch)
+        began = time.monotonic()
+        batch = self._watch(contents, fetch)
+        seconds = time.monotonic() - began
+        if not (contents.is_random or self._is_stream or streams.has_state(self._dataset)):
+            return batch
+        state = self._obstacle or fetcher_state.capture(fetcher, contents, self._first_random, self._is_stateful)
+        if isinstance(state, str):
+            self._obstacle = state
+        return WorkerBatch(batch, self._worker, state, seconds)
+
+    def _watch(self, contents: Contents, fetch: Callable[[], Any]) -> Any:
         has_ended = True
         try:
             batch = contents.watch_fetch(fetch)
             has_ended = False
             return batch
         finally:
+            if self._restoration:
+                self._restoration.after_fetch()
             if contents.is_random:
                 self._shared.note_draw(self._worker)
-            if self._shared.holds_states and (contents.is_random or is_stream):
+            if self._shared.holds_states and (contents.is_random or self._is_stream):
                 self._post_latest(self._capture(contents, looks=has_ended))
 
     def _post_latest(self, state: bytes | None) -> None:

@@ -1,10 +1,10 @@
 """Finds every DataLoader as it is made, since scripts don't attach theirs, and carries their hidden state."""
 
+import functools
 import pickle
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType, GeneratorType
 from typing import Any
@@ -13,10 +13,13 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from samestep._compat import dataloader
 from samestep._import_hooks import after_import
-from samestep._worker.state import data_objects, loader_workers
+from samestep._worker.state import data_objects, jumps, loader_workers
 from samestep._worker.state.contents import Iteration
 from samestep._worker.state.known_loader import KnownLoader, ScriptData, Shared
-from samestep._worker.state.loader_sites import Identity, keys_for, match, name_in
+from samestep._worker.state.loader_sites import Identity, keys_of, match, name_in
+from samestep._worker.state.loader_workers import WorkerBatch
+from samestep._worker.state.passes import Pass, pass_of
+from samestep._worker.state.replays import Replays
 
 _SCRIPT_DATA = "variables"  # the key of their state, beside those of the loaders
 
@@ -27,6 +30,7 @@ class LoaderActivity:
 
     batches: int = 0
     used: set[str] = field(default_factory=set)
+    passes: dict[Pass, KnownLoader] = field(default_factory=dict)  # that began, or gave a batch
     begun: list[str] = field(default_factory=list)
     ended: list[tuple[str, int]] = field(default_factory=list)  # with the length of the pass
     thread: int = field(default_factory=threading.get_ident)
@@ -36,7 +40,6 @@ _known: dict[int, KnownLoader] = {}  # by the loader's id, oldest first
 _shared = Shared()
 _script_data: list[ScriptData] = []  # one, after the set-up
 _activities: list[LoaderActivity] = []
-_latest_iterators: "weakref.WeakKeyDictionary[KnownLoader, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
 def track(on_inexact: Callable[[str], None], on_uncarried: Callable[[str], None]) -> None:
@@ -67,17 +70,18 @@ def _remember(loader: Any, caller: FrameType) -> None:
 
 
 def _watching() -> list[LoaderActivity]:
-    return [activity for activity in _activities if activity.thread == threading.get_ident()]
+    thread = threading.get_ident()
+    return [activity for activity in _activities if activity.thread == thread]
 
 
 def _begin_pass(loader: Any, begin: Callable[[], Any]) -> Any:
     known = _known.get(id(loader))
     if known is None:
         return begin()
+    iterator = known.begin_pass(loader, begin)
     for activity in _watching():
         activity.begun.append(known.name)
-    iterator = known.begin_pass(loader, begin)
-    _latest_iterators[known] = weakref.ref(iterator)
+        activity.passes[iterator._samestep_pass] = known
     return iterator
 
 
@@ -87,18 +91,28 @@ def _make_iterator(loader: Any, make: Callable[[], Any]) -> Any:
 
 
 def _next_batch(iterator: Any, load: Callable[[], Any]) -> Any:
+    successor = vars(iterator).get("_samestep_successor")
+    if successor is not None:
+        return next(successor)
     known = _known.get(id(dataloader.loader_of(iterator)))
     if known is None:
-        return load()
+        loaded = load()
+        return loaded.batch if type(loaded) is WorkerBatch else loaded
+    its_pass = pass_of(iterator) or known.pass_under_way()
+    if its_pass.pending:
+        return jumps.take_pending(known, iterator, its_pass)
+    watching = _watching()
     try:
-        batch = known.next_batch(iterator, load)
+        batch = known.next_batch(iterator, its_pass, load, is_repeated=bool(watching))
     except StopIteration:
-        for activity in _watching():
+        for activity in watching:
             activity.ended.append((known.name, dataloader.batches_yielded(iterator)))
         raise
-    for activity in _watching():
+    _shared.replays.on_any_batch()
+    for activity in watching:
         activity.batches += 1
         activity.used.add(known.name)
+        activity.passes[its_pass] = known
     return batch
 
 
@@ -107,27 +121,22 @@ def _fetch(fetcher: Any, fetch: Callable[[], Any]) -> Any:
     return known.fetch(fetch) if known else fetch()
 
 
-@contextmanager
-def watched() -> Iterator[LoaderActivity]:
+class watched:  # a generator would cost more, for each batch
     """Goes around a fetch that a replacement repeats, with whatever it changes in the loaders."""
-    activity = LoaderActivity()
-    iteration = _shared.iteration
-    _activities.append(activity)
-    _shared.iteration = None
-    try:
-        yield activity
-    finally:
+
+    def __enter__(self) -> LoaderActivity:
+        self._iteration = _shared.iteration
+        _activities.append(LoaderActivity())
+        _shared.iteration = None
+        return _activities[-1]
+
+    def __exit__(self, *_: object) -> None:
         _activities.pop()
-        _shared.iteration = iteration
+        _shared.iteration = self._iteration
 
 
-def report_progress_to(on_progress: Callable[[], None]) -> None:
-    _shared.on_progress = on_progress
-
-
-def note_progress() -> None:
-    """Passing over items may take long, and is no sign of a hang."""
-    _shared.on_progress()
+def replays() -> Replays:
+    return _shared.replays
 
 
 def current_iteration() -> Iteration | None:
@@ -164,6 +173,14 @@ def find_passes_under_way(iterable: object) -> list[tuple[Any, int]]:
     return [(iterator, dataloader.batches_yielded(iterator)) for iterator in held]
 
 
+def known_of(loader: Any) -> KnownLoader | None:
+    return _known.get(id(loader))
+
+
+def latest_pass_of(site: str) -> tuple[Pass, KnownLoader] | None:
+    return next(((each.latest_pass, each) for each in _live() if each.name == site and each.latest_pass), None)
+
+
 def site_of(loader: Any) -> str:
     known = _known.get(id(loader))
     return known.name if known else ""
@@ -182,7 +199,12 @@ def _live() -> list[KnownLoader]:
 
 def _by_key() -> dict[str, KnownLoader]:
     live = _live()
-    return dict(zip(keys_for(known.identity for known in live), live, strict=True))
+    return dict(zip(_keys_of(*[known.long_name for known in live]), live, strict=True))
+
+
+@functools.lru_cache(maxsize=8)
+def _keys_of(*long_names: str) -> list[str]:
+    return keys_of(long_names)
 
 
 def capture() -> dict[str, Any]:
@@ -228,8 +250,8 @@ def _origin_of_wrapper(generator: "GeneratorType[Any, Any, Any]") -> bytes | Non
     for key, known in _by_key().items():
         for name, wrapper in known.wrappers().items():
             if wrapper is owner is not None:
-                latest = _latest_iterators.get(known) if generator.gi_suspended else None
-                return _describe_pass(key, known, name, latest() if latest else None)
+                latest = known.latest_pass if generator.gi_suspended else None
+                return _describe_pass(key, known, name, latest.iterator if latest else None)
     return None
 
 
@@ -258,7 +280,8 @@ def reopen(origin: bytes) -> Iterator[Any] | None:
     iterator: Iterator[Any] = iter(iterable)
     if first_fetch and dataloader.loader_of(iterator):
         known.set_pass_start(first_fetch)
-    with watched() as activity, suppress(StopIteration):
+    with watched() as activity, _shared.replays.of(count) as replay, suppress(StopIteration):
         while activity.batches < count:
+            replay.on_done(activity.batches)
             next(iterator)
     return iterator
