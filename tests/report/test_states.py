@@ -104,6 +104,7 @@ def test_a_job_stalls_is_stopped_fails_and_finishes(browser, command, tmp_path):
     assert (report["failures"], [failure["ranks"] for failure in report["fatal_failures"]]) == (1, [[1]])
     assert "ValueError: <b>a bug</b> on rank 1" in page.text(".detail")
     assert page.tile("Incidents").startswith("2 ") and "1 ended the job" in page.tile("Incidents")
+    assert page.tile("Survived with no loss") == "0.0% of 1 failure; 1 ended the job"
     assert "No failure" not in page.text("main") and not browser.texts("pre")
     browser.click("#traceback1 summary")
     assert "in train_step" in page.text("pre")
@@ -185,6 +186,7 @@ def test_nodes_are_awaited_lost_and_not_replaced(browser, command, tmp_path):
         wait_until(lambda: job.console.count("the status page is at") == 2, "the new address")
         page = OpenPage(job, browser, command)
         page.expect("waiting_for_spare", "Waiting for a spare at step 6", "waiting")
+        assert page.tile("Spare nodes ready").startswith("0 ")
         job.agents.pop(third).kill()
     report = page.expect("killed", "Killed at step 6, which samestep has not saved", "failed")
     assert (report["failures"], report["no_loss_share"]) == (2, 0.5)
@@ -200,6 +202,7 @@ def test_no_spare_comes(browser, command, tmp_path):
         job.agents.pop("b").kill()
         job.wait(status=75)
     report = page.expect("timed_out", "Timed out waiting for a spare, saved at step 4", "failed")
+    assert page.tile("Survived with no loss").startswith("0.0%") and report["failures_survived"] == 0
     assert "No spare was ready within 2 s" in page.text(".detail")
     assert report["failures"] == 1 and report["time_s"]["regroup"] == 0 < report["detailed_time_s"]["spare_wait"]
     assert "waiting for a spare" in page.text("#time") and "regroup" not in page.text("#time")

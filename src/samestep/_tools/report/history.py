@@ -79,6 +79,10 @@ class IncidentRecord:
         return self.unsaved_steps is not None
 
     @property
+    def has_ended_job(self) -> bool:
+        return self.is_fatal or self.outcome is not None
+
+    @property
     def has_lost_steps(self) -> bool:
         return bool(self.incident.steps_lost or self.unsaved_steps)
 

@@ -89,7 +89,7 @@ def _row(history: RunHistory, record: IncidentRecord, budget_bytes: int) -> dict
         "phases": {phase: seconds for phase, seconds in incident["detailed_phases_s"].items() if seconds},
         "details": details,
         "lost": record.unsaved_steps or incident["steps_lost"],
-        "has_ended_job": record.is_fatal or record.outcome is not None,
+        "has_ended_job": record.has_ended_job,
     }
 
 
@@ -105,13 +105,22 @@ def _incidents_note(records: Sequence[IncidentRecord], status: m.Status | None) 
     return "; ".join(notes) or "none"
 
 
+def _spares_tile(status: m.Status) -> tuple[str, int, str, str]:
+    """Its label, number, note and tone."""
+    ready = [spare for spare in status.spares if spare.ready]
+    nodes_with_ranks = {rank.node for rank in status.ranks}
+    if status.condition == "waiting_for_spare" and len(nodes_with_ranks) > 1 and (ready or not status.spares_wanted):
+        spare_nodes = {spare.node for spare in ready} - nodes_with_ranks
+        return "Spare nodes ready", len(spare_nodes), "a lost node's ranks need a whole node; start one more", "bad"
+    is_coming = status.state == "starting" or (status.spares_wanted and not status.incidents)
+    return "Spares ready", len(ready), _spares_note(status), "" if ready or is_coming else "bad"
+
+
 def _spares_note(status: m.Status) -> str:
     if status.spares:
         nodes = list(short_names(dict.fromkeys(spare.node for spare in status.spares)).values())
         note = f"of {len(status.spares):,}, on {words.few_names(nodes, 4)}"
-        if not all(spare.ready for spare in status.spares):
-            return f"{note}; getting ready"
-        return f"{note}; a lost node needs a whole spare node" if status.state == "waiting" else note
+        return note if all(spare.ready for spare in status.spares) else f"{note}; getting ready"
     if status.spares_wanted:
         return f"{status.spares_wanted:,} to come" + (", if a device is free" if status.incidents else "")
     return "none has joined yet" if status.condition == "waiting_for_nodes" else "the job has none"
@@ -133,7 +142,7 @@ def render_report(report: dict[str, Any], histories: Sequence[RunHistory], is_li
         "report.html",
         report=report,
         status=status,
-        spares_note=_spares_note(status) if status else "",
+        spares_tile=_spares_tile(status) if status else None,
         has_ended=all(state_of(history).has_ended for history in histories),
         is_live=is_live,
         timelines=timelines,
@@ -141,7 +150,6 @@ def render_report(report: dict[str, Any], histories: Sequence[RunHistory], is_li
         phases=[phase for phase in DETAILED_PARTS if phase in phases],
         incidents_note=_incidents_note([record for _, record in records], status),
         unsaved_steps=sum(record.unsaved_steps or 0 for _, record in records),
-        ending_failures=sum(row["has_ended_job"] and row["kind"] == "unplanned" for row in rows),
         has_stops=any(record.is_stop for _, record in records),
         verdicts=report["verdicts"][-_MOST_VERDICTS:],
         failing_nodes=[(node, count) for node, count in nodes.most_common(5) if count > 1],

@@ -81,6 +81,8 @@ def _totals(runs: cost_estimate.Runs) -> dict[str, Any]:
         "goodput": round(useful_s / training_s, 4) if training_s else float(not (records or failures)),
         "no_loss_share": sum(not failure.has_lost_steps for failure in failures) / len(failures) if failures else 1.0,
         "failures": len(failures),
+        "failures_survived": sum(not (failure.has_lost_steps or failure.has_ended_job) for failure in failures),
+        "failures_that_ended_the_job": sum(failure.has_ended_job for failure in failures),
         "training_s": round(training_s, 3),
         "inexact": list(dict.fromkeys(text for history, _ in runs for text in history.exactness.inexact)),
         "uncarried": list(dict.fromkeys(text for history, _ in runs for text in history.exactness.uncarried)),

@@ -114,13 +114,14 @@ def no_loss(report: Report) -> str:
         if conditions & {"recovering", "waiting_for_spare", "stopping"}:
             return "A failure is counted once its pause is over."
         return "No failure so far." if any(run["state"] is None for run in report["runs"]) else "No failure."
-    kept = report["no_loss_share"]
+    survived = report["failures_survived"]
+    kept = survived / report["failures"]
     target = report["no_loss_target"]
-    fatal = len(report["fatal_failures"])
-    return (f"{counted(fatal, 'failure')} ended the job. " if fatal else "") + (
-        f"{round(kept * report['failures']):,} of {counted(report['failures'], 'failure')} lost no progress: "
-        f"{share(kept)}, {'against' if kept >= target else 'below'} the {target:.0%} that Clockwork guarantees for "
-        "TorchPass, a commercial product that also moves ranks to spares."
+    ended = report["failures_that_ended_the_job"]
+    return (f"{counted(ended, 'failure')} ended the job. " if ended else "") + (
+        f"{survived:,} of {counted(report['failures'], 'failure')} {'let it go on and ' if ended else ''}lost no "
+        f"progress: {share(kept)}, {'against' if kept >= target else 'below'} the {target:.0%} that Clockwork "
+        "guarantees for TorchPass, a commercial product that also moves ranks to spares."
     )
 
 
