@@ -162,6 +162,7 @@ class Runtime:
 
         parallelism.track_ddp()
         loaders.track(self.control.report_inexact, self.control.report_uncarried)
+        loaders.replays().report_to(self.control.send, self.assignment.rank)
         c10d.before_first_group(self._choose_groups)
         if self.assignment.node_size < self.assignment.world_size:
             c10d.route_store_clients(self._follow_job_store)
