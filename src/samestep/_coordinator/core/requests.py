@@ -89,6 +89,7 @@ def status(job: JobModel, stalls: StallMonitor) -> m.Status:
     own_node = membership.nodes.get(membership.coordinator_id)
     state = _state(job)
     condition, reason = _condition(job, stalls, state)
+    replay = "" if job.ending else membership.transfers.data_replays.describe(membership.workers)
     return m.Status(
         state=state,
         step=membership.step,
@@ -101,7 +102,7 @@ def status(job: JobModel, stalls: StallMonitor) -> m.Status:
         inexact=job.exactness.record.inexact,
         uncarried=job.exactness.record.uncarried,
         condition=condition,
-        reason=reason,
+        reason="; ".join(filter(None, [reason, replay])),
         pause=endings.open_pause(job),
         last_step_age_s=None if stalls.stepped_at is None else round(membership.now - stalls.stepped_at, 3),
         spares_wanted=sum(node.join.spares for node in membership.nodes.values() if node.join),

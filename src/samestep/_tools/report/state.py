@@ -132,8 +132,6 @@ def _detail(history: RunHistory, status: m.Status) -> str:
     parts = [reason, traceback.rstrip().rpartition("\n")[2].strip()]
     if status.condition == "timed_out":
         parts = [f"{reason}, so the job exited with status 75"]
-    elif status.condition == "running" and status.last_step_age_s is not None:
-        parts = [f"the last step was {_age(status.last_step_age_s)} ago"]
     elif history.live and status.last_step_age_s is not None:
         return f"{reason}. The last step was {_age(status.last_step_age_s)} ago".removeprefix(". ")
     return ": ".join(filter(None, parts))
