@@ -1,5 +1,6 @@
 """The `training` flags and the buffers of a module and of all its submodules."""
 
+import gc
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -17,11 +18,48 @@ State = tuple[bytes, Buffers, dict[str, Any]]  # the third is for extra state; c
 _is_training = operator.attrgetter("training")
 
 
+class _TrainingFlags:
+    """Asking a module for an attribute is slow, so the flags are read again only if one of the modules has changed."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+        self._flags = b""
+        self._versions: DictVersions | None = None
+        self._referents: list[Any] = []  # each module's class and `__dict__`, either of which can be assigned
+        self._asked_always: list[int] = []
+
+    def read(self) -> bytes:
+        modules = self._modules
+        if self._versions is None or not self._has_same_referents():
+            self._watch()
+        elif all(modules[at].training == self._flags[at] for at in self._versions.take_changes() + self._asked_always):
+            return self._flags
+        self._flags = bytes(map(_is_training, modules))
+        return self._flags
+
+    def _has_same_referents(self) -> bool:
+        now = gc.get_referents(*self._modules)
+        return len(now) == len(self._referents) and all(map(operator.is_, now, self._referents))
+
+    def _watch(self) -> None:
+        self._versions = None
+        if not all(dict_versions.can_watch(vars(module)) for module in self._modules):
+            return
+        self._versions = DictVersions(DictVersion(vars(module)) for module in self._modules)
+        self._referents = gc.get_referents(*self._modules)
+        # torch.compile's wrapper and a TorchScript module keep their flag elsewhere.
+        self._asked_always = [
+            place
+            for place, module in enumerate(self._modules)
+            if "training" not in vars(module) or hasattr(type(module), "training")
+        ]
+
+
 class ModuleBuffers:
     """It holds the buffers themselves, and not their contents. It lists them again only if one of them is set."""
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self._modules = list(modules.values())
+        self._flags = _TrainingFlags(list(modules.values()))
         self._with_buffers = {path: module for path, module in modules.items() if internals.buffer_dict(module)}
         self._buffer_dicts: list[Any] = []
         self._versions: DictVersions | None = None
@@ -35,7 +73,7 @@ class ModuleBuffers:
 
     def capture(self) -> State:
         """The same object as last time, unless a flag differs or a buffer is another tensor."""
-        flags = bytes(map(_is_training, self._modules))
+        flags = self._flags.read()
         buffers = self.last[1]
         if self._may_have_other_buffers():
             found = self._list_buffers()
