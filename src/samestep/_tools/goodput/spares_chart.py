@@ -11,7 +11,7 @@ _MOST_Y_TICKS = 9
 
 
 @dataclass(frozen=True)
-class Point:
+class ChartPoint:
     x: float
     y: float
 
@@ -22,7 +22,7 @@ class SparesChart:
     y_ticks: list[tuple[float, str]]
     curves: dict[str, str]
     given_x: float
-    best: dict[str, Point]  # without the strategies that never finish
+    best: dict[str, ChartPoint]  # without the strategies that never finish
 
 
 def _share_ticks(least: float, most: float) -> list[float]:
@@ -62,7 +62,7 @@ def spares_chart(comparison: Comparison) -> SparesChart:
         curves={name: curve(name) for name in LABELS},
         given_x=x(comparison["inputs"]["spares"]),
         best={
-            name: Point(x(best["spares"]), y(best["share"]))
+            name: ChartPoint(x(best["spares"]), y(best["share"]))
             for name, best in comparison["best_spares"].items()
             if not best["never_finishes"]
         },
