@@ -217,11 +217,11 @@ def test_a_lost_proposal_or_answer_only_delays_the_next_checkpoint():
         assert not job.wait_for(m.Propose, checkpoints.SILENCE_S - 1)
         job.send(m.StillSaving(slow.ticket))
     assert job.said.count("warning: a checkpoint is overdue") == 1
-    assert "checkpoints may not cover" in requests.status(job.core.job).protection
+    assert "checkpoints may not cover" in requests.status(job.core.job, job.core.stalls).protection
     assert job.wait_for(m.Propose)
     job.from_workers(m.CheckpointStaged(ENTRY, 6))
     job.send(m.Saved(job.wait_for(m.Save).ticket, "path"))
-    assert "checkpoints cover" in requests.status(job.core.job).protection
+    assert "checkpoints cover" in requests.status(job.core.job, job.core.stalls).protection
 
 
 def test_no_checkpoint_is_staged_while_the_first_steps_hold_two_backups():
