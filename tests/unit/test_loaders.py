@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from samestep._snapshots.serialization import deserialize, serialize_if_plain
 from samestep._worker.state import items, iterators, loaders, replays, rng
-from samestep._worker.state.known_loader import Shared
+from samestep._worker.state.script_data import Shared
 from samestep._worker.state.sources import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore")

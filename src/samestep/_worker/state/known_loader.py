@@ -1,12 +1,10 @@
-"""One DataLoader's state: what it is made of, the counters of its wrappers, and its persistent workers."""
+"""One DataLoader's state: what it is made of, its position in a pass, and its persistent workers."""
 
-import operator
 import pickle
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,67 +13,19 @@ from torch.utils.data import IterableDataset
 
 from samestep._compat import dataloader
 from samestep._snapshots.serialization import deserialize
-from samestep._worker.state import contents, data_objects, fetcher_state, loader_workers, replays, rng, streams
-from samestep._worker.state.contents import Contents, Iteration
+from samestep._worker.state import contents, fetcher_state, loader_workers, replays, rng, streams
+from samestep._worker.state.contents import Contents
 from samestep._worker.state.loader_sites import Identity
 from samestep._worker.state.loader_workers import Inheritance, SharedStates, Watcher, WorkerBatch
+from samestep._worker.state.loader_wrappers import Counters, LoaderWrappers
 from samestep._worker.state.passes import Pass, PassPosition, find_obstacle
-from samestep._worker.state.replays import Replays
+from samestep._worker.state.script_data import Shared, is_power_of_two, owns_state
 
 MOST_PASSES_KEPT = 32
 
 _WHOLE_PASS = -1
-_NUMBERS = frozenset({int, float})
 _ROOTS = ("dataset", "collate_fn", "generator", "sampler", "batch_sampler")
-_Counters = dict[str, dict[str, int | float]]  # by wrapper and name
-State = tuple[contents.State | None, _Counters, bool, tuple[Any, ...]]  # the third says whether fetches were random
-
-
-@dataclass
-class Shared:
-    """What all the loaders of a process have in common."""
-
-    on_inexact: Callable[[str], None] = print
-    on_uncarried: Callable[[str], None] = print
-    replays: Replays = field(default_factory=Replays)
-    iteration: Iteration | None = None  # of the innermost loop; None where a replacement repeats all code
-    attached: set[int] = field(default_factory=set)
-    random_sites: set[str] = field(default_factory=set)  # never forgets, so that an earlier state can't hide a draw
-    unwrapped_sites: set[str] = field(default_factory=set)
-    named: set[str] = field(default_factory=set)
-
-    def name_uncarried(self, text: str) -> None:
-        if text not in self.named:
-            self.named.add(text)
-            self.on_uncarried(text)
-
-    def name_lost(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.name_uncarried(
-                f"`{name}` changes during training, and is too large or too complex to be carried with its data "
-                "set; set it afresh at the start of each epoch, or give its object state_dict() and "
-                "load_state_dict() and attach that"
-            )
-
-
-class ScriptData:
-    """The data sets and samplers in the script's variables. They may outlive their loaders, or have none."""
-
-    def __init__(self, roots: dict[str, Any], shared: Shared) -> None:
-        self._shared = shared
-        self.contents = Contents(roots, lambda obj: _owns_state(obj, False, shared.attached))
-        self._captures = 0
-        self._lost: dict[str, Iteration] = {}
-
-    def capture(self) -> contents.State:
-        self._captures += 1
-        if _is_power_of_two(self._captures):
-            self.contents.look(self._shared.iteration)
-            before = self._lost
-            self._lost = self.contents.find_lost(without_loader=True)
-            # A single look may fall between the end of an epoch and the code that sets the attribute afresh.
-            self._shared.name_lost(name for name, iteration in self._lost.items() if before.get(name) is iteration)
-        return self.contents.capture(self._shared.iteration)
+State = tuple[contents.State | None, Counters, bool, tuple[Any, ...]]  # the third says whether fetches were random
 
 
 class _Workers(NamedTuple):
@@ -103,11 +53,8 @@ class KnownLoader:
         self.is_stateful = is_stateful = hasattr(loader, "load_state_dict")
         self._has_position = isinstance(loader.dataset, IterableDataset) or hasattr(loader.dataset, "state_dict")
         self._has_own_sampler = any(_is_own(getattr(loader, name, None)) for name in ("sampler", "batch_sampler"))
-        self.contents = Contents(self._roots(loader), lambda obj: _owns_state(obj, is_stateful, shared.attached))
-        self._wrappers: dict[str, weakref.ref[Any]] | None = None
-        self._first_counters: _Counters = {}
-        self._wrapper_values: list[Any] = []  # the numbers among their attributes, as of `counters_at_rest`
-        self.counters_at_rest: _Counters = {}  # as of the last capture, before a wrapper began its next pass
+        self.contents = Contents(self._roots(loader), lambda obj: owns_state(obj, is_stateful, shared.attached))
+        self.wrappers = LoaderWrappers(self.loader, self.name, shared.unwrapped_sites)
         self._workers = _Workers()
         self._workers_here = (0, 0)  # the passes and batches that this process's workers have had
         self._inheritance = Inheritance()  # of the workers that start next
@@ -134,48 +81,11 @@ class KnownLoader:
 
     # Its state.
 
-    def wrappers(self) -> dict[str, Any]:
-        """A subclass may count passes too, so the loader is among them."""
-        if self._wrappers is None:
-            is_unwrapped = self.name in self._shared.unwrapped_sites
-            found = {} if is_unwrapped else data_objects.find_wrappers(self.loader())
-            if not found:
-                self._shared.unwrapped_sites.add(self.name)
-            self._wrappers = {name: weakref.ref(wrapper) for name, wrapper in found.items()} | {"": self.loader}
-            self._first_counters = {name: _numbers_in(wrapper()) for name, wrapper in self._wrappers.items()}
-        return {name: wrapper() for name, wrapper in self._wrappers.items()}
-
-    def _changed_counters(self) -> _Counters:
-        changed = {
-            name: dict(sorted(_numbers_in(wrapper).items() - self._first_counters[name].items()))
-            for name, wrapper in self.wrappers().items()
-        }
-        return {name: counters for name, counters in changed.items() if counters}
-
-    def set_counters(self, counters: _Counters) -> None:
-        changed = self._changed_counters()
-        for name, wrapper in self.wrappers().items():
-            first = {key: value for key, value in self._first_counters[name].items() if key in changed.get(name, ())}
-            data_objects.attributes_of(wrapper).update(first | counters.get(name, {}))
-        self.counters_at_rest = counters
-        self._wrapper_values = []
-
-    def _have_counters_changed(self) -> bool:
-        before = self._wrapper_values
-        self._wrapper_values = now = [
-            value
-            for wrapper in self.wrappers().values()
-            for value in data_objects.attributes_of(wrapper).values()
-            if type(value) in _NUMBERS
-        ]
-        return len(now) != len(before) or not all(map(operator.is_, now, before))
-
     def capture(self) -> State:
-        if self._have_counters_changed():
-            self.counters_at_rest = self._changed_counters()
+        counters = self.wrappers.capture()
         is_random = self.name in self._shared.random_sites
         state = None if self.is_busy() else self.contents.capture(self._shared.iteration)
-        return state, self.counters_at_rest, is_random, tuple(self._workers)
+        return state, counters, is_random, tuple(self._workers)
 
     def is_busy(self) -> bool:
         """Another thread loads ahead of the script, and must not be disturbed."""
@@ -189,7 +99,7 @@ class KnownLoader:
         if saved is None or self.is_busy():
             return
         self.contents.restore(saved)
-        self.set_counters(counters)
+        self.wrappers.restore(counters)
         self._workers = _Workers(*workers)
 
     def restore_released_format(self, generators: list[Any], passes: int, history: list[Any]) -> None:
@@ -227,10 +137,10 @@ class KnownLoader:
         self.contents.restore(state)
         rng.restore(random_states)
 
-    def go_back_to(self, start: bytes, before: tuple[_Counters, tuple[Any, ...]]) -> None:
+    def go_back_to(self, start: bytes, before: tuple[Counters, tuple[Any, ...]]) -> None:
         """To the moment before a pass began."""
         self.set_pass_start(start)
-        self.set_counters(before[0])
+        self.wrappers.restore(before[0])
         self._workers = _Workers(*before[1])
 
     # Its position within a pass.
@@ -314,7 +224,7 @@ class KnownLoader:
         if is_persistent and has_other_workers and not (self.is_stateful or position):
             self._restart_workers(loader, begin)
             self.set_pass_start(start)
-        before = self.counters_at_rest, tuple(self._workers)
+        before = self.wrappers.counters_at_rest, tuple(self._workers)
         its_pass = self._new_pass(loader)
         if position:
             its_pass.begin_at(position)
@@ -430,14 +340,14 @@ class KnownLoader:
             iterator._samestep_first_fetch = self.pass_start()  # without workers, the shuffle is drawn only now
         elif self._has_own_sampler and self.contents.is_random and not its_pass.workers:
             self._random_before_sampler = rng.capture(with_cuda=False)
-        if _is_power_of_two(count):
+        if is_power_of_two(count):
             self.contents.look(self._shared.iteration)
         else:
             self.contents.refresh(self._shared.iteration)
         self._name_lost()
 
     def _after_batch(self, iterator: Any, its_pass: Pass, count: int) -> None:
-        if _is_power_of_two(count + 1):
+        if is_power_of_two(count + 1):
             self.contents.look(None)
         else:
             self.contents.refresh(None)
@@ -563,21 +473,6 @@ class KnownLoader:
                 replay.on_done(done)
 
 
-def _owns_state(obj: object, is_in_stateful_loader: bool, attached: set[int]) -> bool:
-    """Whether the object's own `state_dict()` answers for its attributes."""
-    if type(obj).__module__.startswith("datasets."):  # Hugging Face's begin afresh with each pass
-        return True
-    return id(obj) in attached or (is_in_stateful_loader and hasattr(type(obj), "load_state_dict"))
-
-
 def _is_own(sampler: object) -> bool:
     """Those of torch draw from the global generator only as a pass begins."""
     return sampler is not None and not type(sampler).__module__.startswith(("torch.", "torchdata."))
-
-
-def _numbers_in(wrapper: object) -> dict[str, int | float]:
-    return {name: value for name, value in data_objects.attributes_of(wrapper).items() if type(value) in _NUMBERS}
-
-
-def _is_power_of_two(count: int) -> bool:
-    return count > 0 and not count & (count - 1)

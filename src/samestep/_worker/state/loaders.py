@@ -15,11 +15,12 @@ from samestep._compat import dataloader
 from samestep._import_hooks import after_import
 from samestep._worker.state import data_objects, jumps, loader_workers
 from samestep._worker.state.contents import Iteration
-from samestep._worker.state.known_loader import KnownLoader, ScriptData, Shared
+from samestep._worker.state.known_loader import KnownLoader
 from samestep._worker.state.loader_sites import Identity, keys_of, match, name_in
 from samestep._worker.state.loader_workers import WorkerBatch
 from samestep._worker.state.passes import Pass, pass_of
 from samestep._worker.state.replays import Replays
+from samestep._worker.state.script_data import ScriptData, Shared
 
 _SCRIPT_DATA = "variables"  # the key of their state, beside those of the loaders
 
@@ -248,7 +249,7 @@ def _origin_of_wrapper(generator: "GeneratorType[Any, Any, Any]") -> bytes | Non
         return None
     owner = frame.f_locals.get("self")
     for key, known in _by_key().items():
-        for name, wrapper in known.wrappers().items():
+        for name, wrapper in known.wrappers.by_name().items():
             if wrapper is owner is not None:
                 latest = known.latest_pass if generator.gi_suspended else None
                 return _describe_pass(key, known, name, latest.iterator if latest else None)
@@ -272,7 +273,7 @@ def reopen(origin: bytes) -> Iterator[Any] | None:
     live = _live()
     matched = match([key], [known.identity for known in live], _shared.on_inexact)
     known = live[matched.index(key)] if key in matched else None
-    iterable = known.wrappers().get(wrapper) if known else None
+    iterable = known.wrappers.by_name().get(wrapper) if known else None
     if known is None or iterable is None:
         return None
     if start:
