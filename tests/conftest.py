@@ -22,7 +22,6 @@ QUICK = (
     "tests/e2e/test_layouts.py::test_every_moment_ends_with_the_same_bits[ddp]",
     "tests/e2e/test_layouts.py::test_every_moment_ends_with_the_same_bits[fsdp]",
     "tests/e2e/test_scripts.py::test_every_collective",
-    "tests/e2e/test_scripts.py::test_namesake",
     "tests/gpu/test_simulator.py",
     "tests/gpu/test_digests.py",
     "tests/gpu/test_traps.py::test_a_kill",
@@ -62,7 +61,7 @@ THOROUGH = {
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(QUICK) or (item.path.name == "test_waits.py" and "fsdp on 2" in item.name):
+        if item.nodeid.startswith(QUICK):
             item.add_marker("quick")
         if item.name.endswith(tuple(THOROUGH.get(f"{item.path.parent.name}/{item.path.name}", ()))):
             item.add_marker("thorough")
