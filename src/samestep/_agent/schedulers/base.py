@@ -29,6 +29,13 @@ class Scheduler:
     lease: VersionedValue | None = None
     restarts_agents = False  # so an exit status must tell a node's end from the job's
 
+    def find_domain(self) -> str:
+        """This node's NVLink domain or rack, or "" if the cluster does not say. Nodes of one domain get the same name.
+
+        It is called once, in a thread, before the node joins. After an OSError the node warns, and joins with none.
+        """
+        return ""
+
     def on_joined(self, run: RunDirectory) -> None:
         """Before any worker is started."""
 
