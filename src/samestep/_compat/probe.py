@@ -4,6 +4,7 @@ import dis
 import inspect
 import pkgutil
 import re
+from collections.abc import Iterable
 from typing import Any
 
 OLDEST_TESTED = (2, 11)
@@ -102,6 +103,11 @@ def why_refused(release: str) -> str:
 
 def find_missing(release: str) -> list[str]:
     wanted = [*PRIVATE_NAMES.items(), *(NEWER_NAMES.items() if _numbers(release) >= (2, 13) else ())]
+    return find_missing_names(wanted)
+
+
+def find_missing_names(wanted: Iterable[tuple[str, str]]) -> list[str]:
+    """Takes pairs like those of `PRIVATE_NAMES`."""
     missing = []
     for path, names in wanted:
         try:
