@@ -49,7 +49,7 @@ class Oracle:
     def on_rejoin(self, worker):
         """A worker whose holder is new must have copied its state, or its own death would now lose steps."""
         store = worker.snapshot_store
-        rank = self.world.holder_of(worker.rank)
+        rank = worker.backup_holder
         holders = [mate.snapshot_stores[rank] for mate in worker.node.mates() if rank in mate.snapshot_stores]
         if worker.replicas or worker.committed < 0 or not holders:
             return

@@ -11,7 +11,7 @@ from samestep._coordinator.core.election import RENEW_S, Candidacy
 from samestep._coordinator.core.job import Takeover
 from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
-from samestep._protocol.cluster import Endpoint, Leader, Lease, Ports
+from samestep._protocol.cluster import Endpoint, Leader, Lease, Ports, holder_of
 from samestep._protocol.points import Phase, Point
 from tests.simulation.stores import SnapshotStore
 from tests.simulation.workers import Worker
@@ -219,6 +219,8 @@ class Node:
                 group=self.group if self.layout and self.layout.is_placed else None,
                 rank_slots=tuple(rank_slots),
                 released=self.is_released,
+                domain=world.domains.get(self.name, ""),
+                stripe=self.layout.routes.stripe if self.layout and self.layout.routes else (),
             )
         )
         for worker in leaving:
@@ -390,7 +392,8 @@ class Node:
             if not world.replicas_of(rank):
                 assert stores[rank].backups_for(order.point) is not None, "a rank has no backup to save"
                 needed = stores[rank].held_backups_for(order.point)
-                assert not needed or stores[world.holder_of(rank)].held.issuperset(needed), "a holder lacks the backup"
+                holder = holder_of(rank, world.settings.workers, order.stripes[rank // world.settings.workers])
+                assert not needed or stores[holder].held.issuperset(needed), "a holder lacks the backup"
         self.report(m.Saved(order.ticket, f"step-{order.steps}", is_last_place=is_last_place))
 
     def load(self, order):

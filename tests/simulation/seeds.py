@@ -57,6 +57,9 @@ def simulate(seed, listener=None):
     world.keeps_checkpoint = chance.random() < 0.5
     world.uses_nccl = seed % 2 == 1
     world.configure(is_strict=seed % 5 == 0)
+    if seed % 3 == 0:
+        racks = random.Random(seed)  # so that the faults of a seed don't depend on it
+        world.domains = {name: racks.choice(["", "x", "y", "z"]) for name in "abcdefghij"}
     world.listeners += [listener] if listener else []
     oracle = world.oracle
     is_calm = chance.random() < 0.4

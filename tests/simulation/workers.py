@@ -9,6 +9,7 @@ from functools import partial
 
 from samestep._agent.worker_record import WorkerRecord
 from samestep._protocol import messages as m
+from samestep._protocol.cluster import holder_of
 from samestep._protocol.points import START, Phase, Point, Policy, to_spans
 from samestep._snapshots.replay_log import Counters
 from samestep._worker.machine import effects as e
@@ -31,6 +32,7 @@ class Worker:
         self.world = node.world
         self.name = name
         self.rank = rank
+        self.backup_holder = holder_of(rank, node.world.settings.workers, node.layout.routes.stripe)
         self.start = start
         self.generation = generation
         self.snapshot_store = node.snapshot_stores[rank]
@@ -248,7 +250,7 @@ class Worker:
 
     def send_chunks(self, point):
         backups = self.snapshot_store.backups
-        if self.world.holder_of(self.rank) is None:
+        if self.backup_holder is None:
             backups[point] = None
             return True
         holder = self.find_holder()
@@ -264,7 +266,7 @@ class Worker:
     def find_holder(self):
         """The worker that takes this one's chunks, if it has joined the same generation and can be reached."""
         for mate in self.node.mates():
-            holder = mate.holders.get(self.world.holder_of(self.rank))
+            holder = mate.holders.get(self.backup_holder)
             is_running = holder and holder.is_alive and holder.frozen_at is None and not holder.is_aborted
             if is_running and holder.generation == self.generation and self.node.reaches(mate):
                 return holder

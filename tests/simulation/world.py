@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from samestep._protocol import messages as m
-from samestep._protocol.cluster import Pace, holder_of
+from samestep._protocol.cluster import Pace
 from samestep._protocol.health import Action, HealthIssue, HealthPolicySettings, HealthVerdict
 from samestep._protocol.settings import History, JobSettings
 from samestep._worker.machine.votes import Vote
@@ -45,6 +45,7 @@ class World:
         self.slowest_s = 0.02
         self.numbers = itertools.count()
         self.lease = self.checkpoint = None
+        self.domains = {}  # by node name
         self.keeps_checkpoint = self.uses_nccl = False
         self.nodes = {}
         self.terms = {}
@@ -89,9 +90,6 @@ class World:
         stride = {"backups": self.ranks, "replicas": 1, "hybrid": 2}[self.layout]
         replicas = tuple(range(rank % stride, self.ranks, stride))
         return replicas if len({replica // self.settings.workers for replica in replicas}) > 1 else ()
-
-    def holder_of(self, rank):
-        return holder_of(rank, self.settings.workers, self.settings.nodes)
 
     def paths_between(self, one, other):
         if not (one.is_alive and other.is_alive) or one.is_frozen or other.is_frozen:

@@ -195,6 +195,8 @@ class Agent:
                     self._describe_rank_slot(rank, kept.get(rank), leaving) for rank in self._ranks(self._group)
                 ),
                 released=self._is_released,
+                domain=settings.domain,
+                stripe=self.layout.routes.stripe if self.layout and self.layout.routes else (),
             )
         )
 

@@ -47,6 +47,7 @@ class AgentSettings:
     health: Config
     is_strict: bool = False
     is_transparent: bool = False
+    domain: str = ""  # its NVLink domain or rack
 
     @property
     def is_alone(self) -> bool:

@@ -12,6 +12,7 @@ from samestep._protocol.errors import UsageError
 from samestep._rundir.run_directory import RUN_VARIABLE, RUNS
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
+_LONGEST_DOMAIN = 200
 
 
 def take_defaults_from_scheduler(options: Namespace) -> None:
@@ -59,6 +60,14 @@ def _is_static(options: Namespace) -> bool:
 
 def node_rank(options: Namespace) -> int | None:
     return options.node_rank if _is_static(options) and not _is_left_to_srun(options) else None
+
+
+def node_domain(options: Namespace) -> str:
+    given = getattr(options, "node_domain", None)  # a drill has no such flag
+    name = (given or os.environ.get("SAMESTEP_NODE_DOMAIN", "")).strip()
+    if not name.isprintable() or len(name) > _LONGEST_DOMAIN:
+        raise UsageError(f"the node's domain is {name!r}; give one line of up to {_LONGEST_DOMAIN} characters")
+    return name
 
 
 def conf(options: Namespace) -> dict[str, str]:

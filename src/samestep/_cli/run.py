@@ -82,6 +82,12 @@ def make_parser() -> Parser:
         help="if a recovery is inexact, or state can't be carried, save the last exact step and exit with status 1",
     )
     parser.add_argument(
+        "--node-domain",
+        "--node_domain",
+        metavar="NAME",
+        help="this node's NVLink domain or rack, for placing spares and backups (default: from Kubernetes or Slurm)",
+    )
+    parser.add_argument(
         "--clock-reference", metavar="NODE", help="whose time the job's events are on (default: the coordinator's)"
     )
     parser.add_argument(

@@ -75,6 +75,7 @@ def agent_settings(options: Namespace, command: list[str]) -> AgentSettings:
         python=os.environ.get("PYTHON_EXEC", ""),
         node=options.node_name or socket.gethostname(),
         is_named=bool(options.node_name),
+        domain=cluster_settings.node_domain(options),
         node_rank=cluster_settings.node_rank(options) if nodes[1] > 1 else None,
         nodes=nodes,
         workers=workers,

@@ -8,8 +8,8 @@ from msgspec import Struct, field
 from samestep._protocol.exactness import ExactnessRecord
 
 Address = tuple[str, int]
+Stripe = tuple[int, ...]  # groups that keep each other's snapshots; each one's backup goes to the next
 MOST_SUCCESSORS = 3
-_STRIPE_NODES = 4
 
 
 class Ports(Struct, frozen=True):
@@ -36,6 +36,7 @@ class Routes(Struct, frozen=True):
     exchange: Address
     store: Address
     mates: tuple[Address, ...] = ()  # the other nodes of its stripe, which keep copies of its snapshots
+    stripe: Stripe = ()
 
 
 class JobRecord(Struct, frozen=True):
@@ -52,6 +53,8 @@ class JobRecord(Struct, frozen=True):
     gate: int | None = None  # the step that the ranks wait before, for a drill
     strikes: dict[str, int] = {}  # by node name: how often it had to be replaced
     exactness: ExactnessRecord = ExactnessRecord()
+    domains: dict[str, tuple[int, ...]] = {}  # the groups in each that is known
+    stripes: tuple[Stripe, ...] = ()  # empty if they follow from the number of groups alone
 
 
 class Leader(Struct, frozen=True):
@@ -106,16 +109,14 @@ def merge_hosts(now: tuple[str, ...], before: tuple[str, ...]) -> tuple[str, ...
     return tuple(host or earlier for host, earlier in zip_longest(now, before, fillvalue=""))
 
 
-def stripe_mates(group: int, nodes: int) -> list[int]:
-    """The nodes that keep a node's snapshots. They lie far apart, since neighbours tend to share a rack."""
-    stripes = max(1, nodes // _STRIPE_NODES)
-    return [other for other in range(group % stripes, nodes, stripes) if other != group]
+def stripe_mates(group: int, stripe: Stripe) -> list[int]:
+    """The groups whose nodes keep this group's snapshots."""
+    return sorted(other for other in stripe if other != group)
 
 
-def holder_of(rank: int, workers: int, nodes: int) -> int | None:
+def holder_of(rank: int, workers: int, stripe: Stripe) -> int | None:
     """The rank that keeps this rank's backup: the same local rank on the next node of its stripe."""
-    group, local_rank = divmod(rank, workers)
-    mates = stripe_mates(group, nodes)
-    if not mates:
+    if len(stripe) < 2:
         return None
-    return next((mate for mate in mates if mate > group), mates[0]) * workers + local_rank
+    group, local_rank = divmod(rank, workers)
+    return stripe[(stripe.index(group) + 1) % len(stripe)] * workers + local_rank

@@ -18,7 +18,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from samestep._protocol.cluster import Address, Endpoint, Leader, Ports, Routes
+from samestep._protocol.cluster import Address, Endpoint, Leader, Ports, Routes, Stripe
 from samestep._protocol.events import OpenPause, RunOutcome
 from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.health import HealthIssue, HealthVerdict
@@ -569,6 +569,8 @@ class Join(Message):
     group: int | None = None  # whose snapshot stores it has
     rank_slots: tuple[RankReport, ...] = ()
     released: bool = False
+    domain: str = ""  # its NVLink domain or rack, if that is known
+    stripe: Stripe = ()  # of its group
 
 
 class Ready(Message):
@@ -668,6 +670,7 @@ class Reclaimed(Message):
 
     cause: str  # as in "is cordoned"
     is_for_good: bool = False  # its agent is to exit once it holds no rank
+    may_stay: bool = False  # the job may finish on it, so it still replaces a lost node if no other spare can
 
 
 class Saved(Message):
@@ -784,6 +787,7 @@ class Save(Message):
     patience_s: float = PATIENCE_S
     exactness: ExactnessRecord = ExactnessRecord()  # for the manifest
     kept_steps: tuple[int, ...] = ()  # their checkpoints are not deleted to make room
+    stripes: tuple[Stripe, ...] = ()  # by group
 
 
 class Load(Message):
@@ -795,6 +799,7 @@ class Load(Message):
     patience_s: float = PATIENCE_S
     tries_backups: bool = False  # periodic ones, which come before any checkpoint
     inexact_paths: tuple[str, ...] = ()  # checkpoints that --strict passes over
+    stripes: tuple[Stripe, ...] = ()  # by group
 
 
 class Help(Message):

@@ -33,7 +33,7 @@ class Replicator:
         self._rank = assignment.rank
         self._control = control
         self._context = context
-        self.holder = holder_of(assignment.rank, assignment.node_size, assignment.world_size // assignment.node_size)
+        self.holder = holder_of(assignment.rank, assignment.node_size, assignment.routes.stripe)
         self._lock = threading.Lock()
         self._sender: Sender | None = None
         self._client: Client | None = None

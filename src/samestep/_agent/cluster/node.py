@@ -7,6 +7,7 @@ import secrets
 import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from samestep._agent.agent import Agent
@@ -14,7 +15,7 @@ from samestep._agent.clock_sync import Timekeeper
 from samestep._agent.cluster.discovery import POLL_S, JobAlreadyFinished, LeaderSearch, check_unfinished
 from samestep._agent.cluster.leader_endpoint import LeaderEndpoint
 from samestep._agent.cluster.rendezvous import Rendezvous
-from samestep._agent.cluster.scheduler_bridge import SchedulerBridge
+from samestep._agent.cluster.scheduler_bridge import SchedulerBridge, ask_for_domain
 from samestep._agent.schedulers.base import Scheduler
 from samestep._agent.settings import AgentSettings
 from samestep._agent.uplink import Uplink
@@ -63,6 +64,8 @@ async def _run_agent(
     token: str | None,
 ) -> int:
     scheduler = rendezvous.scheduler if rendezvous else None
+    if scheduler and not settings.domain:
+        settings = replace(settings, domain=await ask_for_domain(scheduler))
     if rendezvous is None:
         run = run or RunDirectory.new()
     if run:

@@ -12,8 +12,18 @@ from samestep._protocol.health import Action, HealthVerdict
 from samestep._protocol.messages import Reclaimed
 from samestep._transport.threads import in_thread
 
+_DOMAIN_TIMEOUT_S = 10.0
 _RELEASE_TIMEOUT_S = 10.0
 _EVICTED = Reclaimed("is losing its pod", is_for_good=True)
+
+
+async def ask_for_domain(scheduler: Scheduler) -> str:
+    try:
+        async with asyncio.timeout(_DOMAIN_TIMEOUT_S):
+            return await in_thread(scheduler.find_domain)
+    except OSError as error:
+        say(f"warning: {str(error) or 'the scheduler does not answer'}; node {scheduler.node} joins with no domain")
+        return ""
 
 
 class SchedulerBridge:

@@ -227,6 +227,7 @@ class BackgroundCheckpoints:
             is_background=is_background,
             generation=membership.generation,
             store_addresses=membership.store_addresses(),
+            stripes=tuple(membership.stripes),
             own_groups=groups_on(membership, membership.coordinator_id),
             donors=donors,
             place=self.final.place if self.final else 0,

@@ -6,7 +6,6 @@ from samestep._coordinator.core.causes import CopyLost, Exposure, ExposureEvent,
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.members import RankSlot
 from samestep._coordinator.core.membership import Membership
-from samestep._protocol.cluster import stripe_mates
 from samestep._protocol.points import Spans, ranks_in
 
 
@@ -69,4 +68,4 @@ def _keepers_of(membership: Membership, rank: int, has_backup: bool) -> list[int
     holder = membership.backup_holder_of(rank)
     if has_backup and holder is not None:
         return [membership.group_of(holder)]
-    return stripe_mates(membership.group_of(rank), len(membership.groups))
+    return membership.mates_of(membership.group_of(rank))

@@ -121,6 +121,8 @@ class JobModel:
             gate=self.hold_step,
             strikes=dict(membership.node_failures),
             exactness=self.exactness.record,
+            domains=membership.groups_by_domain,
+            stripes=membership.recorded_stripes,
         )
 
     # Starting and taking over.

@@ -147,7 +147,7 @@ class Admission:
         return f"no node with --node-rank {_first_gap(node_ranks)} has joined"
 
     def _choose_first_nodes(self) -> list[Node]:
-        """In the order of their groups: by --node-rank if any node has one, else by name."""
+        """In the order of their groups: by --node-rank if any node has one, else by domain and name."""
         membership = self._membership
         most = membership.settings.most_nodes
         eligible = [node for node in membership.nodes.values() if _may_start_a_job(node)]
@@ -157,7 +157,7 @@ class Admission:
             if node.join and node.join.node_rank is not None:
                 by_node_rank.setdefault(node.join.node_rank, node)
         if not by_node_rank:
-            return sorted(eligible[:most], key=lambda node: node.name)
+            return placement.in_rank_order(eligible[:most])
         return [by_node_rank[rank] for rank in range(min(_first_gap(by_node_rank), most))]
 
     def _start(self, chosen: list[Node]) -> None:
@@ -168,6 +168,7 @@ class Admission:
         if settings.most_nodes > settings.nodes:
             membership.say(f"the job keeps the size that it starts with, {len(chosen)} nodes")
         job.start(chosen)
+        placement.announce_domains(membership)
         placement.reroute(membership)
         for node in membership.nodes.values():
             if node.group is None:
@@ -204,6 +205,8 @@ class Admission:
         """If every worker is still running in one generation, training never notices the change."""
         job = self._job
         membership = self._membership
+        if job.takeover and job.takeover.job_record is None:
+            membership.learn_stripe(join.stripe)
         generations = self._take_over_workers(group, join)
         slots = membership.rank_slots_of(group)
         holders = [slot.worker for slot in slots if slot.worker]

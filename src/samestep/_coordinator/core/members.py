@@ -198,6 +198,7 @@ class Node:
     heard_at: float
     join: m.Join | None = None  # None until it has found this coordinator
     group: int | None = None
+    domain: str = ""  # its NVLink domain or rack, if that is known
     hosts: tuple[str, ...] = ()  # by path, as last known
     paths_up: tuple[bool, ...] = ()
     spares: dict[str, Spare] = field(default_factory=dict)
@@ -245,6 +246,7 @@ class Node:
             self.id = join.id
             self.name = join.name
         self.join = join
+        self.domain = join.domain
         self.hosts = join.hosts
         self.paths_up = tuple(map(bool, join.hosts))
         self.heard_at = now
@@ -264,6 +266,9 @@ class Node:
 
     def on_disconnected(self, at: float) -> None:
         self.gone_at = at
+
+    def inherit_domain(self, domain: str) -> None:
+        self.domain = domain
 
     def excuse_silence(self, seconds: float) -> None:
         self.heard_at += seconds

@@ -6,9 +6,10 @@ from itertools import chain
 
 from samestep._coordinator.core.effects import Broadcast, Drop, Effect, Persist, Record, Say, Send
 from samestep._coordinator.core.members import Node, RankSlot, Worker
+from samestep._coordinator.core.stripes import form_stripes, stripes_by_order
 from samestep._coordinator.core.transfer_progress import TransferProgress
 from samestep._protocol import messages as m
-from samestep._protocol.cluster import Address, JobRecord, Pace, holder_of
+from samestep._protocol.cluster import Address, JobRecord, Pace, Stripe, holder_of, stripe_mates
 from samestep._protocol.events import AnyEvent, Notice, RankAssigned
 from samestep._protocol.settings import JobSettings
 
@@ -22,6 +23,7 @@ class Membership:
     - A rank has at most one holder, and `workers` has every holder and every successor.
     - A holder that has been released stays in `leaving` until it has exited, since it may still write to its store.
     - `generation` only rises once this coordinator has used it, and no two terms use the same one.
+    - The stripes never change once the job has started, since the backups would have to move.
     - After `groups` has changed, no rank trains until `is_persisted`.
     """
 
@@ -45,6 +47,7 @@ class Membership:
         self.leaving: dict[str, int] = {}  # by former holder: its rank
         self.nodes: dict[str, Node] = {}  # those that have joined, spares included
         self.groups: list[Node] = []  # by group: the node that has its snapshot stores
+        self.stripes: list[Stripe] = []  # by group
         self.missing: set[int] = set()  # groups whose node can't be reached
         # Groups whose snapshot stores are still to be filled, and the generation in which that was last ordered.
         self.unfilled: dict[int, int | None] = {}
@@ -52,6 +55,8 @@ class Membership:
         self.transfers = TransferProgress()
         self.node_failures: Counter[str] = Counter()  # by node name: how often it had to be replaced
         self.placement: tuple[tuple[str, str], ...] = ()
+        self.groups_by_domain: dict[str, tuple[int, ...]] = {}  # in that placement
+        self.recorded_stripes: tuple[Stripe, ...] = ()  # as in `JobRecord`
         self.version = 0  # of the job's record in the lease
         self._placement_version = 0  # the first that has the present placement
         self._persisted_version = 0
@@ -81,7 +86,10 @@ class Membership:
         return self.groups[self.group_of(rank)]
 
     def backup_holder_of(self, rank: int) -> int | None:
-        return holder_of(rank, self.settings.workers, len(self.groups))
+        return holder_of(rank, self.settings.workers, self.stripes[self.group_of(rank)])
+
+    def mates_of(self, group: int) -> list[int]:
+        return stripe_mates(group, self.stripes[group])
 
     def steps_between_backups(self) -> int:
         """1 unless --backup-every applies to some rank's state."""
@@ -165,6 +173,7 @@ class Membership:
 
     def start(self, nodes: list[Node]) -> None:
         self.groups = nodes
+        self._set_stripes(form_stripes([node.domain for node in nodes]))
         self._make_rank_slots()
         for group, node in enumerate(nodes):
             node.take_group(group)
@@ -177,6 +186,10 @@ class Membership:
     def inherit(self, record: JobRecord, last_heard_at: float, is_predecessor_gone: bool) -> None:
         """Takes over an earlier coordinator's job. Each group is missing until its node has joined."""
         self.groups = [Node(*names, last_heard_at, group=group) for group, names in enumerate(record.placement)]
+        self._set_stripes(list(record.stripes) or stripes_by_order(len(self.groups)))
+        for domain, groups in record.domains.items():
+            for group in groups:
+                self.groups[group].inherit_domain(domain)
         for node in self.groups:
             if node.id == record.home and is_predecessor_gone:
                 node.on_disconnected(last_heard_at)
@@ -190,6 +203,16 @@ class Membership:
         self.is_resumed = False
         self.node_failures.update(record.strikes)
         self.persist()
+
+    def _set_stripes(self, stripes: list[Stripe]) -> None:
+        self.stripes = [()] * len(self.groups)
+        for stripe in stripes:
+            self.learn_stripe(stripe)
+        self.recorded_stripes = () if stripes == stripes_by_order(len(self.groups)) else tuple(stripes)
+
+    def learn_stripe(self, stripe: Stripe) -> None:
+        for group in stripe:
+            self.stripes[group] = stripe
 
     def abandon_attempt(self) -> None:
         self.attempt += 1
@@ -285,6 +308,10 @@ class Membership:
     def persist(self) -> None:
         """No rank trains under a placement that a later coordinator might not know of."""
         self.placement = tuple((node.id, node.name) for node in self.groups)
+        by_domain = defaultdict(list)
+        for group, node in enumerate(self.groups):
+            by_domain[node.domain].append(group)
+        self.groups_by_domain = {domain: tuple(groups) for domain, groups in by_domain.items() if domain}
         self.persist_record()
         self._placement_version = self.version
 

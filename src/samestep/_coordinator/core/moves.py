@@ -131,9 +131,10 @@ class Moves:
             if not any(node.is_standing_by for node in membership.nodes.values()):
                 self.fail(move, "the job has no spare node left; start one more")
             return None
-        move.target = spares[0]
+        group = membership.group_of(move.ranks[0])
+        move.target = placement.match_spares(membership, [group], spares)[group]
         move.target.reserve()
-        placement.send_layout(membership, move.target, membership.group_of(move.ranks[0]))
+        placement.send_layout(membership, move.target, group)
         return move.target
 
     def _start_on_its_node(self, move: PlannedMove, slot: RankSlot) -> None:

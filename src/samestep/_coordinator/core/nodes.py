@@ -112,7 +112,7 @@ def _on_lost(job: JobModel, groups: list[int]) -> None:
     for group, node, loss in zip(groups, lost, cause.nodes, strict=True):
         job.note_silent_fault(node, "fell silent" if loss.is_silent else "lost its agent", node.heard_at)
         recovery.incident.blame(membership.ranks_of(group), loss)
-    if len(placement.spare_nodes(membership)) < len(membership.missing) and not job.ending:
+    if len(placement.spare_nodes(membership, for_failure=True)) < len(membership.missing) and not job.ending:
         membership.notice(f"lost {wording.describe_job_cause(cause)}; waiting for it or for a spare node")
 
 
@@ -123,13 +123,14 @@ def _replace_missing(job: JobModel) -> None:
     if recovery and recovery.is_for_saving:
         _host_missing_stores(job, recovery, missing)
         return
-    spares = placement.spare_nodes(membership)
+    spares = placement.spare_nodes(membership, for_failure=True)
     if len(spares) < len(missing) or not _may_replace(job):
         return  # an eviction gives up state, so wait until it repairs the job
-    for group, spare in zip(missing, spares, strict=False):
+    for group, spare in placement.match_spares(membership, missing, spares).items():
         membership.evict(membership.groups[group])
         _replace(job, group, spare)
     membership.persist()
+    placement.warn_of_shared_domains(membership, missing)
     if job.is_taking_over:
         job.finish_takeover_if_complete()
     else:
@@ -191,20 +192,22 @@ def _leave_failing_node(job: JobModel, recovery: Recovery) -> None:
     failing = {membership.group_of(rank) for rank in incident.rank_causes if _is_node_to_blame(job, rank)}
     if len(failing) != 1:
         return
-    spares = placement.spare_nodes(membership)
+    spares = placement.spare_nodes(membership, for_failure=True)
     if not spares:
         return
     group = failing.pop()
+    spare = placement.match_spares(membership, [group], spares)[group]
     old = membership.groups[group]
     job.moves.call_off(recovery)
     membership.vacate(group)
-    _replace(job, group, spares[0])
+    _replace(job, group, spare)
     old.make_last_resort()
     placement.send_layout(membership, old, None)
     why = "a worker died on the unhealthy node" if old.is_unfit else "workers keep dying on node"
-    membership.notice(f"{why} {old.name}, so its ranks go to {spares[0].name}")
+    membership.notice(f"{why} {old.name}, so its ranks go to {spare.name}")
     incident.on_failing_node_left(membership.ranks_of(group))
     membership.persist()
+    placement.warn_of_shared_domains(membership, [group])
     placement.reroute(membership, [group])
     job.disrupt(incident.job_cause, incident.began_at)
 

@@ -618,4 +618,5 @@ class Recovery:
         membership.forget_backups()
         leader = membership.node_with_newest_checkpoint().id
         load = m.Load(membership.generation, membership.store_addresses(), checkpoints.groups_on(membership, leader))
+        load = structs.replace(load, stripes=tuple(membership.stripes))
         return ReadyToLoad(structs.replace(load, tries_backups=membership.settings.backup_every > 1), leader)

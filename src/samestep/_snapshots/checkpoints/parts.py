@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from samestep._protocol.cluster import holder_of
 from samestep._protocol.messages import Load, Save
 from samestep._protocol.points import Holdings, Spans
 from samestep._snapshots.backups.remote import SnapshotClient
@@ -87,6 +88,9 @@ class PartContext:
     secret: str
     places: tuple[str, ...]
     tick: Tick
+
+    def holder_of(self, request: Save | Load, rank: int) -> int | None:
+        return holder_of(rank, self.workers, request.stripes[rank // self.workers])
 
     def ranks_of(self, group: int) -> range:
         return range(group * self.workers, (group + 1) * self.workers)

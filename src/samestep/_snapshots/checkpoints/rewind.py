@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from samestep._protocol.cluster import holder_of
 from samestep._protocol.messages import Load
 from samestep._protocol.points import Holdings, Point
 from samestep._snapshots.checkpoints.parts import PartContext
@@ -32,7 +31,7 @@ def rewind(context: PartContext, request: Load) -> tuple[Holdings, ...] | None:
     epochs = for_every_rank(lambda _, store: store.held_epoch.label())
 
     def find(rank: int, store: SnapshotStore) -> dict[Point, PeriodicBackup]:
-        holder = holder_of(rank, context.workers, nodes)
+        holder = context.holder_of(request, rank)
         return find_backups(store, None if holder is None else epochs[holder])
 
     backups = for_every_rank(find)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from samestep._protocol.cluster import Address, holder_of
+from samestep._protocol.cluster import Address
 from samestep._protocol.messages import Save
 from samestep._protocol.points import Phase, Spans, ranks_in, to_spans
 from samestep._snapshots.checkpoints import folder
@@ -68,7 +68,7 @@ def _open_slots(context: PartContext, request: Save, rank: int, labels: list[Slo
     with ExitStack() as stack:
 
         def open_one(label: SlotLabel) -> Slot:
-            owner = rank if label.is_local else holder_of(rank, context.workers, len(request.store_addresses))
+            owner = rank if label.is_local else context.holder_of(request, rank)
             assert owner is not None
             store = stack.enter_context(context.connect(request, owner // context.workers)).snapshot_store(owner)
             return open_slot(store.local_arena if label.is_local else store.held_arena, label)
@@ -199,7 +199,7 @@ def _write_own_state(
 
 
 def _is_still_held(context: PartContext, request: Save, rank: int, sources: Sources) -> bool:
-    holder = holder_of(rank, context.workers, len(request.store_addresses))
+    holder = context.holder_of(request, rank)
     if holder is None or sources.epoch is None:
         return True
     with context.connect(request, holder // context.workers) as client:
