@@ -23,7 +23,7 @@ _PROTECTION_KEYS = ("twin_bytes", "shadow_bytes", "memory_bytes")  # released ke
 
 
 def _read_state(run: RunDirectory, history: RunHistory, reader: EventReader, needs_log: bool) -> RunState:
-    """The log of a long job takes a while to read, so a coordinator's answer alone will do while the job runs."""
+    """While the job runs, its coordinator's answer will do without the log."""
     history.on_observed(observe(run, must_answer=True))
     if (needs_log or not history.live) and run.log.exists():
         history.read_from(reader, is_growing=bool(history.observation.is_claimed))
@@ -32,7 +32,7 @@ def _read_state(run: RunDirectory, history: RunHistory, reader: EventReader, nee
 
 def read_status(run: RunDirectory) -> m.Status:
     """The coordinator's answer, or what the event log says if there is none."""
-    return _read_state(run, RunHistory(), EventReader(run.log), needs_log=False).status
+    return _read_state(run, RunHistory(), EventReader(run.log, thins_progress=True), needs_log=False).status
 
 
 def _as_json(state: RunState) -> str:
@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     run = RunDirectory.find(options.run)
     console = Console()
-    reader = EventReader(run.log)
+    reader = EventReader(run.log, thins_progress=True)
     history = RunHistory()
 
     def show(state: RunState) -> RenderableType:

@@ -46,7 +46,7 @@ class RankAssigned(Event, tag="seated"):
 
 
 class Progress(Event, tag="progress"):
-    """The step that the job has reached, at most once a second."""
+    """The step that the job has reached. The coordinator records it once a second, and the log keeps few of those."""
 
     step: int
 
@@ -130,6 +130,15 @@ class Fault(Event, tag="fault"):
     is_symptom: bool = False  # a collective that failed, as it does after any other fault
 
 
+class LogSummary(Event, tag="summary"):
+    """What the lines before it add up to, so that a new coordinator need not read them."""
+
+    format: int
+    step: int
+    incidents: int
+    exactness: ExactnessRecord
+
+
 class RunEnded(Event, tag="ended"):
     """The last line of a run."""
 
@@ -143,5 +152,5 @@ class RunEnded(Event, tag="ended"):
 
 AnyEvent = (
     RunStarted | RankAssigned | Progress | Incident | Inexact | Checkpointed | Notice | VerdictLogged | Fault | RunEnded
-    | ExactnessChanged | Stall
+    | ExactnessChanged | Stall | LogSummary
 )  # fmt: skip

@@ -14,9 +14,10 @@ import msgspec
 
 from samestep._protocol.cluster import Endpoint
 from samestep._protocol.errors import SamestepError
-from samestep._protocol.events import AnyEvent, Incident, Progress, RunEnded
+from samestep._protocol.events import AnyEvent, RunEnded
 from samestep._protocol.settings import History
-from samestep._rundir.event_log import exactness_of, read_events
+from samestep._rundir.event_log import EventReader, read_events
+from samestep._rundir.log_summary import read_summary, read_tail
 from samestep._text import decode
 
 _log = logging.getLogger(__name__)
@@ -110,7 +111,11 @@ class RunDirectory:
         return (self.lock if self.lock.exists() else self.log).stat().st_mtime
 
     def events(self) -> list[AnyEvent]:
+        """All of them, which takes seconds for a long job. Nothing that a recovery waits for may call this."""
         return read_events(self.log) if self.log.exists() else []
+
+    def has_events(self) -> bool:
+        return self.log.exists() and any(EventReader(self.log).read())
 
     def claim(self, is_shared: bool) -> None:
         """Takes the directory for as long as this process lives: alone, or with the job's other nodes."""
@@ -122,7 +127,8 @@ class RunDirectory:
             raise SamestepError(f"a job is running in {self.path}; stop it, or choose another --run-dir") from None
         except OSError as error:
             raise SamestepError(f"can't write to {self.path} ({error.strerror}); choose another --run-dir") from None
-        if any(isinstance(event, RunEnded) and event.state == "finished" for event in self.events()):
+        last_events = read_tail(self.log) if self.log.exists() else ()
+        if any(isinstance(event, RunEnded) and event.state == "finished" for event in last_events):
             raise SamestepError(f"the run in {self.path} has finished; choose another --run-dir to train again")
         os.utime(lock)
         _log.debug("claimed %s (shared: %s)", self.path, is_shared)
@@ -143,14 +149,8 @@ class RunDirectory:
             raise SamestepError(f"{path} is empty; remove it, and one will be made")
         return token
 
-    def history(self) -> History:
-        events = self.events()
-        steps = [event.step for event in events if isinstance(event, Progress | RunEnded)]
-        return History(
-            steps=steps[-1] if steps else 0,
-            incidents=max((event.number for event in events if isinstance(event, Incident)), default=0),
-            exactness=exactness_of(events),
-        )
+    def history(self, known: History | None = None) -> History:
+        return read_summary(self.log, known) if self.log.exists() else History()
 
     def is_claimed(self) -> bool:
         """Whether a job holds the lock. It is only tested: taking it would turn away a job that is just starting."""

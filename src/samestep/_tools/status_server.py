@@ -52,7 +52,7 @@ class RunViews:
 
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
-        self._reader = EventReader(run.log)
+        self._reader = EventReader(run.log, thins_progress=True)
         self._history = RunHistory(run.path.name)
         self._clocks: ClockReading | None = None
         self._is_closing = False

@@ -17,7 +17,7 @@ from samestep._coordinator.server import INBOUND_MESSAGES
 from samestep._protocol import messages as m
 from samestep._protocol.clock import AskClock
 from samestep._protocol.cluster import Address, Endpoint, Leader, Pace, merge_hosts
-from samestep._protocol.settings import JobSettings
+from samestep._protocol.settings import History, JobSettings
 from samestep._rundir.run_directory import Contact, RunDirectory
 from samestep._transport import addresses, streams
 from samestep._transport.streams import Stream
@@ -25,6 +25,14 @@ from samestep._transport.streams import Stream
 _log = logging.getLogger(__name__)
 
 _ASK_S = 3.0
+
+
+def _known_from(takeover: Takeover | None) -> History | None:
+    """What the lease has of a job whose coordinator has just been lost. A job that starts can wait for its log."""
+    if takeover is None or takeover.job_record is None or not takeover.orphaned_s:
+        return None
+    record = takeover.job_record
+    return History(record.step, record.incidents, record.exactness)
 
 
 class LeaderEndpoint:
@@ -82,9 +90,9 @@ class LeaderEndpoint:
 
     def lead(self, leader: Leader, run: RunDirectory, leases: Leases | None, takeover: Takeover | None) -> None:
         _log.info("this node is the coordinator for term %d", leader.term)
-        is_resumed = bool(run.events())
+        is_resumed = run.has_events()
         membership = Membership(self.settings, leader.term, self.id, secrets.randbits(48), time.monotonic(), is_resumed)
-        self.own_term = Term(leader, Coordinator(membership, run.history(), takeover), run, leases)
+        self.own_term = Term(leader, Coordinator(membership, run.history(_known_from(takeover)), takeover), run, leases)
         self._leader = leader
         try:
             run.publish(self.contact(leader))

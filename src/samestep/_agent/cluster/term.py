@@ -15,7 +15,7 @@ from samestep._coordinator.recording import EventRecorder, say
 from samestep._coordinator.server import CoordinatorServer
 from samestep._protocol.cluster import Leader, Lease
 from samestep._protocol.events import RunEnded
-from samestep._rundir.event_log import EventWriter
+from samestep._rundir.compact_writer import CompactEventWriter
 from samestep._rundir.run_directory import RunDirectory
 from samestep._snapshots.checkpoints.places import list_places
 from samestep._transport.threads import in_thread
@@ -36,7 +36,7 @@ class Term:
         self._core = core
         self._run = run
         self._leases = leases
-        self._recorder = EventRecorder(EventWriter(run.log))
+        self._recorder = EventRecorder(CompactEventWriter(run.log, core.job.history))
         self._is_due = asyncio.Event()
         self._beat = 0
         self._is_leaving = False

@@ -1,13 +1,13 @@
 """A run's event log, folded into what a report needs, one event at a time: a live page never starts over."""
 
 import math
+import os
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep._coordinator.core.endings import EXIT_NO_SPARE
 from samestep._protocol import events as e
 from samestep._protocol import messages as m
 from samestep._protocol.exactness import ExactnessRecord
@@ -18,7 +18,7 @@ from samestep._tools.report.observation import Observation
 EVIDENCE_S = 600.0  # how long before an incident a verdict on its node still bears on it
 _MOST_POINTS = 4000
 # These don't show that the job ran: they also come while its nodes gather, and after its end.
-_ANNOTATIONS = (e.Notice, e.VerdictLogged, e.Fault, e.Inexact, e.Checkpointed, e.ExactnessChanged)
+_ANNOTATIONS = (e.Notice, e.VerdictLogged, e.Fault, e.Inexact, e.Checkpointed, e.ExactnessChanged, e.LogSummary)
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class RunAttempt:
             return "finished"
         if re.fullmatch(r"stopped by SIG\w+", ending.reason):
             return "stopped"
-        return "timed_out" if ending.status == EXIT_NO_SPARE else "failed"
+        return "timed_out" if ending.status == os.EX_TEMPFAIL else "failed"
 
     def end_stall(self, at: float) -> None:
         """None lasts beyond that time."""

@@ -8,6 +8,7 @@ import msgspec
 
 from samestep._protocol import events as e
 from samestep._protocol.errors import SamestepError
+from samestep._rundir.event_log import EventReader
 from samestep._rundir.run_directory import RunDirectory
 from samestep._rundir.worker_output import OutputLine, read_lines
 from samestep._tools.report.causes import first_causes
@@ -29,7 +30,8 @@ def export(run: RunDirectory, path: Path) -> None:
     try:
         if path.exists() and path.samefile(run.log):
             raise SamestepError(f"{path} is the run's event log; choose another file for --perfetto")
-        path.write_bytes(msgspec.json.encode(trace(run.events(), list(read_lines(run)))))
+        events = list(EventReader(run.log, thins_progress=True).read()) if run.log.exists() else []
+        path.write_bytes(msgspec.json.encode(trace(events, list(read_lines(run)))))
     except OSError as error:
         raise SamestepError(f"can't export to {path} ({error.filename}: {error.strerror}); check --perfetto") from None
 
@@ -64,6 +66,8 @@ def _trace_events(event: e.AnyEvent, causes: dict[int, dict[str, Any]]) -> Itera
     time_ns = round(event.time * 1e9)
     details = msgspec.to_builtins(event)
     match event:
+        case e.LogSummary():
+            pass
         case e.Progress():
             yield _TraceEvent(time_ns, None, "events", "progress", {"step": event.step}, "C")
         case e.Incident():

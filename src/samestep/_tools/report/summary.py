@@ -25,7 +25,7 @@ def read_history(run: RunDirectory, name: str | None = None) -> RunHistory:
     history = RunHistory(name or run.path.resolve().name)
     history.on_observed(observe(run))
     try:
-        history.read_from(EventReader(run.log), is_growing=bool(history.live))
+        history.read_from(EventReader(run.log, thins_progress=True), is_growing=bool(history.live))
     except OSError as error:
         raise SamestepError(f"can't read {run.log} ({error.strerror}); run this as the job's user") from None
     if not history.events and run.log.stat().st_size and not run.is_claimed() and not _is_torn_start(run):
