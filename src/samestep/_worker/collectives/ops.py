@@ -274,9 +274,12 @@ class Op:
 
     def prepare_undo(self) -> None:
         """Placeholders come from the inputs, and an aborted kernel spoils those that lie within its outputs."""
-        written = {output.untyped_storage().data_ptr() for output in self.outputs}
-        if self.reads_inputs and any(each.untyped_storage().data_ptr() in written for each in self.inputs):
+        if self.reads_inputs and self._has_inputs_in_outputs():
             self._saved_inputs = [tensor.detach().clone() for tensor in self.inputs]
+
+    def _has_inputs_in_outputs(self) -> bool:
+        written = {output.untyped_storage().data_ptr() for output in self.outputs}
+        return any(each.untyped_storage().data_ptr() in written for each in self.inputs)
 
     def undo(self) -> None:
         self.restore_inputs()
@@ -290,7 +293,13 @@ class Op:
         self.is_logged = True
 
     def save_inputs(self, as_copies: bool) -> None:
-        self._saved_inputs = [each.detach().to("cpu", copy=True) for each in self.inputs] if as_copies else self.inputs
+        if as_copies:
+            self._saved_inputs = [each.detach().to("cpu", copy=True) for each in self.inputs]
+        elif self.is_nccl and self.name not in c10d.IN_PLACE_COLLECTIVES and self._has_inputs_in_outputs():
+            # An all-gather of weights into their own buffer. If it is aborted, it may spoil this rank's shard too.
+            self._saved_inputs = [each.detach().clone() for each in self.inputs]
+        else:
+            self._saved_inputs = self.inputs
 
     def restore_inputs(self) -> None:
         for tensor, saved in zip(self.inputs, self._saved_inputs, strict=False):
