@@ -19,6 +19,14 @@ from samestep._worker.loop import Loop
 from samestep._worker.marked import Marked, name_of
 from samestep._worker.state.belongings import Belongings, Reports, WithBelongings
 from samestep._worker.state.belongings import Owner as Owner
+from samestep._worker.state.frameworks import Adapted as Adapted
+from samestep._worker.state.frameworks import FrameworkPart as FrameworkPart
+from samestep._worker.state.optimizers import Hooked as Hooked
+from samestep._worker.state.optimizers import OptimizerPart as OptimizerPart
+from samestep._worker.state.optimizers import ShardedOptimizerPart as ShardedOptimizerPart
+from samestep._worker.state.optimizers import StepHook as StepHook
+from samestep._worker.state.parts import ModulePart as ModulePart
+from samestep._worker.state.parts import StatefulPart as StatefulPart
 from samestep._worker.state.registry import INLINE_BYTES as INLINE_BYTES
 from samestep._worker.state.variables import is_small as is_small
 

@@ -234,7 +234,7 @@ class Call:
         if self._machine.has_committed:
             # While ZeRO broadcasts its finished shards, a replacement may copy them.
             self._note_weights(are_whole=is_zero(optimizer))
-            self._dispatcher.log.refer_to_inputs(is_zero(optimizer))
+            self._dispatcher.log.refer_to_inputs(self._updates.part_of(optimizer).gathers_weights)
             if self._updates.needs_peers:
                 self._dispatcher.log.clear()
 
@@ -254,6 +254,7 @@ class Call:
 
     def _on_collective_after_commit(self, op: Op) -> None:
         if not self._dispatcher.log.copies_inputs:
+            self._note_weights(are_whole=True)  # the update is over, and this spreads its result
             return
         if self._updates.is_in_step or is_inside_model():
             # More training after the commit. A replacement could not do its part, and our weights are in between.
@@ -375,6 +376,7 @@ class Call:
             self._dispatcher.wait_for_all()
             event, small_state = self._capture_return(result, DeviceReads())
         else:
+            self._registry.wrappers.settle_frameworks()
             with self._reading_results() as reads:
                 checksums = self._take_checksums(reads)
                 event, small_state = self._capture_return(result, reads)

@@ -45,7 +45,7 @@ class CommittedCall(Call):
         self._updated = replacement.updated_units()
         self._sent_outcomes: dict[str, Any] = {}  # by keyword
         self._missed = ""  # something that the rest of the body reads, and that went with the lost worker
-        self._hidden_gradients: list[torch.Tensor | None] = []
+        self._hidden_gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def run(self) -> Any:
         self._updates = Updates(self._registry, self._dispatcher, look_closely=False)
@@ -73,6 +73,8 @@ class CommittedCall(Call):
         """Placeholder gradients may overflow, and a GradScaler would then never reach the update."""
         for scaler in self._registry.scalers:
             scaler.force_update(is_forced)
+        for framework in self._registry.wrappers.frameworks:
+            framework.force_update(is_forced)
 
     def _find_return(self) -> Returned | None:
         """The lost worker may have got as far as its return."""
@@ -84,15 +86,22 @@ class CommittedCall(Call):
         if not self._machine.has_committed:
             self._take_over_at_commit()
         super()._begin_update(optimizer, has_closure)
-        self._hidden_gradients = [unit.param.grad for unit in self._updated]
+
+    def before_update(self, optimizer: Any, has_closure: bool) -> None:
+        """A framework may hand a gradient to its inner optimizer only just before that one's `step()`."""
+        super().before_update(optimizer, has_closure)
         for unit in self._updated:
-            unit.param.grad = None
+            if unit.param.grad is not None and not unit.is_gathered:
+                if not unit.sharded_by:
+                    self._hidden_gradients.append((unit.param, unit.param.grad))
+                unit.param.grad = None
 
     def _end_update(self, optimizer: Any) -> None:
         self._apply_outcome(optimizer)
         super()._end_update(optimizer)
-        for unit, gradient in zip(self._updated, self._hidden_gradients, strict=True):
-            unit.param.grad = gradient
+        while self._hidden_gradients:
+            param, gradient = self._hidden_gradients.pop()
+            param.grad = gradient
 
     def _apply_outcome(self, optimizer: Any) -> None:
         part = next(part for part in self._registry.optimizers if part.optimizer is optimizer)

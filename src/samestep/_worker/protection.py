@@ -228,6 +228,8 @@ class Protection:
         return self._are_weights_as_updated and self._has_separable_update()
 
     def _has_separable_update(self) -> bool:
+        if any(unit.sharded_by for unit in self.split.backed_up):
+            return False  # a few flat shards, whose gradients have names of their own
         optimizers = [
             layer for part in self._registry.optimizers for layer in part.layers.values() if not is_zero(layer)
         ]

@@ -217,7 +217,8 @@ class Replacement:
         return total
 
     def _shared_units(self) -> list[Unit]:
-        return [unit for unit in self._restorer.replica_held(self._registry.units) if not unit.is_zero]
+        held = self._restorer.replica_held(self._registry.units)
+        return [unit for unit in held if not (unit.is_zero or unit.is_gathered)]
 
     def _checksums(self) -> "_UnitChecksums":
         shared = self._shared_units()

@@ -4,19 +4,16 @@ It is enough if the weights stand still until then, and the updates need nothing
 job changes over to committing at the step's end, with a copy to undo from.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from samestep._compat.internals import HookedStep, version
-from samestep._compat.parallelism import is_local_sgd, is_zero
+from samestep._compat.internals import version
+from samestep._compat.parallelism import is_local_sgd
 from samestep._snapshots import digests
 from samestep._worker.collectives.dispatcher import Dispatcher
-from samestep._worker.state.optimizers import UpdateOutcome
+from samestep._worker.state.optimizers import OptimizerPart, StepHook
 from samestep._worker.state.registry import Registry
-
-StepHook = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
 
 class StepHooks:
@@ -30,9 +27,9 @@ class StepHooks:
             return torch.compiler.disable(lambda _, args, kwargs: hook(optimizer, args, kwargs))
 
         self._hooked = [
-            HookedStep(layer, for_attached(before, part.optimizer), for_attached(after, part.optimizer))
+            hooked
             for part in registry.optimizers
-            for layer in part.layers.values()
+            for hooked in part.hook(for_attached(before, part.optimizer), for_attached(after, part.optimizer))
         ]
 
     def run_last(self) -> None:
@@ -97,7 +94,7 @@ class Updates:
             self._begin_first(optimizer)
         # Local SGD averages only in some steps, and the first of those would be too late to find that out.
         self.needs_peers |= has_closure or is_local_sgd(optimizer) or self._registry.wrappers.has_local_sgd
-        outcome = self._outcome_of(optimizer)
+        outcome = self.part_of(optimizer).outcome
         if outcome:
             outcome.begin()
         self.begun.append(optimizer)
@@ -113,15 +110,16 @@ class Updates:
 
     def end(self, optimizer: Any) -> None:
         # ZeRO's broadcasts only spread finished weights, and can be repeated.
-        self.needs_peers |= self._dispatcher.issued_count != self._issued_count and not is_zero(optimizer)
+        part = self.part_of(optimizer)
+        self.needs_peers |= self._dispatcher.issued_count != self._issued_count and not part.gathers_weights
         self._issued_count = self._dispatcher.issued_count
-        outcome = self._outcome_of(optimizer)
+        outcome = part.outcome
         if outcome:
             outcome.end()
             self.needs_peers |= outcome.is_too_large
 
-    def _outcome_of(self, optimizer: Any) -> UpdateOutcome | None:
-        return next(part.outcome for part in self._registry.optimizers if part.optimizer is optimizer)
+    def part_of(self, optimizer: Any) -> OptimizerPart:
+        return next(part for part in self._registry.optimizers if part.optimizer is optimizer)
 
     def note_need_of_peers(self) -> None:
         self.needs_peers = True

@@ -19,8 +19,9 @@ from samestep._snapshots.checkpoints.names import plain_name
 from samestep._snapshots.checkpoints.shares import share_out
 from samestep._snapshots.serialization import deserialize, serialize
 from samestep._snapshots.store import TensorRecord
-from samestep._snapshots.tensor_records import Entry, allocate, matches
-from samestep._worker.state.optimizers import OptimizerPart, UpdateOutcome
+from samestep._snapshots.tensor_records import GRADIENT, Entry, allocate, matches
+from samestep._worker.state.frameworks import FrameworkPart, FrameworkWrappers
+from samestep._worker.state.optimizers import OptimizerPart, ShardedOptimizerPart, UpdateOutcome
 from samestep._worker.state.parts import HookStatePart, ModulePart, StatefulPart, TensorPart
 
 _OUTCOME = ""  # in a unit's extras, in place of an optimizer's keyword
@@ -34,6 +35,8 @@ class Unit:
     param_replicas: tuple[int, ...] = ()  # the ranks that hold the same parameter
     is_zero: bool = False  # one rank alone updates it, and sends it to its replicas
     outcomes: dict[str, UpdateOutcome] = field(default_factory=dict)  # by keyword: those that are sent with this unit
+    is_gathered: bool = False  # each update rewrites it from a framework's master weights
+    sharded_by: ShardedOptimizerPart | None = None  # which keeps its gradients elsewhere than in `grad`
 
     @property
     def replicas(self) -> tuple[int, ...]:
@@ -52,6 +55,12 @@ class Unit:
                 for key, value in state.items():
                     if isinstance(value, torch.Tensor):
                         yield Entry(f"{prefix}{key}", self.name, value)
+
+    def gradients(self) -> list[Entry]:
+        pieces = self.sharded_by.gradients(self.param) if self.sharded_by else None
+        if pieces:
+            return [Entry(f"{self.name}.{index}{GRADIENT}", "", piece) for index, piece in enumerate(pieces)]
+        return [] if self.param.grad is None else [Entry(self.name + GRADIENT, "", self.param.grad)]
 
     def extras(self) -> bytes:
         found = {
@@ -142,32 +151,42 @@ def fill_units(reader: slots.SlotReader, units: Mapping[str, Unit]) -> int:
     return copied_bytes
 
 
-def find_units(parts: dict[str, Any], known: dict[str, Unit]) -> tuple[dict[str, Unit], Wrappers]:
+def find_units(parts: dict[str, Any], known: dict[str, Unit]) -> tuple[dict[str, Unit], FrameworkWrappers]:
     """Every parameter of the attached modules and optimizers, by its name in a checkpoint."""
     optimizers = {keyword: part for keyword, part in parts.items() if isinstance(part, OptimizerPart)}
-    params = _name_params(parts, optimizers, known)
+    frameworks = [part for part in parts.values() if isinstance(part, FrameworkPart)]
+    params = _name_params(parts, optimizers, frameworks, known)
     modules = [module for part in parts.values() if isinstance(part, ModulePart) for module in part.modules.values()]
-    wrappers = Wrappers(modules, params.values())
+    wrappers = FrameworkWrappers(modules, params.values(), frameworks)
     updated_by: dict[int, list[tuple[str, Any]]] = defaultdict(list)
     for part in optimizers.values():
         part.learn_names(params)
         for name, holder in part.state_holders():
-            for param in _params(holder):
+            for param in part.params(holder):
                 updated_by[id(param)].append((name, holder))
-    under_zero = {id(param) for part in optimizers.values() if part.is_zero for param in _params(part.optimizer)}
+    under_zero = {id(param) for part in optimizers.values() if part.is_zero for param in part.params(part.optimizer)}
     units = {
         name: Unit(name, param, updated_by[id(param)], wrappers.replicas(param), id(param) in under_zero)
         for name, param in params.items()
     }
+    _describe_sharding(units, frameworks, optimizers.values())
     for keyword, part in optimizers.items():
         _send_outcome_with_a_unit(keyword, part, units.values())
     _carry_hook_states(parts, wrappers)
     return units, wrappers
 
 
+def _describe_sharding(units: dict[str, Unit], frameworks: list[FrameworkPart], parts: Iterable[OptimizerPart]) -> None:
+    sharded = [part for part in parts if isinstance(part, ShardedOptimizerPart)]
+    owners = {id(param): part for part in sharded for param in part.params(part.optimizer)}
+    for unit in units.values() if frameworks else ():
+        unit.is_gathered = any(framework.is_gathered(unit.param) for framework in frameworks)
+        unit.sharded_by = owners.get(id(unit.param))
+
+
 def _send_outcome_with_a_unit(keyword: str, part: OptimizerPart, units: Iterable[Unit]) -> None:
     if part.outcome:
-        updated = set(map(id, _params(part.optimizer)))
+        updated = set(map(id, part.params(part.optimizer)))
         own = [unit for unit in units if id(unit.param) in updated]
         if own:
             next((unit for unit in own if unit.replicas), own[0]).outcomes[keyword] = part.outcome
@@ -184,7 +203,7 @@ def _carry_hook_states(parts: dict[str, Any], wrappers: Wrappers) -> None:
 
 
 def _name_params(
-    parts: dict[str, Any], optimizers: dict[str, OptimizerPart], known: dict[str, Unit]
+    parts: dict[str, Any], optimizers: dict[str, OptimizerPart], frameworks: list[FrameworkPart], known: dict[str, Unit]
 ) -> dict[str, torch.Tensor]:
     by_id: dict[int, tuple[str, torch.Tensor]] = {}
     for keyword, part in parts.items():
@@ -193,15 +212,15 @@ def _name_params(
                 name = plain_name(keyword, part.is_ddp, path)
                 # While FSDP has a module gathered, its attribute is a temporary.
                 param = known[name].param if name in known and tensors.is_dtensor(known[name].param) else found
-                if not nn.parameter.is_lazy(param):
+                is_placeholder = any(framework.is_placeholder(param) for framework in frameworks)
+                if not (is_placeholder or nn.parameter.is_lazy(param)):
                     by_id.setdefault(id(param), (name, param))
+    for framework in frameworks:
+        for name, tensor in framework.tensors().items():
+            by_id.setdefault(id(tensor), (name, tensor))
     attached = {id(part.tensor): keyword for keyword, part in parts.items() if isinstance(part, TensorPart)}
     for part in optimizers.values():
         for name, layer in part.layers.items():
-            for index, param in enumerate(_params(layer)):
+            for index, param in enumerate(part.params(layer)):
                 by_id.setdefault(id(param), (attached.get(id(param), f"{name}.param{index}"), param))
     return dict(by_id.values())
-
-
-def _params(optimizer: Any) -> Iterable[torch.Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])

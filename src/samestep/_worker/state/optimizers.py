@@ -1,7 +1,7 @@
 """An attached optimizer with those that it wraps: their settings, and all else that belongs to no one parameter."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 import torch
 
@@ -17,12 +17,23 @@ _COMMON = ("state", "param_groups", "defaults", *_FUSED)
 _MOST_OUTCOME_BYTES = 1 << 20
 
 
+StepHook = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]  # as torch's: the optimizer, args and kwargs
+
+
+class Hooked(Protocol):
+    def run_last(self) -> None: ...
+    def remove(self) -> None: ...
+
+
 class OptimizerPart:
+    gathers_weights = False  # its update ends with collectives that only spread the finished weights
+
     def __init__(self, optimizer: Any, key: str = "") -> None:
         self.optimizer = optimizer
         self.key = key
         self.layers = dict(_layers(key, optimizer, set()))  # by name, outermost first
         self.is_zero = any(map(parallelism.is_zero, self.layers.values()))
+        self.gathers_weights |= parallelism.is_zero(optimizer)
         # The one that holds this rank's state, unless it wraps another.
         self.local = optimizer.optim if parallelism.is_zero(optimizer) else optimizer
         self._holders = [layer for layer in self.layers.values() if not parallelism.is_zero(layer)]
@@ -49,6 +60,13 @@ class OptimizerPart:
 
     def covered(self) -> Iterable[object]:
         return self.layers.values()
+
+    def params(self, layer: Any) -> Iterable[torch.Tensor]:
+        return (param for group in layer.param_groups for param in group["params"])
+
+    def hook(self, before: StepHook, after: StepHook) -> list[Hooked]:
+        """Has them called around each update. The calls may nest, and the commit comes at the outermost."""
+        return [internals.HookedStep(layer, before, after) for layer in self.layers.values()]
 
     def state_holders(self) -> list[tuple[str, Any]]:
         """The layers that have a `state` of their own on this rank, with their names in a checkpoint."""
@@ -101,6 +119,21 @@ class OptimizerPart:
             if name in shared:
                 of_params = {key: value for key, value in layer.state.items() if isinstance(key, torch.Tensor)}
                 in_place.restore_items(layer.state, of_params | shared[name])
+
+
+class ShardedOptimizerPart(OptimizerPart):
+    """The torch optimizer inside a framework's own, which updates this rank's share of the master weights.
+
+    The framework's update is longer than the inner `step()`, so a subclass overrides `hook`. The update begins after
+    the last collective that the new weights depend on. Any collective inside it must come after the last change to
+    a master weight, and its inputs must stay as they are until the next update.
+    """
+
+    gathers_weights = True
+
+    def gradients(self, param: torch.Tensor) -> list[torch.Tensor]:
+        """As the update begins: what it will make this parameter's `grad` from. At other times, nothing."""
+        return []
 
 
 def _layers(name: str, optimizer: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:

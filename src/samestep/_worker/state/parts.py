@@ -16,7 +16,7 @@ from samestep._compat import internals, parallelism
 from samestep._protocol.errors import AttachError, SamestepError
 from samestep._snapshots import tensors
 from samestep._snapshots.serialization import serialize
-from samestep._worker.state import in_place
+from samestep._worker.state import frameworks, in_place
 from samestep._worker.state.in_place import restore_items
 from samestep._worker.state.module_buffers import ModuleBuffers
 from samestep._worker.state.optimizers import OptimizerPart as OptimizerPart
@@ -247,8 +247,16 @@ def _is_plain(value: object) -> bool:
     return not (hasattr(value, "state_dict") or isinstance(value, torch.Generator) or is_hook_state)
 
 
-def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
+def make_all_parts(attached: dict[str, Any]) -> dict[str, Any]:
+    adapted = frameworks.adapt(attached)
+    return {key: part for keyword, obj in attached.items() for key, part in make_parts(keyword, obj, adapted)}
+
+
+def make_parts(key: str, obj: Any, adapted: frameworks.Adapted | None = None) -> Iterator[tuple[str, Any]]:
     """Raises AttachError for what can't be restored in place."""
+    if adapted and key in adapted:
+        yield from adapted[key].items()
+        return
     keyword = key.partition(".")[0]
     reason = parallelism.why_refused(obj)
     if reason:
@@ -263,7 +271,7 @@ def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
         yield from make_parts(key, obj.optimizer)
     elif isinstance(obj, list | tuple):
         for index, item in enumerate(obj):
-            yield from make_parts(f"{key}.{index}", item)
+            yield from make_parts(f"{key}.{index}", item, adapted)
     elif isinstance(obj, nn.Module):
         yield key, ModulePart(obj, key)
     elif isinstance(obj, torch.optim.Optimizer):
@@ -282,7 +290,7 @@ def make_parts(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
         yield key, DictPart(obj)
     elif isinstance(obj, dict):
         for name, item in obj.items():
-            yield from make_parts(f"{key}.{name}", item)
+            yield from make_parts(f"{key}.{name}", item, adapted)
     elif not isinstance(obj, int | float | str) and parallelism.is_comm_hook_state(obj):
         yield key, HookStatePart(obj)
     else:

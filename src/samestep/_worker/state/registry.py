@@ -17,10 +17,10 @@ from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.serialization import Refer, deserialize, serialize, serialize_if_plain, serialize_later
 from samestep._snapshots.slots import SlotReader
 from samestep._snapshots.templates import Template
-from samestep._snapshots.tensor_records import GRADIENT, Entry, allocate, blank_record, describe, matches
+from samestep._snapshots.tensor_records import Entry, allocate, blank_record, describe, matches
 from samestep._worker.state import bulk, loaders, rng
 from samestep._worker.state.bulk import Unit
-from samestep._worker.state.parts import ModulePart, OptimizerPart, ScalerPart, check_picklable, make_parts
+from samestep._worker.state.parts import ModulePart, OptimizerPart, ScalerPart, check_picklable, make_all_parts
 from samestep._worker.state.unattached.changes import Changes, Purpose
 
 # The small state is taken four times a step. A tensor above this goes with the backup instead, twice a step.
@@ -52,7 +52,7 @@ class Registry:
         if "options" in attached:
             raise AttachError("samestep.attach(options=...): the keyword `options` is reserved; choose another name")
         self.attached = attached
-        self.parts: dict[str, Any] = {key: part for pair in attached.items() for key, part in make_parts(*pair)}
+        self.parts: dict[str, Any] = make_all_parts(attached)
         self.optimizers = [part for part in self.parts.values() if isinstance(part, OptimizerPart)]
         self.scalers = [part for part in self.parts.values() if isinstance(part, ScalerPart)]
         self._modules = {key: part for key, part in self.parts.items() if isinstance(part, ModulePart)}
@@ -108,7 +108,7 @@ class Registry:
         return any(param.grad is not None for param in self._params)
 
     def gradients(self, units: Iterable[Unit]) -> list[Entry]:
-        return [Entry(u.name + GRADIENT, "", u.param.grad) for u in units if u.param.grad is not None]
+        return [entry for unit in units for entry in unit.gradients()]
 
     def capture(self, reads: DeviceReads | None = None, checksums_large: bool = False) -> SmallState:
         """If any of the state is on a GPU, this waits for `reads`. So add to that batch before, and not after."""
