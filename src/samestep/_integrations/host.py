@@ -67,6 +67,11 @@ def report_inexact(text: str) -> None:
 # Before training.
 
 
+def is_script_marked() -> bool:
+    """Whether the script imports samestep itself."""
+    return runtime.script_mentions_samestep()
+
+
 def announce_trainer(can_protect: bool) -> None:
     """A trainer is about to make the process group, which must be ours if the training is to be protected."""
     worker = _runtime()

@@ -18,16 +18,41 @@ from typing import Any, NoReturn
 import torch
 
 from samestep._compat.internals import version
-from samestep._integrations import host, side_effects
+from samestep._integrations import accelerate, host, side_effects
 from samestep._integrations.attributes import Attributes, CallbackState, callback_owners, callback_states
 from samestep._integrations.patching import replaced, why_unknown
+from samestep._integrations.seams import Seams
 from samestep._snapshots.serialization import serialize
 
 _ORIGIN = ("resume_from_checkpoint", "epochs_trained", "steps_trained_in_current_epoch")
-_EPOCH_ARGUMENTS = {
-    "self", "model", "epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch", "trial",
-    "ignore_keys_for_eval", "start_time", *_ORIGIN,
-}  # fmt: skip
+_TRAINER = "transformers.trainer:Trainer"
+SEAMS = Seams(
+    "transformers",
+    tested=("5.24.1", "5.27.1"),
+    names={
+        _TRAINER: (
+            "_evaluate _save_checkpoint _load_best_model _load_rng_state _tr_loss _initial_global_step evaluation_loop "
+            "callback_handler model_wrapped accelerator optimizer lr_scheduler state control is_deepspeed_enabled"
+        ),
+        "transformers.trainer_callback:CallbackHandler": "callbacks on_epoch_begin",
+    },
+    parameters={
+        f"{_TRAINER}._run_epoch": (
+            "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval "
+            f"start_time {' '.join(_ORIGIN)}"
+        ),
+        f"{_TRAINER}._maybe_log_save_evaluate": (
+            "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate"
+        ),
+    },
+    mentions={
+        f"{_TRAINER}._inner_training_loop": "_run_epoch on_epoch_begin should_training_stop",
+        f"{_TRAINER}._run_epoch": "get_batch_samples on_step_end on_epoch_end grad_norm learning_rate",
+        f"{_TRAINER}._maybe_log_save_evaluate": "_evaluate _save_checkpoint",
+        f"{_TRAINER}.evaluate": "evaluation_loop",
+        "transformers.trainer_callback:CallbackHandler.on_log": "call_event",
+    },
+)
 
 
 def patch_arguments(module: Any) -> None:
@@ -36,9 +61,8 @@ def patch_arguments(module: Any) -> None:
 
     @functools.wraps(native)
     def post_init(arguments: Any) -> None:
-        release = sys.modules["transformers"].__version__
         uses_deepspeed = arguments.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-        is_unknown = why_unknown("transformers", release)
+        is_unknown = _why_unknown()
         host.announce_trainer(can_protect=not (is_unknown or uses_deepspeed or arguments.auto_find_batch_size))
         native(arguments)
 
@@ -123,10 +147,13 @@ def attach_result(module: Any) -> None:
     module.Trainer.train = train
 
 
+def _why_unknown() -> str:
+    release = sys.modules["transformers"].__version__
+    return why_unknown("transformers", release) or SEAMS.why_refused(release) or accelerate.why_refused()
+
+
 def _obstacle(stock: Any, trainer: Any, trial: Any) -> str:
-    run_epoch = getattr(stock, "_run_epoch", None)
-    is_as_expected = run_epoch is not None and set(inspect.signature(run_epoch).parameters) == _EPOCH_ARGUMENTS
-    reason = why_unknown("transformers", sys.modules["transformers"].__version__, is_as_expected)
+    reason = _why_unknown()
     if reason:
         return reason
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)

@@ -19,8 +19,54 @@ from samestep._compat.internals import count_pre_hooks
 from samestep._integrations import host, lightning_state, side_effects
 from samestep._integrations.attributes import callback_states
 from samestep._integrations.patching import replaced, why_unknown
+from samestep._integrations.seams import Seams
 
-_PATCHED = ("advance", "run", "automatic_optimization", "manual_optimization", "val_loop", "_should_accumulate")
+
+def _seams_of(distribution: str, root: str) -> Seams:
+    """Two distributions have the same code under different names."""
+    trainer = f"{root}.trainer.trainer:Trainer"
+    fit_loop = f"{root}.loops.fit_loop:_FitLoop"
+    epoch_loop = f"{root}.loops.training_epoch_loop:_TrainingEpochLoop"
+    automatic = f"{root}.loops.optimization.automatic:_AutomaticOptimization"
+    connectors = f"{root}.trainer.connectors"
+    results = f"{connectors}.logger_connector.result"
+    return Seams(
+        distribution,
+        tested=("2.6.6",),
+        names={
+            trainer: "_run _signal_connector _logger_connector",
+            fit_loop: "epoch_loop max_batches _restarting _combined_loader_states_to_load",
+            epoch_loop: "_batches_that_stepped _should_accumulate _broadcast_sigterm_tensor _results batch_progress",
+            f"{root}.loops.evaluation_loop:_EvaluationLoop": "run setup_data _combined_loader _results",
+            f"{root}.strategies:Strategy": "_lightning_optimizers",
+            f"{root}.callbacks:ModelCheckpoint": "file_exists _fs",
+            f"{connectors}.signal_connector:_SignalConnector": "_original_handlers",
+            f"{results}:_ResultMetric": "meta is_tensor has_reset",
+            f"{results}:_Sync": "_should _op rank_zero_only",
+            f"{results}:_Metadata": "sync reduce_fx metric_attribute",
+        },
+        parameters={
+            f"{fit_loop}.run": "",
+            f"{fit_loop}.on_advance_start": "",
+            f"{fit_loop}.on_run_end": "",
+            f"{epoch_loop}.run": "data_fetcher",
+            f"{epoch_loop}.advance": "data_fetcher",
+            f"{automatic}.run": "optimizer batch_idx kwargs",
+            f"{root}.loops.optimization.manual:_ManualOptimization.run": "kwargs",
+        },
+        mentions={
+            f"{trainer}._run_stage": "_run_sanity_check fit_loop",
+            f"{fit_loop}.run": "on_advance_start on_advance_end on_run_end",
+            f"{epoch_loop}.run": "advance",
+            f"{epoch_loop}.advance": "automatic_optimization manual_optimization run",
+            f"{epoch_loop}.on_advance_end": "val_loop",
+            f"{automatic}._make_step_fn": "_training_step",
+        },
+    )
+
+
+SEAMS = _seams_of("lightning", "lightning.pytorch")
+SEAMS_OF_OLD_NAME = _seams_of("pytorch-lightning", "pytorch_lightning")
 
 _has_tuned = False
 
@@ -66,8 +112,9 @@ def attach_result(package: Any) -> None:
 
 
 def _obstacle(package: Any, trainer: Any, model: Any) -> str:
-    is_as_expected = all(hasattr(getattr(trainer.fit_loop, "epoch_loop", None), name) for name in _PATCHED)
-    reason = why_unknown(package.__name__.partition(".")[0], package.__version__, is_as_expected)
+    name = package.__name__.partition(".")[0]
+    seams = SEAMS if name == "lightning" else SEAMS_OF_OLD_NAME
+    reason = why_unknown(name, package.__version__) or seams.why_refused(package.__version__)
     if reason:
         return reason
     strategies = package.strategies

@@ -9,8 +9,8 @@ from samestep._import_hooks import FIRST_RELEASES, is_known_release
 _MISSING = object()
 
 
-def why_unknown(package: str, release: str, has_expected_methods: bool = True) -> str:
-    if is_known_release(package, release) and has_expected_methods:
+def why_unknown(package: str, release: str) -> str:
+    if is_known_release(package, release):
         return ""
     major, minor = FIRST_RELEASES[package]
     return f"samestep does not know {package} {release}; it knows {major}.{minor} and the {major}.x that are like it"

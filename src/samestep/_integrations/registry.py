@@ -23,6 +23,7 @@ class Integration:
 
 
 INTEGRATIONS = (
+    Integration("accelerate", in_workers={"accelerate.accelerator": "patch_accelerator"}),
     Integration(
         "huggingface",
         in_workers={"transformers.training_args": "patch_arguments", "transformers.trainer": "patch_trainer"},

@@ -62,7 +62,10 @@ class Seams:
         title = path.replace(":", ".")
         try:
             function = inspect.unwrap(pkgutil.resolve_name(path))
-        except (ImportError, AttributeError):
+        except ImportError as error:
+            yield f"{path.partition(':')[0]} can't be imported ({error})"
+            return
+        except AttributeError:
             yield f"{title} is missing"
             return
         if path in self.parameters:

@@ -12,12 +12,28 @@ import torch
 from samestep._import_hooks import TITAN_RELEASES, is_known_titan, titan_release
 from samestep._integrations import host, side_effects
 from samestep._integrations.patching import replaced
+from samestep._integrations.seams import Seams
 from samestep._protocol.errors import SamestepError
 
 _NEEDED = (
     "train_step", "batch_generator", "model_parts", "optimizers", "lr_schedulers", "dataloader", "checkpointer",
     "metrics_processor", "gradient_accumulation_steps", "step",
 )  # fmt: skip
+_TRAINER = "torchtitan.trainer:Trainer"
+SEAMS = Seams(
+    "torchtitan",
+    tested=("0.2.2", "0.3.0"),
+    names={"torchtitan.components.checkpoint:CheckpointManager": "load _should_save async_mode"},
+    parameters={
+        f"{_TRAINER}.train_step": "data_iterator",
+        f"{_TRAINER}.batch_generator": "data_iterable",
+        "torchtitan.components.checkpoint:CheckpointManager.save": "curr_step last_step",
+    },
+    mentions={
+        f"{_TRAINER}.train": "checkpointer load batch_generator dataloader step train_step save",
+        f"{_TRAINER}.train_step": "gradient_accumulation_steps num_pipeline_parallel_microbatches metrics_processor",
+    },
+)
 
 
 def patch_trainer(distributed_utils: Any) -> None:
@@ -29,7 +45,10 @@ def patch_trainer(distributed_utils: Any) -> None:
         trainer: Any = sys._getframe(1).f_locals.get("self")
         main_file = Path(getattr(sys.modules["__main__"], "__file__", ""))
         release = titan_release(main_file)
-        if is_known_titan(main_file):
+        if release and is_known_titan(main_file):
+            refusal = SEAMS.why_refused(release)
+            if refusal:
+                raise SamestepError(f"{refusal}; SAMESTEP_INTEGRATIONS=0 runs it unprotected")
             trainer.train = functools.partial(_train, trainer, trainer.train)
         elif release:
             known = " and ".join(name.removesuffix(".") for name in TITAN_RELEASES)
