@@ -27,6 +27,8 @@ spec:
               labels: {trainer.kubeflow.org/trainjob-ancestor-step: trainer}
             spec:
               backoffLimit: 900  # one pod's end is not the job's
+              completionMode: Indexed
+              backoffLimitPerIndex: 900  # or else a stop of all pods would delay the new ones by ten minutes
               podFailurePolicy:
                 rules:
                   - {action: FailJob, onExitCodes: {containerName: node, operator: In, values: [1, 2]}}

@@ -51,7 +51,9 @@ groups:
         annotations:
           summary: "{{ $labels.job }} had five or more failures in an hour"
       - alert: SamestepNoSpare
-        expr: max by (job) (samestep_spares{ready="true"}) == 0
+        expr: >-
+          max by (job) (samestep_spares{ready="true"}) == 0
+          unless on (job) samestep_spares_wanted == 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -62,6 +64,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Some state of {{ $labels.job }} has no copy"
+      - alert: SamestepCheckpointOld
+        # The interval is 0 for a job without --checkpoint-every. The ten minutes are for the writing.
+        expr: >-
+          max by (job) (samestep_checkpoint_age_seconds) > 2 * max by (job) (samestep_checkpoint_interval_seconds > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} has written no checkpoint for {{ $value | humanizeDuration }}"
       - alert: SamestepLowGoodput
         expr: max by (job) (samestep_goodput_ratio) < 0.9
         for: 30m

@@ -15,6 +15,14 @@ tests:
       - {series: 'samestep_spares{job="ill", ready="true"}', values: 0x40}
       - {series: 'samestep_unprotected_ranks{job="ill"}', values: 2x40}
       - {series: 'samestep_goodput_ratio{job="ill"}', values: 0.5x40}
+      - {series: 'samestep_checkpoint_age_seconds{job="ill"}', values: 0+60x40}
+      - {series: 'samestep_checkpoint_interval_seconds{job="ill"}', values: 300x40}
+      - {series: 'samestep_spares{job="frugal", ready="true"}', values: 0x40}
+      - {series: 'samestep_spares_wanted{job="frugal"}', values: 0x40}
+      - {series: 'samestep_checkpoint_age_seconds{job="frugal"}', values: 0+60x40}
+      - {series: 'samestep_checkpoint_interval_seconds{job="frugal"}', values: 0x40}
+      - {series: 'samestep_checkpoint_age_seconds{job="samestep-well"}', values: 400x40}
+      - {series: 'samestep_checkpoint_interval_seconds{job="samestep-well"}', values: 300x40}
       - {series: 'up{job="samestep-well", instance="a"}', values: 0x40}
       - {series: 'up{job="samestep-well", instance="b"}', values: 1x40}
       - {series: 'samestep_coordinator_up{job="samestep-well"}', values: 1x40}
@@ -39,3 +47,4 @@ tests:
           - {labels: '{alertname="SamestepNoSpare", job="ill"}', value: 1}
           - {labels: '{alertname="SamestepUnprotected", job="ill"}', value: 1}
           - {labels: '{alertname="SamestepLowGoodput", job="ill"}', value: 1}
+          - {labels: '{alertname="SamestepCheckpointOld", job="ill"}', value: 1}

@@ -6,6 +6,7 @@ maxCordons: 1
 health: ""
 
 # Fields of the pod's spec and of its container. volumes, volumeMounts and env are added to the chart's own.
+# pod.runtimeClassName is nvidia if the cluster has that class, and "" means none. `helm template` can't look, so set it.
 pod:
   hostNetwork: true  # to see the node's own ports
   dnsPolicy: ClusterFirstWithHostNet
@@ -14,3 +15,5 @@ container:
   securityContext: {privileged: true}  # to read /dev/kmsg
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+podLabels: {}
+podAnnotations: {}

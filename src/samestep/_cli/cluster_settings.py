@@ -77,6 +77,13 @@ def conf(options: Namespace) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
+def spare_nodes(options: Namespace) -> int | None:
+    text = conf(options).get("spare_nodes")
+    if text is not None and not text.isdecimal():
+        raise UsageError(f"spare_nodes in --rdzv-conf is {text!r}; give a number from 0")
+    return None if text is None else int(text)
+
+
 def seconds(options: Namespace, *keys: str, default: float) -> float:
     """The value of the first of these keys that --rdzv-conf has."""
     given = conf(options)
@@ -137,12 +144,11 @@ def _on_kubernetes(options: Namespace) -> Rendezvous:
     from samestep._agent.schedulers.kubernetes.scheduler import Kubernetes
 
     name = options.rdzv_id
-    spares = conf(options).get("spare_nodes")
     if name == "none" or not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
         raise UsageError("--rdzv-id names the job's Lease; give up to 63 small letters, digits and hyphens")
-    if spares is not None and not spares.isdecimal():
-        raise UsageError(f"spare_nodes in --rdzv-conf is {spares!r}; give a number from 0")
-    scheduler = Kubernetes(name, None if spares is None else int(spares))
+    spares = spare_nodes(options)
+    may_borrow = conf(options).get("borrow", "1").lower() not in ("0", "false", "no")
+    scheduler = Kubernetes(name, spares if may_borrow else None)
     timeout_s = seconds(options, "join_timeout", "timeout", default=options.spare_timeout)
     return Rendezvous(detection.kubernetes_api(), "kubernetes", True, options.local_addr, timeout_s, {}, scheduler)
 

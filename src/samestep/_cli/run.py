@@ -119,6 +119,20 @@ def parse(parser: Parser, arguments: list[str]) -> tuple[Namespace, list[str]]:
 def main(arguments: list[str]) -> int:
     options, command = parse(make_parser(), arguments)
     cluster_settings.take_defaults_from_scheduler(options)
+    try:
+        return _run(options, command)
+    except Exception as error:
+        if options.rdzv_backend != "kubernetes":
+            raise
+        from samestep._agent.cluster import pod_exit
+
+        status = pod_exit.status_after(error, options.rdzv_id)
+        if status is None:
+            raise
+        return status
+
+
+def _run(options: Namespace, command: list[str]) -> int:
     checkpoint_dir = parse_location(options.checkpoint_dir) if options.checkpoint_dir else None
     agent = run_settings.agent_settings(options, command)
     run = RunDirectory(Path(options.run_dir).absolute()) if options.run_dir else None

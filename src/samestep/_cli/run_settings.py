@@ -30,6 +30,7 @@ def job_settings(options: Namespace, agent: AgentSettings) -> JobSettings:
         workers=agent.workers,
         nodes=agent.nodes[0],
         most_nodes=agent.nodes[1],
+        spare_nodes=0 if agent.is_alone else cluster_settings.spare_nodes(options),
         command=agent.command,
         run_id="" if agent.is_alone else agent.run_id,
         version=version("samestep"),

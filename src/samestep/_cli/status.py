@@ -37,7 +37,7 @@ def read_status(run: RunDirectory) -> m.Status:
 
 def _as_json(state: RunState) -> str:
     fields = msgspec.to_builtins(state.status) | describe_state(state)
-    for private in ("type", "reason", "pause", "spares_wanted", "time"):
+    for private in ("type", "reason", "pause", "spares_wanted", "spare_nodes_wanted", "checkpoint_every_s", "time"):
         del fields[private]
     for rank in fields["ranks"]:
         protection = rank.pop("protection")

@@ -671,6 +671,7 @@ class Reclaimed(Message):
     cause: str  # as in "is cordoned"
     is_for_good: bool = False  # its agent is to exit once it holds no rank
     may_stay: bool = False  # the job may finish on it, so it still replaces a lost node if no other spare can
+    within_s: float | None = None  # the node may lose its power this soon after the notice
 
 
 class Saved(Message):
@@ -961,6 +962,8 @@ class Status(Message):
     pause: OpenPause | None = None
     last_step_age_s: float | None = None
     spares_wanted: int = 0  # by --spares, on all nodes
+    spare_nodes_wanted: int | None = None  # None if the job has not been told
+    checkpoint_every_s: float = 0.0  # 0 for never
     time: float = 0.0  # of the answer, on the event log's time base
 
 

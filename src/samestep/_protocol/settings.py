@@ -15,6 +15,7 @@ class JobSettings:
     workers: int  # on each node
     nodes: int = 1
     most_nodes: int = 1  # above `nodes` for --nnodes MIN:MAX
+    spare_nodes: int | None = None  # how many the job is meant to have, if it has been told
     command: tuple[str, ...] = ()
     run_id: str = ""
     version: str = ""

@@ -16,6 +16,10 @@ spec:
   {{- end }}
   # A pod that leaves, or whose job has saved its step and stopped, exits 75 and is made anew.
   backoffLimit: {{ mul $pods 100 }}
+  {{- if semverCompare ">=1.29.0-0" .Capabilities.KubeVersion.Version }}
+  # With this, the wait for a new pod doubles with the exits of its own index, and not with those of all pods.
+  backoffLimitPerIndex: {{ mul $pods 100 }}
+  {{- end }}
   podFailurePolicy:
     rules:
       - action: FailJob
@@ -24,7 +28,15 @@ spec:
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
     {{- include "samestep.pod" (dict "root" . "borrowed" false) | nindent 4 }}
-{{- if .Values.borrow }}
+{{- if and .Values.borrow .Values.namespaceOnly }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name | quote }}
+data:
+  pod.json: {{ include "samestep.pod" (dict "root" . "borrowed" true) | fromYaml | toJson | quote }}
+{{- else if .Values.borrow }}
 ---
 apiVersion: v1
 kind: PodTemplate

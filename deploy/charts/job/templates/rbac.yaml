@@ -12,8 +12,8 @@ metadata: {name: {{ $name }}}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, patch]}
   {{- if .Values.borrow }}
-  - {apiGroups: [""], resources: [podtemplates], resourceNames: [{{ $name }}], verbs: [get]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, create, delete]}
+  - {apiGroups: [""], resources: [{{ ternary "configmaps" "podtemplates" .Values.namespaceOnly }}], resourceNames: [{{ $name }}], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, create, patch, delete]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -21,6 +21,7 @@ kind: RoleBinding
 metadata: {name: {{ $name }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects: {{ $account }}
+{{- if not .Values.namespaceOnly }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -38,3 +39,4 @@ kind: ClusterRoleBinding
 metadata: {name: {{ $wide }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $wide }}}
 subjects: {{ $account }}
+{{- end }}

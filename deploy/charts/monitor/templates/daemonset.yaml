@@ -1,4 +1,15 @@
 {{- $name := .Release.Name | quote }}
+{{- $pod := deepCopy (omit .Values.pod "volumes") }}
+{{- /* Since GPU Operator 25.10, only this runtime class heeds NVIDIA_VISIBLE_DEVICES. Only GPU nodes have its handler. */}}
+{{- if and (not (hasKey $pod "runtimeClassName")) (lookup "node.k8s.io/v1" "RuntimeClass" "" "nvidia") }}
+{{- $_ := set $pod "runtimeClassName" "nvidia" }}
+{{- if and (not (hasKey $pod "nodeSelector")) (.Capabilities.APIVersions.Has "nvidia.com/v1/ClusterPolicy") }}
+{{- $_ := set $pod "nodeSelector" (dict "nvidia.com/gpu.present" "true") }}
+{{- end }}
+{{- end }}
+{{- if not $pod.runtimeClassName }}
+{{- $_ := unset $pod "runtimeClassName" }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: {{ $name }}}
@@ -13,10 +24,11 @@ spec:
     matchLabels: {samestep/monitor: {{ $name }}}
   template:
     metadata:
-      labels: {samestep/monitor: {{ $name }}}
-      annotations: {samestep/health: {{ .Values.health | sha256sum | quote }}}  # new settings restart it
+      labels: {{ merge (dict "samestep/monitor" .Release.Name) .Values.podLabels | toJson }}
+      # New settings restart it.
+      annotations: {{ merge (dict "samestep/health" (sha256sum .Values.health)) .Values.podAnnotations | toJson }}
     spec:
-      {{- with omit .Values.pod "volumes" }}
+      {{- with $pod }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
       serviceAccountName: {{ $name }}

@@ -8,6 +8,7 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from samestep._agent.agent import Agent
@@ -29,6 +30,7 @@ from samestep._protocol.errors import SamestepError
 from samestep._protocol.settings import JobSettings
 from samestep._rundir.run_directory import RunDirectory
 from samestep._transport.addresses import name_address
+from samestep._transport.threads import in_thread
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ async def run_node(
     signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_NO_SPARE))
     try:
         await check_unfinished(rendezvous)
+        token = token or await in_thread(partial(rendezvous.scheduler.find_token, rendezvous.patience_s))
         return await _run_agent(settings, job, rendezvous, run, token)
     except JobAlreadyFinished:
         say(f"the job {job.run_id} has finished; to train again, delete its Lease or use another --rdzv-id")

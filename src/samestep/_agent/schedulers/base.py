@@ -29,6 +29,10 @@ class Scheduler:
     lease: VersionedValue | None = None
     restarts_agents = False  # so an exit status must tell a node's end from the job's
 
+    def find_token(self, patience_s: float) -> str | None:
+        """The job's secret, if the scheduler keeps it. Raises SamestepError once it has tried for that long."""
+        return None
+
     def find_domain(self) -> str:
         """This node's NVLink domain or rack, or "" if the cluster does not say. Nodes of one domain get the same name.
 

@@ -104,6 +104,7 @@ class BackgroundCheckpoints:
         self._unwritable = ""
         self._is_overdue = False
         self._ticket = 0
+        self._asked_after: int | None = None  # a ticket: one more try is wanted at once, whatever the interval
         self._saving: m.Save | None = None
         self.final: FinalSave | None = None
 
@@ -116,8 +117,10 @@ class BackgroundCheckpoints:
 
     def _interval_s(self) -> float | None:
         """None while no checkpoint is wanted."""
-        if self._membership.step < _STEPS_BEFORE_FIRST:
-            return None
+        return None if self._membership.step < _STEPS_BEFORE_FIRST else self.planned_interval_s
+
+    @property
+    def planned_interval_s(self) -> float | None:
         every_s = self._membership.settings.checkpoint_every_s
         if every_s != "auto":
             return every_s
@@ -129,9 +132,13 @@ class BackgroundCheckpoints:
         self._heard_at = self._membership.now
         self._heard_at_step = self._membership.step
 
+    def ask(self) -> None:
+        self._asked_after = self._ticket
+
     def advance(self) -> None:
         membership = self._membership
-        every_s = self._interval_s()
+        is_asked = self._asked_after is not None and membership.step >= _STEPS_BEFORE_FIRST
+        every_s = 0.0 if is_asked else self._interval_s()
         rank_0 = membership.rank_slots[0].worker
         if every_s is None or rank_0 is None or self._saving or self._proposed_in == membership.generation:
             return
@@ -190,6 +197,7 @@ class BackgroundCheckpoints:
         self._last_at = self._membership.now
         points = {staged.point for staged in self._staged.values()}
         if None in points:
+            self._asked_after = None
             self._on_failure("there was too little memory to stage it")
         elif len(points) == 1 and report.point:
             self._save(report.point, report.point.call - 1, report.steps)
@@ -203,7 +211,7 @@ class BackgroundCheckpoints:
         self._save(point, committed, steps, donors, patience_s, is_background=False)
 
     def save_before_recovery(self, point: Point, committed: int, steps: int, donors: tuple[m.Donor, ...]) -> int:
-        """For --strict. It reads from the halted workers, as a final save does. Returns its ticket."""
+        """For --strict or a notice. It reads from the halted workers, as a final save does. Returns its ticket."""
         self._save(point, committed, steps, donors, is_background=False)
         return self._ticket
 
@@ -259,9 +267,14 @@ class BackgroundCheckpoints:
             return None
         self._saving = None
         self._last_at = membership.now
+        was_asked_for = self._asked_after is not None and request.ticket > self._asked_after
+        if was_asked_for:
+            self._asked_after = None
         if saved.path:
             if self._is_overdue or self._failure:
                 membership.notice(f"checkpoints are written again: step {request.steps} is in {saved.path}")
+            elif was_asked_for and not self.final:
+                membership.notice(f"step {request.steps} is saved in {saved.path}; training goes on")
             self._save_s = saved.took_s
             self._covered_at = membership.now
             self._failure = ""

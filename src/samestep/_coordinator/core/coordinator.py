@@ -26,6 +26,7 @@ from samestep._coordinator.core.joining import Admission
 from samestep._coordinator.core.links import LinkMonitor
 from samestep._coordinator.core.members import Node, RankSlot, Worker
 from samestep._coordinator.core.membership import Membership
+from samestep._coordinator.core.notices import NoticeSaves
 from samestep._coordinator.core.recovery import AllParked, ReadyToKeep, ReadyToLoad, ReadyToSave, Recovered, Recovery
 from samestep._coordinator.core.replicas import ReplicaChecker, record_possible_damage
 from samestep._coordinator.core.resume import Plan
@@ -60,6 +61,7 @@ class Coordinator:
         self._stragglers = StragglerDetector(self.job)
         self._replicas = ReplicaChecker(self.job)
         self._holds = HoldRequests(self.job)
+        self._notice_saves = NoticeSaves(self.job)
         self._boundary_reached_at = membership.now  # by the last worker to report one
 
     def from_agent(self, node: str, message: m.FromAgent, now: float) -> list[Effect]:
@@ -94,6 +96,7 @@ class Coordinator:
         checks = (
             partial(departures.on_tick, self.job),
             partial(nodes.on_tick, self.job),
+            self._notice_saves.on_tick,
             self.links.on_tick,
             self._watchdog.on_tick,
             self.stalls.on_tick,

@@ -56,6 +56,9 @@ def on_tick(job: JobModel) -> None:
     queue = job.moves.queue
     if job.ending or job.is_released or job.recovery:
         return
+    for move in list(queue):
+        if move.target and move.target.reclaim and move.target.reclaim.is_for_good:
+            fail_moves_to(job, move.target, f"its spare node {move.target.name} {move.target.reclaim.cause}")
     for node in membership.nodes.values():
         if node.reclaim is None or any(node in (move.source, move.target) for move in queue):
             continue
@@ -132,6 +135,8 @@ def handle_signalled_nodes(job: JobModel) -> None:
         may_start_move = has_time and not job.is_released
         if has_time and any(move.source is node for move in job.moves.queue):
             pass  # its move is under way
+        elif has_time and node.id == membership.coordinator_id and job.recovery and job.recovery.is_saving_first:
+            pass  # it leads the save
         elif node.group is None:
             _dismiss(job, node)
         elif may_start_move and node.reclaim and with_ranks == 1:

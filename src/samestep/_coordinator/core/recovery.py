@@ -7,7 +7,7 @@
     SPILLING ──▶ HALTING, with every rank slot vacant (the `memory` recovery level)
        └─ no plan from memory either ──▶ LOADING (the `disk` recovery level) ──▶ HALTING
 
-Under --strict, KEEPING comes between HALTING and RESTORING: it saves the step that the recovery starts from.
+Under --strict, or after termination notices, KEEPING comes between HALTING and RESTORING: it saves the step.
 With NCCL, HALTING has two parts: every rank hears of the halt, and only then are the ranks told to abort.
 HALTING lasts until every group has a node that can be reached, with its snapshot stores filled.
 In RESTORING the new groups already connect, so that JOINING has little left to wait for.
@@ -111,6 +111,7 @@ class Recovery:
         self.planned_steps = 0  # done at the point that they were first told to go on from
         self._keep_ticket: int | None = None
         self._has_kept = not membership.settings.is_strict
+        self._is_asked_to_save = False
         self._plan: Plan | None = None
         self._unaware: set[int] = set()  # ranks that may not have heard of the halt yet
         self._copying_own_units: set[int] = set()
@@ -130,6 +131,10 @@ class Recovery:
     @property
     def has_let_ranks_go(self) -> bool:
         return bool(self.trained_workers)
+
+    @property
+    def is_saving_first(self) -> bool:
+        return self._is_asked_to_save and not self._has_kept
 
     @property
     def waiting_since(self) -> float:
@@ -188,6 +193,11 @@ class Recovery:
     def halt_to_save(self) -> None:
         self.is_for_saving = True
         self.halt()
+
+    def save_first(self) -> None:
+        """The step is saved after the next halt, before the ranks go on."""
+        self._is_asked_to_save = True
+        self._has_kept = False
 
     def save_again(self) -> None:
         """It starts with a halt, because a worker may have been lost since the last try."""

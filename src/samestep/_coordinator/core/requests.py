@@ -106,6 +106,8 @@ def status(job: JobModel, stalls: StallMonitor) -> m.Status:
         pause=endings.open_pause(job),
         last_step_age_s=None if stalls.stepped_at is None else round(membership.now - stalls.stepped_at, 3),
         spares_wanted=sum(node.join.spares for node in membership.nodes.values() if node.join),
+        spare_nodes_wanted=membership.settings.spare_nodes,
+        checkpoint_every_s=job.checkpoints.planned_interval_s or 0.0,
     )
 
 

@@ -48,6 +48,7 @@ class _JobCollector(Collector):
         yield _family("inexact_reasons", "Reasons why the result may not be exact.", len(state.status.inexact))
         if state.is_answered:
             yield from _of_status(state)
+            yield from _of_checkpoints(self.history, state.status)
         yield from _of_incidents(self.history)
         yield from _of_time(self.history, break_down_time(self.history))
         if self.clocks:
@@ -65,6 +66,19 @@ def _of_status(run_state: RunState) -> Iterator[Metric]:
         yield _family("last_step_age_seconds", "The time since the job finished a step.", status.last_step_age_s)
     ready = sum(spare.ready for spare in status.spares)
     yield _family("spares", "Spare workers.", {("true",): ready, ("false",): len(status.spares) - ready}, "ready")
+    # Nodes that a job has not been told of may be meant as spares, so then a want of none is not known.
+    if status.spares_wanted or status.spare_nodes_wanted is not None:
+        workers = len(status.ranks) // max(1, len({rank.node for rank in status.ranks}))
+        wanted = status.spares_wanted + workers * (status.spare_nodes_wanted or 0)
+        yield _family("spares_wanted", "Spare workers that the job is meant to have.", wanted)
+
+
+def _of_checkpoints(history: RunHistory, status: m.Status) -> Iterator[Metric]:
+    yield _family("checkpoint_interval_seconds", "How often one is due, or 0 for never.", status.checkpoint_every_s)
+    if history.attempts:
+        written_at = history.checkpoints[-1][0] if history.checkpoints else 0.0
+        age_s = max(0.0, status.time - max(written_at, history.attempts[-1].began_at))
+        yield _family("checkpoint_age_seconds", "The time since the last one, or since the job was started.", age_s)
 
 
 def _of_incidents(history: RunHistory) -> Iterator[Metric]:

@@ -20,6 +20,7 @@ class Pod:
     is_borrowed: bool
     is_placed: bool
     is_running: bool
+    is_queued: bool = False  # through Kueue
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class BorrowingPolicy:
         borrowed = [pod for pod in coming if pod.is_borrowed]
         self._note_arrivals({pod.name for pod in borrowed}, now)
         shortfall = self._shortfall(census)
+        in_the_way = self._in_the_way(census, pods)
+        if in_the_way:
+            return Orders(0, (*stuck, in_the_way))
         if shortfall >= len(coming):
             return Orders(shortfall - len(coming) if now >= self._not_before else 0, tuple(stuck))
         # One that waits for a node is cheap to give up. One that has a node stays until the shortfall is really filled.
@@ -81,6 +85,15 @@ class BorrowingPolicy:
             self._wait_s = min(2 * self._wait_s, _LONGEST_WAIT_S)
         elif gone:
             self._wait_s = _FIRST_WAIT_S
+
+    def _in_the_way(self, census: Census, pods: Sequence[Pod]) -> str | None:
+        """Kueue evicts a Job that has a Pending pod for long, so an idle borrowed pod gives its node up to that pod."""
+        waiting = any(not (pod.is_borrowed or pod.is_placed) for pod in pods)
+        leaving = {location_of(agent) for agent in census.spares} - {pod.name for pod in pods}
+        if not waiting or leaving or not census.is_calm:
+            return None
+        queued = {pod.name for pod in pods if pod.is_borrowed and pod.is_queued}
+        return min(queued.intersection(map(location_of, census.spares)), default=None)
 
     def _surplus(self, census: Census, pods: Sequence[Pod], extra: int) -> list[str]:
         """Gives back one pod at a time. If it holds ranks, they move to one of the job's own pods, which is idle."""

@@ -1,14 +1,16 @@
 """A job whose nodes are pods."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 
 from samestep._agent.schedulers.base import FailureWarning, Scheduler
 from samestep._agent.schedulers.detection import pod_field
 from samestep._agent.schedulers.draining import LIMIT_VARIABLE, Drainer
-from samestep._agent.schedulers.kubernetes import node_watch
-from samestep._agent.schedulers.kubernetes.api import Api, Unreachable
+from samestep._agent.schedulers.kubernetes import node_watch, secret
+from samestep._agent.schedulers.kubernetes.api import Api, Unreachable, ignoring_status
 from samestep._agent.schedulers.kubernetes.cordon import KubernetesCordon
 from samestep._agent.schedulers.kubernetes.lease import LeaseAnnotation
 from samestep._agent.schedulers.kubernetes.pods import Pods
@@ -16,6 +18,27 @@ from samestep._coordinator.core.departures import Census
 from samestep._protocol.messages import Reclaimed
 
 _PODS_LISTED_EACH_S = 100
+_SECRET_VARIABLE = "SAMESTEP_TOKEN_SECRET"
+_DOMAIN_LABEL_VARIABLE = "SAMESTEP_DOMAIN_LABEL"
+# NVLink domains first, and then the smallest group that each kind of cluster names.
+_DOMAIN_LABELS = (
+    "nvidia.com/gpu.clique",
+    "network.topology.nvidia.com/accelerator",
+    "cloud.google.com/gce-topology-subblock",
+    "topology.k8s.aws/network-node-layer-4",
+    "topology.k8s.aws/network-node-layer-3",
+    "oci.oraclecloud.com/host.rack_id",
+    "network.topology.nvidia.com/leaf",
+    "network.topology.nvidia.com/tier-0",
+)
+
+
+def domain_in(labels: dict[str, str], chosen_label: str) -> str:
+    if not chosen_label:
+        return next((labels[label] for label in _DOMAIN_LABELS if labels.get(label)), "")
+    if not labels.get(chosen_label):
+        raise OSError(f"the node has no label {chosen_label}, which {_DOMAIN_LABEL_VARIABLE} names")
+    return labels[chosen_label]
 
 
 class Kubernetes(Scheduler):
@@ -32,6 +55,17 @@ class Kubernetes(Scheduler):
         # A job's pods seldom have the right to change nodes.
         self._drainer = Drainer(KubernetesCordon(self._api, self.node)) if LIMIT_VARIABLE in os.environ else None
         self._warning = FailureWarning("training goes on, but for now no spare is asked for")
+
+    def find_token(self, patience_s: float) -> str | None:
+        name = os.environ.get(_SECRET_VARIABLE)
+        return secret.await_token(self._api, name, patience_s) if name else None
+
+    def find_domain(self) -> str:
+        chosen_label = os.environ.get(_DOMAIN_LABEL_VARIABLE, "").strip()
+        # Unless the user has asked for a domain, the watch's own warning is enough.
+        with ignoring_status(*([] if chosen_label else [HTTPStatus.FORBIDDEN])):
+            return domain_in(asyncio.run(node_watch.read_labels(self._api, self.node)), chosen_label)
+        return ""
 
     async def watch(self, on_change: Callable[[Reclaimed], None]) -> None:
         await node_watch.watch(self._api, self.node, on_change)
