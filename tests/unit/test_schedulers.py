@@ -9,10 +9,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from lightkube import KubeConfig
 from lightkube.config.models import Cluster, User
+from lightkube.models.core_v1 import NodeSpec, Taint
+from lightkube.resources.core_v1 import Node
 
 from samestep._agent.schedulers.kubernetes import node_watch
 from samestep._agent.schedulers.kubernetes.api import Api
 from samestep._agent.schedulers.kubernetes.borrowing import JOINS_WITHIN_S, BorrowingPolicy, Orders, Pod
+from samestep._agent.schedulers.kubernetes.scheduler import domain_in
 from samestep._coordinator.core.departures import Census
 from tests.harness import SCRIPTS, samestep
 
@@ -53,6 +56,37 @@ def decide(policy, now, state, pods):
 )
 def test_a_job_borrows_what_it_lacks_and_no_more(spares, state, pods, orders):
     assert decide(BorrowingPolicy(spares), 0, state, pods) == orders
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_under_kueue_an_idle_borrowed_pod_makes_room_for_the_jobs_own(is_queued):
+    pods = [*running("abc"), pending("d"), Pod("X", True, is_placed=True, is_running=True, is_queued=is_queued)]
+    policy = BorrowingPolicy(1)
+    assert policy.is_satisfied(census("abc", "X"))
+    assert policy.decide(census("abc", "X"), pods, 0) == Orders(0, ("X",) * is_queued)
+    assert policy.decide(census("abc"), pods[:4], 1) == Orders()
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_notice", "within_s"),
+    [
+        (["nvidia.com/gpu"], False, None),
+        (["cloud.google.com/maintenance-window-started"], True, None),
+        (["node.kubernetes.io/out-of-service"], True, 0),
+        (["aws-node-termination-handler/rebalance-recommendation"], True, None),
+        (["aws-node-termination-handler/rebalance-recommendation", "aws-node-termination-handler/spot-itn"], True, 120),
+    ],
+)
+def test_a_nodes_most_urgent_taint_counts(keys, is_notice, within_s):
+    notice = node_watch.notice_of(Node(spec=NodeSpec(taints=[Taint(key=key, effect="NoSchedule") for key in keys])))
+    assert (keys[-1] in notice.cause, notice.within_s) == (is_notice, within_s)
+
+
+def test_a_nodes_domain_is_its_nvlink_domain_unless_another_label_is_named():
+    labels = {"topology.k8s.aws/network-node-layer-3": "switch", "nvidia.com/gpu.clique": "clique", "row": "7"}
+    assert [domain_in(labels, ""), domain_in(labels, "row"), domain_in({"row": "7"}, "")] == ["clique", "7", ""]
+    with pytest.raises(OSError, match="no label rack"):
+        domain_in(labels, "rack")
 
 
 def test_a_pod_that_never_joins_is_written_off():
