@@ -10,8 +10,10 @@ from samestep._protocol.errors import SamestepError
 from samestep._transport import addresses
 
 _SERVER = """
-import gc, os, signal, sys, warnings
+import gc, os, resource, signal, sys, warnings
 gc.disable()
+# torch's store keeps every connection, so idle ones must not use up the usual 1,024 descriptors.
+resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
 warnings.simplefilter("ignore")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 from torch.distributed import TCPStore

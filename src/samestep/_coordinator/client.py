@@ -28,7 +28,7 @@ def ask(run: RunDirectory, request: m.Request | AskClock) -> m.Answer | ClockRea
             continue
         handshake_s = _DIAL_S * 2 if contact.has_successors else None
         try:
-            with closing(Connection(sock, contact.secret, _ANSWERS, False, handshake_s)) as connection:
+            with closing(Connection.as_client(sock, contact.secret, _ANSWERS, handshake_s)) as connection:
                 # A move has the job's own --spare-timeout.
                 sock.settimeout(None if isinstance(request, m.AskMove) else HANDSHAKE_TIMEOUT_S)
                 keep_alive(sock, idle_s=2)

@@ -3,7 +3,6 @@
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,38 +10,42 @@ from typing import Any
 import msgspec
 
 from samestep._transport import frames
+from samestep._transport.acceptor import accept_members
 
 
 class Connection:
     """Both ends have proved the job's secret once it is made. Any thread may send, and one at a time may receive."""
 
-    def __init__(
-        self, sock: socket.socket, secret: str, incoming: Any, is_server: bool, timeout_s: float | None = None
-    ) -> None:
-        self.socket = sock
+    def __init__(self, proved: socket.socket, incoming: Any) -> None:
+        """A server gets its sockets from `accept_members`. A client calls `open` or `as_client`."""
+        self.socket = proved
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._send_lock = threading.Lock()
+
+    @classmethod
+    def as_client(cls, sock: socket.socket, secret: str, incoming: Any, timeout_s: float | None = None) -> "Connection":
+        connection = cls(sock, incoming)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # A client waits longer: the agent answers only once it has started all of its workers.
-            default_s = frames.HANDSHAKE_TIMEOUT_S if is_server else 3 * frames.HANDSHAKE_TIMEOUT_S
-            sock.settimeout(timeout_s or default_s)
+            # Longer than a server waits: the agent answers only once it has started all of its workers.
+            sock.settimeout(timeout_s or 3 * frames.HANDSHAKE_TIMEOUT_S)
             own = frames.greeting(os.urandom(frames.NONCE_BYTES))
             sock.sendall(own)
-            peer = self.read(frames.GREETING_BYTES)
+            peer = connection.read(frames.GREETING_BYTES)
             frames.check_greeting(peer)
-            sock.sendall(frames.proof(secret, is_server, own, peer))
-            frames.check_proof(self.read(frames.PROOF_BYTES), secret, is_server, own, peer)
+            sock.sendall(frames.proof(secret, False, own, peer))
+            frames.check_proof(connection.read(frames.PROOF_BYTES), secret, False, own, peer)
             sock.settimeout(None)
         except BaseException:
             sock.close()
             raise
+        return connection
 
     @classmethod
     def open(cls, address: tuple[str, int], secret: str, incoming: Any, timeout_s: float | None = None) -> "Connection":
         """With `timeout_s`, each later wait for the peer has that limit too."""
         sock = socket.create_connection(address, timeout_s or frames.HANDSHAKE_TIMEOUT_S)
-        connection = cls(sock, secret, incoming, is_server=False)
+        connection = cls.as_client(sock, secret, incoming)
         sock.settimeout(timeout_s)
         return connection
 
@@ -85,16 +88,11 @@ def serve_in_threads(listener: socket.socket, secret: str, incoming: Any, serve:
     def serve_one(sock: socket.socket) -> None:
         with suppress(OSError, frames.HandshakeRefused, msgspec.DecodeError, LookupError), sock:
             keep_alive(sock, idle_s=30)
-            serve(Connection(sock, secret, incoming, is_server=True))
+            serve(Connection(sock, incoming))
 
     def accept() -> None:
-        while listener.fileno() >= 0:
-            try:
-                sock, _ = listener.accept()
-            except OSError:
-                time.sleep(0.1)  # out of descriptors, say
-            else:
+        with suppress(OSError, ValueError):  # the listener has been closed
+            for sock in accept_members(listener, secret):
                 threading.Thread(target=serve_one, args=(sock,), name="samestep-serve", daemon=True).start()
 
-    listener.settimeout(None)
     threading.Thread(target=accept, name="samestep-accept", daemon=True).start()

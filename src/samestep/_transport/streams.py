@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+import selectors
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import msgspec
 
 from samestep._transport import frames
+from samestep._transport.acceptor import Acceptor
 
 PEER_FAULTS = (OSError, EOFError, frames.HandshakeRefused, msgspec.DecodeError)
 
@@ -29,7 +31,7 @@ class Stream:
         async with asyncio.timeout(timeout_s):
             stream = cls(*await asyncio.open_connection(*address), incoming)
         try:
-            await stream.shake_hands(secret, is_server=False)
+            await stream._shake_hands(secret)
         except BaseException:
             stream.close()
             raise
@@ -48,14 +50,14 @@ class Stream:
             return bool(retransmits or probes)
         return False
 
-    async def shake_hands(self, secret: str, is_server: bool) -> None:
+    async def _shake_hands(self, secret: str) -> None:
         own = frames.greeting(os.urandom(frames.NONCE_BYTES))
         async with asyncio.timeout(frames.HANDSHAKE_TIMEOUT_S):
             self._writer.write(own)
             peer = await self._reader.readexactly(frames.GREETING_BYTES)
             frames.check_greeting(peer)
-            self._writer.write(frames.proof(secret, is_server, own, peer))
-            frames.check_proof(await self._reader.readexactly(frames.PROOF_BYTES), secret, is_server, own, peer)
+            self._writer.write(frames.proof(secret, False, own, peer))
+            frames.check_proof(await self._reader.readexactly(frames.PROOF_BYTES), secret, False, own, peer)
 
     def send(self, message: object) -> None:
         self.write(frames.encode(message))
@@ -80,22 +82,48 @@ class Stream:
         self._writer.close()
 
 
+class StreamServer:
+    """Serves peers that prove the secret, each in a task of its own."""
+
+    def __init__(
+        self, sock: socket.socket, secret: str, incoming: Any, serve: Callable[[Stream], Awaitable[None]]
+    ) -> None:
+        self._socket = sock
+        self._incoming = incoming
+        self._serve = serve
+        self._loop = asyncio.get_running_loop()
+        self._selector = selectors.EpollSelector()  # the event loop can wait for that as for a socket
+        self._acceptor = Acceptor(sock, secret, self._selector)
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop.add_reader(self._selector.fileno(), self._advance)
+
+    def _advance(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for sock in self._acceptor.advance(timeout_s=0):
+            task = self._loop.create_task(self._serve_one(sock))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        patience_s = self._acceptor.patience_s
+        self._timer = self._loop.call_later(patience_s, self._advance) if patience_s else None
+
+    async def _serve_one(self, sock: socket.socket) -> None:
+        with closing(Stream(*await asyncio.open_connection(sock=sock), self._incoming)) as stream:
+            await self._serve(stream)
+
+    def close(self) -> None:
+        """Those that it is serving go on."""
+        if self._socket.fileno() < 0:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._loop.remove_reader(self._selector.fileno())
+        self._acceptor.close()
+        self._socket.close()
+
+
 async def listen(
     sock: socket.socket, secret: str, incoming: Any, serve: Callable[[Stream], Awaitable[None]]
-) -> asyncio.Server:
-    """Serves peers that prove the secret."""
-
-    async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # asyncio does this only for sockets that it has made itself.
-        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        stream = Stream(reader, writer, incoming)
-        with suppress(asyncio.CancelledError):  # asyncio would log a cancelled handler as an error
-            try:
-                await stream.shake_hands(secret, is_server=True)
-            except PEER_FAULTS:
-                pass
-            else:
-                await serve(stream)
-        stream.close()
-
-    return await asyncio.start_server(accept, sock=sock, backlog=4096)
+) -> StreamServer:
+    return StreamServer(sock, secret, incoming, serve)

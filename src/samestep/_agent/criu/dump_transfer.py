@@ -1,7 +1,7 @@
 """Carries a dump from the old sandbox to the new one."""
 
 import socket
-from contextlib import closing, suppress
+from contextlib import closing
 
 import msgspec
 
@@ -9,8 +9,8 @@ from samestep._agent.criu.criu import IMAGES, clear_images
 from samestep._agent.criu.shared_memory import Files
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import SamestepError
+from samestep._transport.acceptor import accept_members
 from samestep._transport.blocking import Connection
-from samestep._transport.frames import HandshakeRefused
 
 _DIAL_S = 10.0
 _SILENCE_S = 60.0
@@ -57,11 +57,8 @@ class DumpSender:
 
 
 def accept(listener: socket.socket, secret: str) -> Connection:
-    with listener:
-        while True:
-            caller = listener.accept()[0]
-            with suppress(OSError, HandshakeRefused):  # the caller is not of this job
-                return Connection(caller, secret, DumpManifest, is_server=True)
+    with listener, closing(accept_members(listener, secret)) as members:
+        return Connection(next(members), DumpManifest)
 
 
 def receive(connection: Connection) -> DumpManifest:

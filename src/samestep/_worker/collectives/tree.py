@@ -14,13 +14,12 @@ import struct
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
+from itertools import islice
 from operator import add, sub
 
-import msgspec
-
+from samestep._transport.acceptor import accept_members
 from samestep._transport.addresses import bind, port_of
 from samestep._transport.blocking import Connection
-from samestep._transport.frames import HandshakeRefused
 from samestep._worker.collectives.exchange import ExchangeStore
 
 _BRANCHES = 16
@@ -41,10 +40,9 @@ class Tree:
         if self._child_count:
             with closing(self._watch(bind(host))) as listener:
                 exchange.set(str(self._rank), json.dumps([host, port_of(listener)]).encode())
-                while len(self._neighbours) < self._child_count:
-                    caller = self._watch(listener.accept()[0])
-                    with suppress(OSError, HandshakeRefused, msgspec.DecodeError):  # a caller without the secret
-                        self._add(Connection(caller, secret, None, is_server=True))
+                with closing(accept_members(listener, secret)) as children:
+                    for child in islice(children, self._child_count):
+                        self._add(Connection(self._watch(child), None))
         if self._rank:
             parent_host, port = json.loads(exchange.get(str((self._rank - 1) // _BRANCHES)))
             parent = Connection.open((parent_host, port), secret, None)
