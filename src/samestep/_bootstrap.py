@@ -52,7 +52,8 @@ def _become_worker() -> runtime.Runtime:
         if path:
             console.redirect(fd, path)
     stamps.copy_lines(assignment.line_pipe, assignment.rank)
-    worker = runtime.Runtime(assignment, Control(connection, assignment.routes), contact["secret"])
+    control = Control(connection, assignment.routes, assignment.stack_file)
+    worker = runtime.Runtime(assignment, control, contact["secret"])
     worker.install()
     integrations.install()
     return worker

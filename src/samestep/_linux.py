@@ -3,10 +3,12 @@
 import ctypes
 import mmap
 import os
+import platform
 import weakref
 
 _MFD_CLOEXEC = 1
 _FALLOC_PUNCH_HOLE_KEEP_SIZE = 3
+_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250, "s390x": 241}  # glibc has the function only from 2.30
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -15,6 +17,12 @@ def memfd_create(name: str) -> int:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def signal_thread(pid: int, thread_id: int, number: int) -> bool:
+    """Returns whether the signal was sent. No other thread of that process can get it."""
+    call = _TGKILL.get(platform.machine())
+    return call is not None and _libc.syscall(*map(ctypes.c_long, (call, pid, thread_id, number))) == 0
 
 
 def punch_hole(fd: int, offset: int, count: int) -> None:

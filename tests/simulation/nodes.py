@@ -13,6 +13,7 @@ from samestep._coordinator.core.membership import Membership
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Endpoint, Leader, Lease, Ports, holder_of
 from samestep._protocol.points import Phase, Point
+from samestep._protocol.stacks import MAIN_THREAD, StackFrame, ThreadStack, WorkerStack
 from tests.simulation.stores import SnapshotStore
 from tests.simulation.workers import Worker
 
@@ -21,6 +22,13 @@ HEARTBEAT_S = 0.2
 
 def spread(effect):
     return [Send(node, effect.message) for node in effect.nodes] if isinstance(effect, Broadcast) else [effect]
+
+
+def stack_of(worker):
+    """The state of its machine stands in for the function that it is in."""
+    thread = ThreadStack(MAIN_THREAD, (StackFrame("train.py", 1, worker.machine.state.name),))
+    stack = WorkerStack((thread,)) if worker.frozen_at is None else WorkerStack(note="stopped")
+    return m.EqualWorkers((worker.name,), (hash(stack), 0), stack)
 
 
 class Line:
@@ -148,6 +156,12 @@ class Node:
         line = self.line
         if self.term and self.term.is_on:
             self.term.tick()
+        if any(
+            refuses and self in ends and all(end.holders for end in ends)
+            for ends, refuses in world.broken_links.items()
+        ):
+            for worker in list(self.holders.values()):
+                worker.after(0, 0, worker.on_peer_gone)
         if line and line.is_up:
             if not line.has_answered:
                 self.greet()
@@ -311,6 +325,10 @@ class Node:
                 self.after(0.2, lambda line=self.line: line is self.line and self.save(order))
             case m.Load():
                 self.after(0.5, lambda line=self.line: line is self.line and self.load(order))
+            case m.TakeStacks():
+                self.report(m.StacksTaken(order.ticket, tuple(map(stack_of, self.workers.values()))))
+            case m.ProbeLinks():
+                self.probe(order, self.line, set(order.peers) - {self.id}, self.world.now + m.LINK_PATIENCE_S)
             case m.NewAttempt():
                 self.workers = {}
                 self.holders = {}
@@ -321,6 +339,14 @@ class Node:
             case m.Shutdown():
                 self.status = order.status
                 self.after(0.3, self.leave)
+
+    def probe(self, order, line, peers, deadline):
+        """A frozen agent's kernel still answers, but that changes no decision: its own answer is missing."""
+        peers = {peer for peer in peers if not self.world.paths_between(self, self.world.nodes[peer])}
+        if peers and self.world.now < deadline:
+            self.after(0.3, lambda: self.probe(order, line, peers, deadline))
+        elif line is self.line:
+            self.report(m.LinksProbed(order.ticket, dict.fromkeys(sorted(peers), "no answer")))
 
     def leave(self):
         if self.term:

@@ -16,16 +16,29 @@ FAULTS += ["lose_leases", "migrate", "migrate_rank", "warn", "condemn"]
 HONEST_ENDS = ("stopped by SIGTERM", "times in a row in one step", "again with new groups")
 
 
-def strike(world, chance, is_calm):
+LINK_FAULTS = ["drop_packets", "refuse_packets"]
+
+
+def strike(world, chance, is_calm, faults):
     living = [node for node in world.living() if node.status is None]
     if not living:
         return
-    fault = chance.choice(FAULTS)
+    fault = chance.choice(faults)
+    if fault in LINK_FAULTS:
+        break_links(world, chance, fault, living, is_calm)
+        return
     nodes = chance.sample(living, chance.randint(1, len(living)) if fault == "isolate" and not is_calm else 1)
     getattr(world, fault)(*nodes)
     if fault in ("cut_power", "kill_agent", "terminate"):
         world.after(chance.uniform(1, 10), lambda: world.add(f"n{next(world.numbers)}"))
     world.after(chance.choice([chance.uniform(0.3, 4), chance.uniform(4, 12)]), lambda: world.heal(*nodes))
+
+
+def break_links(world, chance, fault, living, is_calm):
+    """Some last long enough to be found. One to the coordinator's node is a node that falls silent."""
+    nodes = chance.sample(living, min(len(living), 2 if is_calm else chance.randint(2, 4)))
+    getattr(world, fault)(*nodes)
+    world.after(chance.choice([chance.uniform(0.3, 12), chance.uniform(12, 40)]), lambda: world.heal(nodes[0]))
 
 
 def is_at_rest(world, since_call):
@@ -40,7 +53,7 @@ def assert_protection_is_whole_again(world):
     assert job.recovery or not find_unprotected(job), "a job at rest is said to be unprotected"
 
 
-def simulate(seed, listener=None):
+def simulate(seed, listener=None, faults=FAULTS):
     """Returns the rare branches that it reached."""
     chance = random.Random(seed)
     world = World(
@@ -67,7 +80,7 @@ def simulate(seed, listener=None):
     for _ in range(chance.randint(1, 2 if is_calm else 6)):
         if oracle.endings:
             break
-        strike(world, chance, is_calm)
+        strike(world, chance, is_calm, faults)
         if is_calm:  # one fault at a time must never cost a step
             world.run(12.1)
             call = oracle.last_vote[1]
@@ -88,9 +101,14 @@ def simulate(seed, listener=None):
         assert lost_every_holder or any(text in ending.reason for text in HONEST_ENDS), f"no progress: {ending}"
     reached = {f"{incident.kind} {incident.recovery}" for incident in oracle.incidents}
     reached |= {"new coordinator"} if len(world.terms) > 1 else set()
+    reached |= {"cut off" for incident in oracle.incidents if "could not reach" in incident.cause}
     reached |= {"stopped first"} if oracle.stopped_first else set()
     reached |= {"detour"} if any(term.core.links.failovers for term in world.terms.values()) else set()
     return reached | {ending.state if ending else "no coordinator left"}
+
+
+def simulate_broken_links(seed):
+    return simulate(seed, faults=[*FAULTS, *LINK_FAULTS * 6])
 
 
 def main(first, count):
@@ -99,6 +117,8 @@ def main(first, count):
     for seed in range(first, first + count):
         try:
             reached.update(simulate(seed))
+            if seed % 4 == 0:
+                reached.update(simulate_broken_links(seed // 4))
         except Exception as error:
             failed.append(seed)
             place = traceback.extract_tb(error.__traceback__)[-1]

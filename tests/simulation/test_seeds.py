@@ -5,7 +5,7 @@ import pytest
 from samestep._coordinator.core import nodes, recovery
 from samestep._coordinator.core.membership import Membership
 from samestep._protocol.messages import Abort
-from tests.simulation.seeds import simulate
+from tests.simulation.seeds import simulate, simulate_broken_links
 
 # In the last two, a new coordinator takes over before a spare node is filled, and while the workers are released.
 SEEDS = [*range(400), 3160, 5001]
@@ -15,6 +15,10 @@ def test_seeds_are_safe_and_make_progress():
     reached = set().union(*map(simulate, SEEDS))
     assert reached >= {"planned live", "unplanned live", "unplanned disk", "new coordinator", "detour", "failed"}
     assert "stopped first" in reached
+
+
+def test_seeds_with_broken_links_are_safe_and_make_progress():
+    assert "cut off" in set().union(*map(simulate_broken_links, range(60)))
 
 
 def bump_generation(membership):

@@ -51,6 +51,7 @@ class Worker:
         self.announced_generation = -1
         self.has_kernels = False  # its GPU may be waiting for a collective that only an abort can end
         self.is_waiting = False
+        self.is_backup_blocked = False  # a real worker would sleep, and not try again
         self.work = m.Work.NONE  # what its agent sees of it
         self.vote = None  # while it waits for the sum
         self.total = None
@@ -86,7 +87,8 @@ class Worker:
         self.node.after(self.world.chance.uniform(least_s, most_s), fire)
 
     def resume(self):
-        self.progress.tick()
+        if not self.is_backup_blocked:
+            self.progress.tick()
         self.blocked_on = None
         for wait in self.thread:
             if not callable(wait):
@@ -230,7 +232,9 @@ class Worker:
     def await_backup(self, point):
         self.is_waiting = True
         while not (self.is_aborted or self.back_up(point)):
+            self.is_backup_blocked = True
             yield from self.spend_unless_aborted(0.2, 0.2)
+        self.is_backup_blocked = False
         self.is_waiting = False
 
     def back_up(self, point):

@@ -50,6 +50,7 @@ class World:
         self.nodes = {}
         self.terms = {}
         self.votes = defaultdict(dict)
+        self.broken_links = {}  # by their two nodes: whether it refuses packets, or only drops them
         self.oracle = Oracle(self)
         self.listeners = [self.oracle.on_effect]
         self._timers = []
@@ -94,6 +95,8 @@ class World:
     def paths_between(self, one, other):
         if not (one.is_alive and other.is_alive) or one.is_frozen or other.is_frozen:
             return set()
+        if self.broken_links and frozenset((one, other)) in self.broken_links:
+            return set()
         return set(range(self.paths)) if one is other else one.paths & other.paths if one.side == other.side else set()
 
     def find_donor(self, reader, donor):
@@ -124,7 +127,9 @@ class World:
         if len(voters) < self.ranks:
             return
         path = int(voters[0].node.layout.routes.is_failover)
-        if any(path not in self.paths_between(voters[0].node, v.node) or v.frozen_at is not None for v in voters):
+        is_cut = any(ends <= {voter.node for voter in voters} for ends in self.broken_links)
+        is_cut |= any(path not in self.paths_between(voters[0].node, voter.node) for voter in voters)
+        if is_cut or any(voter.frozen_at is not None for voter in voters):
             self.after(0.2, lambda: self._count_votes(key))
             return
         self.oracle.on_vote(*key, voters)
@@ -178,6 +183,12 @@ class World:
         for node in nodes:
             node.side = side
 
+    def drop_packets(self, node, *peers):
+        self.broken_links |= {frozenset((node, peer)): False for peer in peers}
+
+    def refuse_packets(self, node, *peers):
+        self.broken_links |= {frozenset((node, peer)): True for peer in peers}
+
     def warn(self, *nodes, action=Action.MOVE):
         for node in nodes:
             node.set_health(HealthIssue(HealthVerdict(node.name, action, f"a sign to {action}", "it ails"), None))
@@ -187,6 +198,7 @@ class World:
 
     def heal(self, *nodes):
         for node in nodes or self.living():
+            self.broken_links = {ends: kind for ends, kind in self.broken_links.items() if node not in ends}
             node.side = 0
             node.paths = set(range(self.paths))
             node.is_frozen = False

@@ -87,6 +87,8 @@ class OneNodeJob:
             ]
             self.send(m.Heartbeat(tuple(workers)))
             sent = [effect.message for effect in self.core.tick(self.now) if isinstance(effect, Send)]
+            for order in [order for order in sent if isinstance(order, m.TakeStacks)]:
+                sent += self.send(m.StacksTaken(order.ticket, ()))
             killed = [order.worker for order in sent if isinstance(order, m.Kill)]
         return killed
 

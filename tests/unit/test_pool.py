@@ -40,7 +40,7 @@ def links(monkeypatch):
 def pool(links, monkeypatch):
     """A replacement's, which has connected ahead for generation 1."""
     monkeypatch.setattr(pools.nccl, "prepare_environment", lambda: None)
-    assignment = SimpleNamespace(generation=1, start=Start.FROM_SNAPSHOT, node_size=2, world_size=2)
+    assignment = SimpleNamespace(generation=1, start=Start.FROM_SNAPSHOT, node_size=2, world_size=2, stack_file="")
     pool = pools.CommunicatorPool(assignment, "secret", None)
     pool.add(GroupSpec("gloo", (0, 1), 0, {"cpu": "gloo"}))
     pool.add(GroupSpec("used", (0, 1), 0, {"cuda": "nccl"}, gpu=torch.device("cuda", 0)))

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from msgspec import structs
 
-from samestep._agent import adoption, environment
+from samestep._agent import adoption, environment, inquiries
 from samestep._agent.checkpointer import Checkpointer, find_newest_step
 from samestep._agent.children import Children, is_stopped, signal_group
 from samestep._agent.devices import Devices, find_gpus
@@ -243,6 +243,10 @@ class Agent:
             case m.Save() | m.Load() | m.Help():
                 task = m.CheckpointTask(order, self._settings.workers, self._secret, self._places, self._term)
                 self._checkpointer.start(task)
+            case m.TakeStacks():
+                self._in_background(self._answer(inquiries.take_stacks(order, self.pool.assigned()), self._term))
+            case m.ProbeLinks():
+                self._in_background(self._answer(inquiries.probe_links(order, self._id), self._term))
             case m.NewAttempt():
                 self._in_background(self._begin_attempt(order.attempt))
             case m.Shutdown():
@@ -261,6 +265,11 @@ class Agent:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(on_done)
+
+    async def _answer(self, inquiry: Coroutine[None, None, m.FromAgent], term: int) -> None:
+        answer = await inquiry
+        if term == self._term:  # each coordinator numbers its own questions
+            self.report(answer)
 
     def _on_signal(self, number: int) -> None:
         _log.debug("got signal %d", number)

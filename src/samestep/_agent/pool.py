@@ -79,15 +79,16 @@ class Pool:
     def launch(self, name: str, assignment: m.Assignment, snapshot_store: SnapshotStore, view: GpuView | None) -> None:
         """Gives the rank to a spare that has started that GPU, else the spare of that name, else a new process."""
         process = self._take_gpu_spare(name, view) or self.processes.get(name)
+        is_direct = bool(self._settings.no_python or (self._settings.python and not assignment.uses_samestep))
         if self._settings.is_transparent:
             process = self._start_bootstrap(name, assignment.environment, _SANDBOX)
-        elif self._settings.no_python or (self._settings.python and not assignment.uses_samestep):
+        elif is_direct:
             process = self._start_directly(name, assignment)
         elif process is None and assignment.start != m.Start.FIRST and self._fork_server:
             process = self._fork(name)
         elif process is None:
             process = self._start_bootstrap(name, assignment.environment)
-        process.assign(assignment, snapshot_store)
+        process.assign(assignment, snapshot_store, gives_stacks=not (is_direct or self._settings.is_transparent))
         _log.debug("%s (pid %s) has rank %d", name, process.pid, assignment.rank)
         previous = self.holders.get(assignment.rank)
         if process.is_holder:
@@ -198,6 +199,8 @@ class Pool:
         match message:
             case m.Activity():
                 process.on_activity(message)
+            case m.OwnStacks():
+                process.on_stacks(message)
             case m.Imports():
                 self.learn_imports(message)
             case m.Warmed():

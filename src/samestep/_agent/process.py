@@ -9,9 +9,11 @@ from msgspec import structs
 from samestep._agent.children import cpu_time_s, is_stopped, signal_group
 from samestep._agent.devices import GpuView
 from samestep._agent.last_words import LastWords, count_oom_kills
+from samestep._agent.stack_taker import StackTaker
 from samestep._agent.work_signs import WorkSigns
 from samestep._agent.worker_record import WorkerRecord
 from samestep._protocol import messages as m
+from samestep._protocol.stacks import WorkerStack
 from samestep._snapshots.store import SnapshotStore
 from samestep._transport.liveness_lock import LivenessLock
 from samestep._transport.streams import Stream
@@ -38,6 +40,7 @@ class Process:
     _liveness_lock: LivenessLock | None = None
     _pending_warm_ups: int = 0
     _last_words: LastWords | None = None
+    _stack_taker: StackTaker | None = None
     _oom_kills: int = 0  # when it got its rank
     _work_signs: WorkSigns = field(default_factory=WorkSigns)
     _cpu_time_s: float = 0.0  # at the last sample, if it has been silent since
@@ -68,7 +71,10 @@ class Process:
         self.send(work)
         self._pending_warm_ups += 1
 
-    def assign(self, assignment: m.Assignment, snapshot_store: SnapshotStore) -> None:
+    def assign(self, assignment: m.Assignment, snapshot_store: SnapshotStore, gives_stacks: bool) -> None:
+        if gives_stacks:
+            self._stack_taker = StackTaker(self.send)
+            assignment = structs.replace(assignment, stack_file=self._stack_taker.path)
         if assignment.start in (m.Start.FROM_SNAPSHOT, m.Start.FROM_TOP):
             self._last_words = LastWords()
             assignment = structs.replace(assignment, last_words=self._last_words.path)
@@ -109,6 +115,20 @@ class Process:
     def on_heard(self) -> None:
         self.heard_at = time.monotonic()
         self._cpu_time_s = 0.0
+        if self._stack_taker:
+            self._stack_taker.on_heard()
+
+    def on_stacks(self, answer: m.OwnStacks) -> None:
+        if self._stack_taker:
+            self._stack_taker.on_answer(answer)
+
+    async def take_stack(self) -> WorkerStack:
+        if self._stack_taker is None:
+            return WorkerStack(note="samestep takes no stacks under --transparent, --no-python or PYTHON_EXEC")
+        if not (self.pid and self.stream):
+            return WorkerStack(note="its process is starting")
+        stack = await self._stack_taker.take(self.pid)
+        return stack if stack.note else structs.replace(stack, is_waiting=self.activity.waiting)
 
     def on_activity(self, activity: m.Activity) -> None:
         self.activity = activity
@@ -126,6 +146,8 @@ class Process:
         is_out_of_memory = is_struck and count_oom_kills() > self._oom_kills
         exited = m.Exited(self.name, status, holdings, dying_s, self._take_last_words(), is_out_of_memory)
         self._snapshot_store = None
+        if self._stack_taker:
+            self._stack_taker.on_exit()
         if self.worker_record:
             self.worker_record.on_exit(exited)
         return exited
@@ -147,5 +169,8 @@ class Process:
             if before_s and before_s != self._cpu_time_s and not stopped:
                 self.heard_at = time.monotonic() - _QUIET_S
         now = time.monotonic()
-        work = self._work_signs.sample(self.pid, self.activity, now) if self.pid else m.Work.NONE
-        return m.WorkerActivity(self.name, self.activity, now - self.heard_at, stopped, work)
+        region = self._stack_taker.region_if_unheard() if self._stack_taker else None
+        activity = structs.replace(self.activity, region=region) if region else self.activity
+        work = self._work_signs.sample(self.pid, activity, now) if self.pid else m.Work.NONE
+        unheard_s = self._stack_taker.unheard_s if self._stack_taker else 0.0
+        return m.WorkerActivity(self.name, self.activity, now - self.heard_at, stopped, work, unheard_s, region)

@@ -13,6 +13,7 @@ from samestep._protocol.errors import SamestepError, UsageError
 _COMMANDS = {
     "run": "run a training script in place of torchrun, and keep it running",
     "status": "show who holds which rank, the spares and the step",
+    "stacks": "show where every rank stands: its Python stack and last collectives",
     "migrate": "move a rank to a spare, with nothing redone",
     "report": "show a run's incidents, where its time went and what was saved",
     "drill": "run a script with and without failures, and compare the bits",

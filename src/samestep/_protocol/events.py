@@ -21,6 +21,7 @@ class OpenPause(Struct, frozen=True):
     ranks: tuple[int, ...]
     pause_s: float
     spare_wait_s: float = 0.0
+    stacks: str = ""
 
 
 class Event(Struct, tag_field="event", kw_only=True):
@@ -68,6 +69,7 @@ class Incident(Event, tag="incident"):
     # The `reason` of each health verdict that `cause` quotes. None in the logs of older releases.
     verdict_reasons: tuple[str, ...] | None = None
     spare_wait_s: float | None = None  # the part of the phase `start` in which there was no spare. None in older logs
+    stacks: str = ""  # of all ranks, if it involves a hang
 
 
 class Stall(Event, tag="stall"):
@@ -76,6 +78,7 @@ class Stall(Event, tag="stall"):
     step: int
     stalled_s: float
     is_over: bool
+    stacks: str = ""  # in one more line, if it lasts beyond the limit for a hang
 
 
 class Inexact(Event, tag="inexact"):

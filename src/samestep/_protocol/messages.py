@@ -23,9 +23,12 @@ from samestep._protocol.events import OpenPause, RunOutcome
 from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.health import HealthIssue, HealthVerdict
 from samestep._protocol.points import Holdings, Point, Position, Spans
+from samestep._protocol.stacks import StackGroup, ThreadStack, WorkerStack
 from samestep._protocol.urls import without_credentials
 
 PATIENCE_S = 60.0  # a save or a load that makes no progress for this long has failed
+STACK_PATIENCE_S = 3.0  # how long an agent waits for a worker's stack
+LINK_PATIENCE_S = 3.0  # a link over which no connection can be made for this long is broken
 
 
 class Message(Struct, tag=True, gc=False):
@@ -488,6 +491,16 @@ class Reroute(Message):
     routes: Routes
 
 
+class AskOwnStacks(Message):
+    """From an agent to a worker, which answers `OwnStacks`."""
+
+
+class OwnStacks(Message):
+    """From a worker to its agent: the Python stacks of the script's threads."""
+
+    threads: tuple[ThreadStack, ...]
+
+
 class Start(StrEnum):
     """Where a new worker gets its state."""
 
@@ -519,11 +532,12 @@ class Assignment(Message):
     numa_binding: str | None
     line_pipe: str = ""  # where the agent takes stamped copies of what the script prints
     last_words: str = ""  # where a replacement leaves its stack for the agent
+    stack_file: str = ""  # where the agent reads its last collectives, and its stacks while it holds the GIL
     backup_every: int = 1
 
 
-FromWorker = Report | Activity | Hello | Imports | Warmed | Forked | Dumpable
-ToWorker = Order | Assignment | Imports | StartGpu | Fork | Reroute
+FromWorker = Report | Activity | Hello | Imports | Warmed | Forked | Dumpable | OwnStacks
+ToWorker = Order | Assignment | Imports | StartGpu | Fork | Reroute | AskOwnStacks
 
 
 # Between an agent and the coordinator.
@@ -643,6 +657,8 @@ class WorkerActivity(Struct, frozen=True, gc=False):
     silent_s: float
     stopped: bool
     work: Work = Work.NONE
+    unheard_s: float = 0.0  # as `silent_s`, but use of the CPU is no sign of life
+    region: Region | None = None  # where it is now, if `activity` is old
 
 
 class Heartbeat(Message):
@@ -710,9 +726,31 @@ class Loaded(Message):
     exactness: ExactnessRecord = ExactnessRecord()  # from the manifest
 
 
+class EqualWorkers(Struct, frozen=True):
+    """Workers of one node that stand at the same place. The stack is that of the first."""
+
+    workers: tuple[str, ...]
+    digests: tuple[int, int]  # of the place in the code and of the last collectives, to compare with other nodes
+    stack: WorkerStack
+
+
+class StacksTaken(Message):
+    """From an agent, in answer to `TakeStacks`."""
+
+    ticket: int
+    found: tuple[EqualWorkers, ...]
+
+
+class LinksProbed(Message):
+    """From an agent, in answer to `ProbeLinks`."""
+
+    ticket: int
+    errors: dict[str, str]  # by the id of each peer that it could not connect to
+
+
 FromAgent = (
     Join | Ready | Outage | Adopted | Started | SpareSeen | Exited | Heartbeat | Relayed | Signalled | Saved | Loaded
-    | Health | Imports | Reclaimed | StillSaving | HelpWanted | StillAdopting
+    | Health | Imports | Reclaimed | StillSaving | HelpWanted | StillAdopting | StacksTaken | LinksProbed
 )  # fmt: skip
 
 
@@ -810,6 +848,20 @@ class Help(Message):
     group: int
 
 
+class TakeStacks(Message):
+    """From the coordinator: say where each worker stands."""
+
+    ticket: int
+    suspects: tuple[str, ...] = ()  # workers that are not to share an entry with the others
+
+
+class ProbeLinks(Message):
+    """From the coordinator: try to connect to each of these agents."""
+
+    ticket: int
+    peers: dict[str, Address]  # by id
+
+
 class NewAttempt(Message):
     """From the coordinator: the script starts again, so end all workers, drop their state, and answer `Ready`."""
 
@@ -839,6 +891,8 @@ ToAgent = (
     | Save
     | Load
     | Help
+    | TakeStacks
+    | ProbeLinks
     | NewAttempt
     | Shutdown
 )
@@ -917,6 +971,17 @@ class AskMove(Message):
     node: str | None = None
 
 
+class AskStacks(Message):
+    """From a command, which gets `Stacks`."""
+
+
+class Stacks(Message):
+    """From the coordinator, in answer to `AskStacks`."""
+
+    step: int
+    groups: tuple[StackGroup, ...]  # the odd ones first
+
+
 class RankStatus(Struct, frozen=True):
     """One rank in `Status`."""
 
@@ -974,5 +1039,5 @@ class Outcome(Message):
     text: str
 
 
-Request = AskStatus | AskMove | HoldAtStep
-Answer = Status | Outcome
+Request = AskStatus | AskStacks | AskMove | HoldAtStep
+Answer = Status | Stacks | Outcome

@@ -18,7 +18,7 @@ from samestep._protocol import messages as m
 from samestep._protocol.cluster import Routes
 from samestep._transport import liveness_lock
 from samestep._transport.blocking import Connection
-from samestep._worker.stack_watch import StackWatch
+from samestep._worker.stack_watch import GilFreeDump, StackWatch, take_thread_stacks
 
 HEARTBEAT_S = 0.2
 
@@ -48,10 +48,11 @@ class Subscriber(Protocol):
 class Control:
     """Each order goes to the subscriber at once, and then into a queue for the script's thread."""
 
-    def __init__(self, connection: Connection, routes: Routes) -> None:
+    def __init__(self, connection: Connection, routes: Routes, stack_file: str) -> None:
         self.routes = routes
         self.is_terminating = False
         self.stack_watch = StackWatch()
+        self._dump = GilFreeDump(stack_file)
         self._connection = connection
         self._inbox: queue.SimpleQueue[m.Order] = queue.SimpleQueue()
         self._deferred: queue.SimpleQueue[m.FromWorker] = queue.SimpleQueue()
@@ -115,6 +116,7 @@ class Control:
             os.killpg(0, signal.SIGKILL)  # the agent is gone, and no process may outlive the job
 
     def _send_heartbeat(self) -> None:
+        self._dump.keep_ready()
         while not self._deferred.empty():
             self.send(self._deferred.get())
         if self._subscriber is None:
@@ -126,6 +128,10 @@ class Control:
     def _receive(self, message: m.ToWorker) -> None:
         if isinstance(message, m.Reroute):
             self.routes = message.routes
+            return
+        if isinstance(message, m.AskOwnStacks):
+            self._dump.keep_ready()
+            self.send(m.OwnStacks(take_thread_stacks()))
             return
         if isinstance(message, m.Assignment | m.Imports | m.StartGpu | m.Fork):
             return  # meant for the spare that this process was

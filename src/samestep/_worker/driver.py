@@ -13,6 +13,7 @@ from samestep._protocol.phrases import name_error
 from samestep._protocol.points import START
 from samestep._snapshots.replay_log import RecordedResult, read_setup_log
 from samestep._snapshots.store import SnapshotStore
+from samestep._transport.stack_file import RegionMark
 from samestep._worker.collectives import group, nccl
 from samestep._worker.collectives.dispatcher import Dispatcher, Mode
 from samestep._worker.collectives.identities import Identities
@@ -83,6 +84,7 @@ class Driver:
         self.console = console
         self.secret = secret
         self.machine = WorkerMachine(assignment.start, assignment.world_size)
+        self.machine.tell_regions_to(RegionMark(assignment.stack_file).set)
         self.progress = self.machine.progress
         self.snapshot_store = SnapshotStore.open(assignment.snapshot_store)
         self.pool = CommunicatorPool(assignment, secret, lambda: control.routes)

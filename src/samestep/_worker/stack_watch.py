@@ -2,16 +2,22 @@
 
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import traceback
 from contextlib import suppress
+from itertools import islice
 from types import CodeType
 
 from samestep._protocol.messages import Activity
+from samestep._protocol.stacks import MAIN_THREAD, MOST_FRAMES, NATIVE_THREAD, StackFrame, ThreadStack
+from samestep._transport.stack_file import DumpTrigger, publish_trigger
 
 _MOST_FRAMES = 25
 _OUR_THREADS = "samestep"
+# Libraries count theirs from either end of the real-time signals.
+_DUMP_SIGNALS = range(signal.SIGRTMAX - 8, signal.SIGRTMIN + 12, -1)
 
 Stack = list[tuple[CodeType, int]]  # with line numbers, the innermost call first
 
@@ -26,6 +32,27 @@ def _take_stacks() -> list[Stack]:
     return [[(frame.f_code, line) for frame, line in traceback.walk_stack(start)] if start else [] for start in starts]
 
 
+def take_thread_stacks() -> tuple[ThreadStack, ...]:
+    """Of all threads that run Python code, except for samestep's own."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    names[threading.main_thread().ident] = MAIN_THREAD
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    stacks = []
+    for ident, start in frames.items():
+        name = names.get(ident, NATIVE_THREAD)
+        if not name.startswith(_OUR_THREADS):
+            calls = [(frame.f_code, line or 0) for frame, line in islice(traceback.walk_stack(start), MOST_FRAMES)]
+            shown = tuple(StackFrame(_valid(code.co_filename), line, _valid(code.co_name)) for code, line in calls)
+            stacks.append(ThreadStack(_valid(name), shown))
+    return tuple(stacks)
+
+
+def _valid(text: str) -> str:
+    """A file's name need not be UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
 def _without_last_line(stack: Stack) -> Stack:
     """So that a loop which calls no Python function counts as standing still."""
     return [(code, line if depth else 0) for depth, (code, line) in enumerate(stack)]
@@ -34,6 +61,39 @@ def _without_last_line(stack: Stack) -> Stack:
 def _describe(stack: Stack) -> str:
     lines = [f'  File "{code.co_filename}", line {line} in {code.co_name}\n' for code, line in stack[:_MOST_FRAMES]]
     return "".join(["It was last seen at (most recent call first):\n", *lines])
+
+
+class GilFreeDump:
+    """Lets the agent have the stacks while a long call holds the GIL, so that the control thread can't answer.
+
+    faulthandler writes them from a signal handler in C. The signal goes to the control thread alone, so no system call
+    of the script is interrupted. It is one that has no handler: if the script takes it, another is chosen.
+    """
+
+    def __init__(self, path: str) -> None:
+        """In the main thread, since faulthandler gives its alternate signal stack to the first thread that calls it."""
+        self._path = path
+        self._fd: int | None = None
+        self._candidates = iter(_DUMP_SIGNALS)
+        self._signal = 0
+        self._published: int | None = None
+        with suppress(OSError):
+            self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
+            self._choose_signal(self._fd)
+
+    def _choose_signal(self, fd: int) -> None:
+        self._signal = next((number for number in self._candidates if signal.getsignal(number) == signal.SIG_DFL), 0)
+        if self._signal:
+            faulthandler.register(self._signal, fd, all_threads=True)
+
+    def keep_ready(self) -> None:
+        """In the control thread, before each message that it sends."""
+        if self._fd is not None and self._signal and signal.getsignal(self._signal) != signal.SIG_DFL:
+            self._choose_signal(self._fd)
+        if self._signal != self._published:
+            self._published = self._signal
+            main_ident = threading.main_thread().ident or 0
+            publish_trigger(self._path, DumpTrigger(self._signal, threading.get_native_id(), main_ident))
 
 
 class StackWatch:

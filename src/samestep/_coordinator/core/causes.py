@@ -46,6 +46,12 @@ class LostWithNode:
 
 
 @dataclass(frozen=True)
+class CutOff:
+    node: str
+    peers: tuple[str, ...]  # the nodes that it could not reach
+
+
+@dataclass(frozen=True)
 class MovedAfterSignal:
     signal: int
 
@@ -68,7 +74,7 @@ class MovedForVerdict:
 
 
 RankCause = (
-    RankEvent | WorkerExited | WorkerRaised | WorkerStuck | LostWithNode
+    RankEvent | WorkerExited | WorkerRaised | WorkerStuck | LostWithNode | CutOff
     | MovedAfterSignal | MovedForScheduler | MovedForFlapping | MovedForVerdict
 )  # fmt: skip
 
@@ -101,6 +107,16 @@ class PathLost:
     path: int
 
 
+class BrokenLink(NamedTuple):
+    nodes: tuple[str, ...]  # its two ends
+    error: str
+
+
+@dataclass(frozen=True)
+class LinksBroken:
+    links: tuple[BrokenLink, ...]
+
+
 @dataclass(frozen=True)
 class Ending:
     """The job ends before its script has finished."""
@@ -113,7 +129,7 @@ class Ending:
     is_refusal: bool = False  # by --strict; its reason says what is inexact
 
 
-JobCause = JobEvent | CollectiveBroke | NodesLost | PathLost | Ending
+JobCause = JobEvent | CollectiveBroke | NodesLost | PathLost | LinksBroken | Ending
 
 
 # Why the ranks can't go on from a point.

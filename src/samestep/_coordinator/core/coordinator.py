@@ -27,6 +27,7 @@ from samestep._coordinator.core.links import LinkMonitor
 from samestep._coordinator.core.members import Node, RankSlot, Worker
 from samestep._coordinator.core.membership import Membership
 from samestep._coordinator.core.notices import NoticeSaves
+from samestep._coordinator.core.partitions import PartitionMonitor
 from samestep._coordinator.core.recovery import AllParked, ReadyToKeep, ReadyToLoad, ReadyToSave, Recovered, Recovery
 from samestep._coordinator.core.replicas import ReplicaChecker, record_possible_damage
 from samestep._coordinator.core.resume import Plan
@@ -56,8 +57,9 @@ class Coordinator:
         self._admission = Admission(self.job)
         self._health_policy = HealthPolicy(self.job)
         self.links = LinkMonitor(self.job, self._health_policy)
-        self._watchdog = JobWatchdog(self.job)
         self.stalls = StallMonitor(self.job)
+        self._partitions = PartitionMonitor(self.job)
+        self._watchdog = JobWatchdog(self.job, self._partitions, self.stalls)
         self._stragglers = StragglerDetector(self.job)
         self._replicas = ReplicaChecker(self.job)
         self._holds = HoldRequests(self.job)
@@ -85,6 +87,8 @@ class Coordinator:
         self._advance_clock(now)
         if isinstance(request, m.HoldAtStep):
             self._holds.on_request(client, request)
+        elif isinstance(request, m.AskStacks):
+            self._watchdog.stacks.on_request(client)
         else:
             requests.answer(self.job, self.stalls, client, request)
         self._advance()
@@ -98,7 +102,9 @@ class Coordinator:
             partial(nodes.on_tick, self.job),
             self._notice_saves.on_tick,
             self.links.on_tick,
+            self._partitions.on_tick,
             self._watchdog.on_tick,
+            self._watchdog.stacks.on_tick,
             self.stalls.on_tick,
             partial(endings.watch_saves, self.job),
             self._stragglers.on_tick,
@@ -165,6 +171,10 @@ class Coordinator:
                 membership.transfers.on_moved(membership.now)
             case m.Outage():
                 self.links.on_outage(node, message)
+            case m.LinksProbed():
+                self._partitions.on_answer(node, message)
+            case m.StacksTaken():
+                self._watchdog.stacks.on_answer(node.id, message)
             case m.Health():
                 self._health_policy.on_health(node, message)
             case m.Signalled():
@@ -292,7 +302,7 @@ class Coordinator:
 
     def _advance_recovery(self) -> None:
         job = self.job
-        if job.recovery is None or job.is_over_here:
+        if job.recovery is None or job.is_over_here or self._partitions.holds_back(job.recovery):
             return
         match job.recovery.advance():
             case None:

@@ -3,7 +3,7 @@
 import signal
 
 from samestep._coordinator.core import wording
-from samestep._coordinator.core.causes import Ending
+from samestep._coordinator.core.causes import Ending, JobCause
 from samestep._coordinator.core.checkpoints import FinalSave
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.resume import NoPlan, Plan
@@ -65,8 +65,10 @@ def stop_for_signal(job: JobModel, number: int) -> None:
         end(job, ending)
 
 
-def stop_for_lack_of_spares(job: JobModel) -> None:
+def stop_for_lack_of_spares(job: JobModel, cause: JobCause | None = None) -> None:
     reason = f"no spare was ready within {job.membership.settings.spare_timeout_s:g} s"
+    if cause:
+        reason += f", and {wording.describe_job_cause(cause)}"
     ending = Ending(EXIT_NO_SPARE, reason, is_incident=True)
     if job.is_launching:
         end(job, ending)

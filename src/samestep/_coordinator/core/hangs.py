@@ -28,6 +28,23 @@ class Hang:
 
 
 @dataclass(frozen=True)
+class Deadlock:
+    """Every rank waits for others."""
+
+    by_rank: dict[int, Activity]
+
+
+@dataclass(frozen=True)
+class Standstill:
+    """No rank makes progress, and none waits for another. So none is to blame."""
+
+    since: float
+
+
+Finding = list[Hang] | Deadlock | Standstill
+
+
+@dataclass(frozen=True)
 class HangLimits:
     """How long a worker may be stopped or make no progress."""
 
@@ -53,7 +70,7 @@ class HangLimits:
     def stuck_s(self, worker: Worker) -> float:
         """It doubles with each new try, since what looked stuck may only be slow."""
         deaths = self.rank_slots[worker.rank].deaths
-        return min(self.silent_s(worker.activity.region) * 2.0**deaths, self.at_most_s)
+        return min(self.silent_s(worker.region) * 2.0**deaths, self.at_most_s)
 
     def deadline(self, worker: Worker, quiet_since: float) -> float:
         """A sign of work starts the limit anew, up to a bound that depends on the kind of sign."""
@@ -71,7 +88,7 @@ def find_frozen(workers: Sequence[Worker], ranks: int, limits: HangLimits, now: 
         return []  # someone has suspended the whole job
     found = []
     for worker in workers:
-        limit_s = limits.frozen_s() if worker.is_stopped else limits.silent_s(worker.activity.region)
+        limit_s = limits.frozen_s() if worker.is_stopped else limits.silent_s(worker.region)
         if now - worker.alive_at > limit_s and (worker.is_stopped or len(workers) > 1):
             found.append(Hang(worker, causes.RankEvent.FROZEN, worker.alive_at))
     return found
@@ -80,10 +97,18 @@ def find_frozen(workers: Sequence[Worker], ranks: int, limits: HangLimits, now: 
 def find_stuck(suspects: Iterable[Worker], quiet_since: float, limits: HangLimits, now: float) -> list[Hang]:
     """The workers that are alive, but make no progress, and show no sign of work or have shown it for too long."""
     return [
-        Hang(worker, causes.WorkerStuck(worker.activity.region), worker.progress_at)
+        Hang(worker, causes.WorkerStuck(worker.region), worker.progress_at)
         for worker in suspects
         if now > limits.deadline(worker, max(quiet_since, worker.progress_at))
     ]
+
+
+def find_gil_holders(workers: Sequence[Worker], limits: HangLimits) -> list[Hang]:
+    """For when all seem to wait. A worker that holds the GIL sends no heartbeat, so its last may be out of date."""
+    mute = [worker for worker in workers if worker.unheard_s > max(limits.stuck_s(worker) / 2, SHORTEST_LIMIT_S)]
+    if len(mute) == len(workers):
+        return []
+    return [Hang(worker, causes.WorkerStuck(worker.region), worker.progress_at) for worker in mute]
 
 
 def find_disagreement(by_rank: dict[int, Activity]) -> causes.Disagreement | None:

@@ -5,13 +5,13 @@ from typing import Literal
 
 from samestep._coordinator.core import wording
 from samestep._coordinator.core.causes import (
+    BrokenLink,
     CollectiveBroke,
     JobCause,
     JobEvent,
     MovedForVerdict,
     Obstacle,
     RankCause,
-    RankEvent,
 )
 from samestep._protocol.events import Incident, OpenPause, RecoveryLevel
 from samestep._protocol.phrases import name_ranks
@@ -30,6 +30,8 @@ class OpenIncident:
         self.level: RecoveryLevel = "live"
         self.why_not_live: Obstacle | None = None
         self.new_nodes: list[str] = []
+        self.broken_links: tuple[BrokenLink, ...] = ()  # those that the recovery waits for
+        self.stacks = ""  # of all ranks, at its first hang
         self.began_at = now
         self.noticed_at = now
         self.prepared_at = 0.0
@@ -74,10 +76,15 @@ class OpenIncident:
         self.kind = "unplanned"
         self.began_at = min(self.began_at, since)
 
-    def on_failing_node_left(self, ranks: Iterable[int]) -> None:
+    def on_node_left(self, ranks: Iterable[int], cause: RankCause) -> None:
         """The node's ranks are named first, and those that failed keep their own cause."""
-        left: dict[int, RankCause] = dict.fromkeys(ranks, RankEvent.LEFT_FAILING_NODE)
-        self.rank_causes = left | self.rank_causes
+        self.rank_causes = dict.fromkeys(ranks, cause) | self.rank_causes
+
+    def on_links_probed(self, broken: tuple[BrokenLink, ...]) -> None:
+        self.broken_links = broken
+
+    def on_stacks_taken(self, text: str) -> None:
+        self.stacks = self.stacks or text
 
     def on_disruption(self, cause: JobCause | None, since: float, is_ending: bool) -> None:
         if not is_ending:
@@ -172,7 +179,7 @@ class OpenIncident:
     def so_far(self, now: float) -> OpenPause:
         ranks = tuple(sorted(self.rank_causes))
         pause_s = round(now - self.began_at, 4)
-        return OpenPause(self.is_failure, self._cause(), ranks, pause_s, round(self._spare_wait_s, 4))
+        return OpenPause(self.is_failure, self._cause(), ranks, pause_s, round(self._spare_wait_s, 4), self.stacks)
 
     def to_event(self, number: int, step: int, steps_lost: int, now: float) -> Incident:
         reasons = [one.reason for one in self.rank_causes.values() if isinstance(one, MovedForVerdict)]
@@ -190,6 +197,7 @@ class OpenIncident:
             copy_bytes_per_s=round(self._copied_bytes / self._copy_s) if self._copy_s else 0,
             verdict_reasons=tuple(dict.fromkeys(reasons)),
             spare_wait_s=round(self._spare_wait_s, 4),
+            stacks=self.stacks,
         )
 
     def describe_causes(self) -> str:

@@ -24,6 +24,8 @@ class Worker:
     ticked_at: float = float("-inf")  # as `progress_at`, but a report does not count
     has_sent_heartbeat: bool = False
     is_stopped: bool = False
+    unheard_s: float = 0.0  # the age of `activity` at its agent's last heartbeat
+    region: m.Region = m.Region.SETUP  # for the limits of a hang. It may be newer than that of `activity`
     is_attached: bool = False  # it has got as far as making groups of ours
     is_prepared: bool = False
     is_resuming: bool = False  # it has been told where to go on, so it can't wait for another point
@@ -55,6 +57,8 @@ class Worker:
             self.advancing_at = now
         self.activity = seen.activity
         self.is_stopped = seen.stopped
+        self.unheard_s = seen.unheard_s
+        self.region = seen.region or seen.activity.region
         self.has_sent_heartbeat = True
 
     def on_report(self, now: float) -> None:

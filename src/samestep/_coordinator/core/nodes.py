@@ -137,12 +137,17 @@ def _replace_missing(job: JobModel) -> None:
         placement.reroute(membership, missing)
     if recovery is None:
         return
-    if missing[0] == 0:  # the job's store is gone, so the workers that have yet to connect to it never will
-        for worker in membership.holders():
-            if not worker.is_attached:
-                membership.kill(worker)
-                recovery.incident.blame([worker.rank], RankEvent.STORE_LOST_IN_SETUP)
+    if missing[0] == 0:
+        _kill_workers_without_store(job, recovery)
     job.disrupt(recovery.incident.job_cause, recovery.incident.began_at)
+
+
+def _kill_workers_without_store(job: JobModel, recovery: Recovery) -> None:
+    """The job's store is gone, so the workers that have yet to connect to it never will."""
+    for worker in job.membership.holders():
+        if not worker.is_attached:
+            job.membership.kill(worker)
+            recovery.incident.blame([worker.rank], RankEvent.STORE_LOST_IN_SETUP)
 
 
 def _host_missing_stores(job: JobModel, recovery: Recovery, missing: list[int]) -> None:
@@ -198,18 +203,28 @@ def _leave_failing_node(job: JobModel, recovery: Recovery) -> None:
     group = failing.pop()
     spare = placement.match_spares(membership, [group], spares)[group]
     old = membership.groups[group]
-    job.moves.call_off(recovery)
-    membership.vacate(group)
-    _replace(job, group, spare)
-    old.make_last_resort()
-    placement.send_layout(membership, old, None)
     why = "a worker died on the unhealthy node" if old.is_unfit else "workers keep dying on node"
     membership.notice(f"{why} {old.name}, so its ranks go to {spare.name}")
-    incident.on_failing_node_left(membership.ranks_of(group))
+    job.moves.call_off(recovery)
+    incident.on_node_left(membership.ranks_of(group), RankEvent.LEFT_FAILING_NODE)
+    hand_to_spares(job, recovery, {group: spare})
+
+
+def hand_to_spares(job: JobModel, recovery: Recovery, spares: dict[int, Node]) -> None:
+    """For groups whose nodes still obey. Their state comes from its copies, and the nodes become spares."""
+    membership = job.membership
+    for group, spare in spares.items():
+        old = membership.groups[group]
+        membership.vacate(group)
+        _replace(job, group, spare)
+        old.make_last_resort()
+        placement.send_layout(membership, old, None)
     membership.persist()
-    placement.warn_of_shared_domains(membership, [group])
-    placement.reroute(membership, [group])
-    job.disrupt(incident.job_cause, incident.began_at)
+    placement.warn_of_shared_domains(membership, spares)
+    placement.reroute(membership, spares)
+    if 0 in spares:
+        _kill_workers_without_store(job, recovery)
+    job.disrupt(recovery.incident.job_cause, recovery.incident.began_at)
 
 
 def _is_node_to_blame(job: JobModel, rank: int) -> bool:

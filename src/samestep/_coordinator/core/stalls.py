@@ -13,12 +13,14 @@ LONGEST_STEP_FACTOR = 3
 
 
 def awaits_spare(job: JobModel) -> bool:
-    """Whether a lost node has no other in its place, or a rank has no process to go to."""
+    """Whether a lost or cut-off node has no other in its place, or a rank has no process to go to."""
     membership = job.membership
     if any(membership.groups[group].is_declared_lost for group in membership.missing):
         return True
     if job.recovery is None:
         return False
+    if job.recovery.incident.broken_links:
+        return True
     return any(slot.successor and slot.successor.pid is None for slot in membership.rank_slots)
 
 

@@ -1,24 +1,37 @@
 """What the passing of time reveals: progress, hangs, and a replacement that does not come."""
 
 from samestep._coordinator.core import endings, hangs, losses, wording
-from samestep._coordinator.core.causes import CollectiveBroke, Disagreement, Ending, RankEvent
+from samestep._coordinator.core.causes import CollectiveBroke, Disagreement, Ending, LinksBroken, RankEvent
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.members import Worker
+from samestep._coordinator.core.partitions import PartitionMonitor
 from samestep._coordinator.core.recovery import Recovery, Stage
+from samestep._coordinator.core.stacks import StackSurveys
+from samestep._coordinator.core.stalls import StallMonitor
 from samestep._protocol import events
 from samestep._protocol import messages as m
 from samestep._protocol.points import Holdings
+from samestep._protocol.stacks import BRIEF, STORED, StackGroup, describe_stacks
 
 PROGRESS_EVERY_S = 1.0
 BUSY_LATELY_S = 2.0
 
 
 class JobWatchdog:
-    """Reads the workers' last heartbeats on each tick. It replaces a worker only if that holds up the others."""
+    """Reads the workers' last heartbeats on each tick. It replaces a worker only if that holds up the others.
 
-    def __init__(self, job: JobModel) -> None:
+    Before it acts on a hang, it rules out a broken link and takes every worker's stack. Both have a time limit.
+    """
+
+    def __init__(self, job: JobModel, partitions: PartitionMonitor, stalls: StallMonitor) -> None:
         self._job = job
         self._membership = job.membership
+        self._partitions = partitions
+        self._stalls = stalls
+        self.stacks = StackSurveys(job.membership, self._handle_hangs)
+        self._found_at: float | None = None  # when the hang that it has yet to act on was found
+        self._told_standstill: hangs.Standstill | None = None
+        self._least_standstill_s = hangs.SHORTEST_LIMIT_S  # it doubles, so that slow data does not flood the log
         self._logged_step = -1
         self._logged_at = float("-inf")
         self._disagreement: Disagreement | None = None
@@ -38,8 +51,7 @@ class JobWatchdog:
         elif job.is_released:
             self._kill_stopped(holders)
         elif job.uses_samestep:
-            if not membership.missing:
-                self._replace_hung_workers(holders)
+            self._handle_hangs()
             recovery = job.recovery
             if recovery:
                 for worker in recovery.copying_workers():
@@ -79,9 +91,74 @@ class JobWatchdog:
             if worker.is_stopped and membership.now - worker.alive_at > limit_s:
                 membership.send(worker.node, m.Kill(worker.name))
 
-    def _replace_hung_workers(self, holders: list[Worker]) -> None:
+    def _handle_hangs(self) -> None:
         job = self._job
         membership = self._membership
+        is_watched = not (membership.missing or job.is_launching or job.is_released or job.is_over_here)
+        finding = self._find_hang() if is_watched else []
+        if not finding or (isinstance(finding, hangs.Standstill) and not self._is_worth_telling(finding)):
+            self._forget_hang()
+            return
+        if self._found_at is None:
+            self._found_at = membership.now
+        hung = finding if isinstance(finding, list) else []
+        is_frozen = any(hang.cause == RankEvent.FROZEN for hang in hung)
+        if not (is_frozen or self._partitions.are_links_sound(self._found_at)):
+            return
+        survey = self.stacks.explain({hang.worker.name: wording.describe_rank_cause(hang.cause) for hang in hung})
+        if survey.is_over:
+            self._forget_hang()
+            self._act_on(finding, survey.groups())
+
+    def _is_worth_telling(self, standstill: hangs.Standstill) -> bool:
+        is_stalled = self._stalls.stalled_since is not None or not self._job.has_trained  # and not in a long step
+        is_long = self._membership.now - standstill.since > self._least_standstill_s
+        return is_stalled and is_long and standstill != self._told_standstill
+
+    def _forget_hang(self) -> None:
+        self._found_at = None
+        self.stacks.forget_hang()
+
+    def _act_on(self, finding: hangs.Finding, groups: tuple[StackGroup, ...]) -> None:
+        job = self._job
+        membership = self._membership
+        stored = describe_stacks(groups, STORED)
+        if isinstance(finding, hangs.Deadlock) and _are_at_different_calls(finding.by_rank):
+            reason = wording.describe_disagreement(hangs.diagnose(finding.by_rank))
+            job.begin_ending(Ending(1, reason.removesuffix("."), traceback=stored))
+            return
+        text = f"{self._headline(finding)}:\n{describe_stacks(groups, BRIEF)}"
+        if isinstance(finding, hangs.Standstill):
+            self._told_standstill = finding
+            self._least_standstill_s = min(2 * self._least_standstill_s, hangs.SLOW_WORK_DEFAULT_S)
+            stalled_s = round(membership.now - finding.since, 3)
+            membership.record(events.Stall(membership.step, stalled_s, is_over=False, stacks=stored))
+        elif isinstance(finding, hangs.Deadlock):
+            losses.on_collective_broke(job, CollectiveBroke(None))
+        else:
+            for hang in finding:
+                if hang.worker.name in membership.workers:
+                    losses.lose(job, hang.worker, hang.cause, hang.since)
+        if job.recovery:
+            job.recovery.incident.on_stacks_taken(stored)
+        membership.say(text)
+
+    def _headline(self, finding: hangs.Finding) -> str:
+        membership = self._membership
+        step = max((worker.activity.steps for worker in membership.holders()), default=membership.step)
+        if isinstance(finding, hangs.Standstill):
+            return (
+                f"no rank has made progress for {membership.now - finding.since:.0f} s at step {step}. "
+                "They all stopped together, so none is replaced. Their stacks"
+            )
+        if isinstance(finding, hangs.Deadlock):
+            return f"every rank waits for others at step {step}, and none makes progress. Their stacks"
+        return f"a hang at step {step}. The ranks' stacks, with the odd ones first"
+
+    def _find_hang(self) -> hangs.Finding:
+        job = self._job
+        membership = self._membership
+        holders = membership.holders()
         workers = list(membership.workers.values())
         limits = hangs.HangLimits(
             membership.settings.hang_timeout_s,
@@ -93,13 +170,11 @@ class JobWatchdog:
         nodes = membership.nodes
         now = min((nodes[worker.node].heard_at for worker in workers if worker.node in nodes), default=0.0)
         found = hangs.find_frozen(workers, len(membership.rank_slots), limits, now)
-        if not found and job.recovery:
-            found = self._find_stuck_in_recovery(job.recovery, holders, limits, now)
-        elif not found:
-            found = self._find_stuck_in_training(holders, limits, now)
-        for hang in found:
-            if hang.worker.name in membership.workers:
-                losses.lose(job, hang.worker, hang.cause, hang.since)
+        if found:
+            return found
+        if job.recovery:
+            return self._find_stuck_in_recovery(job.recovery, holders, limits, now)
+        return self._find_stuck_in_training(holders, limits, now)
 
     def _find_stuck_in_recovery(
         self, recovery: Recovery, holders: list[Worker], limits: hangs.HangLimits, now: float
@@ -112,8 +187,8 @@ class JobWatchdog:
             recovery.on_rank_busy()
         return hangs.find_stuck(late, max(self._job.hang_timer_at, recovery.asked_at), limits, now)
 
-    def _find_stuck_in_training(self, holders: list[Worker], limits: hangs.HangLimits, now: float) -> list[hangs.Hang]:
-        """If no single rank is to blame, this ends the job or has its groups rebuilt."""
+    def _find_stuck_in_training(self, holders: list[Worker], limits: hangs.HangLimits, now: float) -> hangs.Finding:
+        """If the ranks disagree in a way that needs no time limit to see, this ends the job."""
         job = self._job
         by_rank = self._activity_by_rank(holders)
         disagreement = self._lasting_disagreement(by_rank, now)
@@ -123,15 +198,18 @@ class JobWatchdog:
         active = [worker for worker in holders if worker.activity.region not in (m.Region.HELD, m.Region.FINISHED)]
         if not active or any(worker.is_stopped for worker in holders):
             return []
-        if any(worker.activity.connecting for worker in active):
+        if any(worker.activity.connecting and worker.unheard_s < hangs.SLOW_WORK_DEFAULT_S for worker in active):
             job.restart_hang_timer(now)  # NCCL can take minutes in a large job, and has a time limit of its own
-        quiet_since = max(job.hang_timer_at, *(worker.progress_at for worker in holders))
+        progress_at = max(worker.progress_at for worker in holders)
+        quiet_since = max(job.hang_timer_at, progress_at)
         not_waiting = [worker for worker in active if not worker.activity.waiting]
         if not not_waiting:
             if len(hangs.find_stuck(active, quiet_since, limits, now)) == len(active):
-                self._on_deadlock(by_rank)
+                return hangs.find_gil_holders(holders, limits) or hangs.Deadlock(by_rank)
         elif len(not_waiting) < len(active) or any(activity.region == m.Region.HELD for activity in by_rank.values()):
             return hangs.find_stuck(not_waiting, quiet_since, limits, now)
+        elif len(active) == len(by_rank) and all(now > limits.deadline(worker, quiet_since) for worker in active):
+            return hangs.Standstill(progress_at)
         return []
 
     def _activity_by_rank(self, holders: list[Worker]) -> dict[int, m.Activity]:
@@ -149,12 +227,6 @@ class JobWatchdog:
             self._disagreement_since = now
         return disagreement if now - self._disagreement_since > hangs.SHORTEST_LIMIT_S else None
 
-    def _on_deadlock(self, by_rank: dict[int, m.Activity]) -> None:
-        if len({(activity.calls, activity.function, activity.region) for activity in by_rank.values()}) > 1:
-            self._job.begin_ending(Ending(1, wording.describe_disagreement(hangs.diagnose(by_rank))))
-        else:
-            losses.on_collective_broke(self._job, CollectiveBroke(None))
-
     def _on_spare_timeout(self, recovery: Recovery) -> None:
         membership = self._membership
         if recovery.incident.is_planned:
@@ -163,5 +235,11 @@ class JobWatchdog:
                     losses.lose(self._job, worker, RankEvent.SUCCESSOR_LATE, membership.now)
             return
         has_vacancy = membership.missing or any(slot.worker is None for slot in membership.rank_slots)
-        if has_vacancy and recovery.stage != Stage.LOADING:
+        if recovery.incident.broken_links:
+            endings.stop_for_lack_of_spares(self._job, LinksBroken(recovery.incident.broken_links))
+        elif has_vacancy and recovery.stage != Stage.LOADING:
             endings.stop_for_lack_of_spares(self._job)
+
+
+def _are_at_different_calls(by_rank: dict[int, m.Activity]) -> bool:
+    return len({(activity.calls, activity.function, activity.region) for activity in by_rank.values()}) > 1

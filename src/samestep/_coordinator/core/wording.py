@@ -52,6 +52,10 @@ def describe_rank_cause(cause: causes.RankCause) -> str:
             return f"stuck ({region})"
         case causes.LostWithNode():
             return f"lost with {_name_lost_node(cause)}"
+        case causes.CutOff(node, peers):
+            more = f" and {len(peers) - _MOST_NODES_NAMED} more" if len(peers) > _MOST_NODES_NAMED else ""
+            names = f"{'nodes' if len(peers) > 1 else 'node'} {', '.join(peers[:_MOST_NODES_NAMED])}{more}"
+            return f"left node {node}, which could not reach {names}"
         case causes.MovedAfterSignal(number):
             return f"moved after {signal.Signals(number).name}"
         case causes.MovedForScheduler(node, reason):
@@ -83,9 +87,21 @@ def describe_job_cause(cause: causes.JobCause | None) -> str:
             return "; ".join(map(_name_lost_node, nodes[:_MOST_NODES_NAMED]))
         case causes.PathLost(node, path):
             return f"node {node} {describe_path_loss(path)}"
+        case causes.LinksBroken(links):
+            return f"{_name_links(links)} {'are' if len(links) > 1 else 'is'} broken ({links[0].error})"
         case causes.Ending():
             return cause.reason
     assert_never(cause)
+
+
+def describe_repaired_links(links: tuple[causes.BrokenLink, ...]) -> str:
+    return f"{_name_links(links)} {'work' if len(links) > 1 else 'works'} again"
+
+
+def _name_links(links: tuple[causes.BrokenLink, ...]) -> str:
+    pairs = ", ".join(" and ".join(link.nodes) for link in links[:_MOST_NODES_NAMED])
+    more = f", and {len(links) - _MOST_NODES_NAMED} more" if len(links) > _MOST_NODES_NAMED else ""
+    return f"the {'links' if len(links) > 1 else 'link'} between nodes {pairs}{more}"
 
 
 def describe_path_loss(path: int) -> str:

@@ -151,6 +151,10 @@ class Op:
         native = link.native
         if native is None:
             raise Aborted
+        if self.is_p2p:
+            self.spec.tally.note_point_to_point(self.name, self.peer)
+        else:
+            self.spec.tally.count_collective(self.name)
         if self.name == BATCH:
             works = self._run_batch(native, *self.args)
         elif self.carrier is not self.spec:
@@ -165,6 +169,7 @@ class Op:
         """For a collective of the whole group, on a link that is connected."""
         self.link = link
         self.is_direct = True
+        self.spec.tally.count_collective(self.name)
         work = None
         if not (self._honours_timeouts or self.is_cuda):
             work = reduce_scatter.start(link.native, self.name, self.args, self.spec.rank, len(self.spec.ranks))

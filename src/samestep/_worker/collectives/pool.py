@@ -11,6 +11,7 @@ import torch
 from samestep import _accelerator as accelerator
 from samestep._protocol.cluster import Routes
 from samestep._protocol.messages import Assignment, Start
+from samestep._transport.stack_file import Tally, TallyTable
 from samestep._worker.collectives import gloo, nccl
 from samestep._worker.collectives.link import Aborted, Link, LinkSettings
 from samestep._worker.collectives.ops import Op
@@ -40,6 +41,7 @@ class CommunicatorPool:
         is_one_node = assignment.node_size == assignment.world_size
         self._settings = LinkSettings(secret, routes, is_one_node, not self.outlives_peers, self._lock)
         self._specs: list[GroupSpec] = []
+        self._tallies = TallyTable(assignment.stack_file)
         self._links: dict[GroupSpec, Link] = {}
         self._links_ahead: dict[GroupSpec, Link] = {}
         self._old_links: list[Link] = []
@@ -70,6 +72,8 @@ class CommunicatorPool:
             self._name_counts[spec.name] += 1
             spec.make_name_unique(self._name_counts[spec.name])
             self._specs.append(spec)
+            if spec.backends and not spec.is_pair:
+                spec.keep_tally_in(self._tallies.take(spec.describe()))
             if not self.is_aborted:
                 self._links[spec] = Link(spec, self.generation, self._settings)
 
@@ -228,6 +232,8 @@ class CommunicatorPool:
                 return False
             self._old_links += self._links.values()
             self.generation = generation
+            for spec in self._specs:
+                spec.tally.reset()  # so that a replacement counts as its peers do
             ahead = self._links_ahead
             self._links_ahead = {}
             self._links = {spec: ahead.get(spec) or Link(spec, generation, self._settings) for spec in self._specs}
@@ -240,6 +246,10 @@ class CommunicatorPool:
             return
         with self._lock:
             old = self._old_links + [self._links.pop(spec) for spec in list(self._links) if spec.is_closed]
+            for spec in self._specs:
+                if spec.is_closed:
+                    self._tallies.give_back(spec.tally)
+                    spec.keep_tally_in(Tally())
             self._specs = [spec for spec in self._specs if not spec.is_closed]
             self._old_links = []
         for link in old:

@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 
+from samestep._protocol.points import to_spans
+from samestep._transport.stack_file import Tally
+
 # Hangs are the coordinator's to judge. A script's own short timeout would end a survivor that waits for a spare.
 SHORTEST_TIMEOUT = timedelta(minutes=30)
+_MOST_SPANS_NAMED = 6
 
 
 @dataclass(eq=False)
@@ -25,6 +29,7 @@ class GroupSpec:
     identity: str = ""  # of one of the script's groups: the same in every process, and in every replacement
     is_late: bool = False  # it was made after the set-up, so a replacement may never make it
     used_in: int | None = None  # the last generation in which this rank has used it
+    tally: Tally = field(default_factory=Tally)  # its last collective, for explaining a hang
 
     @property
     def backend_timeout(self) -> timedelta:
@@ -45,6 +50,17 @@ class GroupSpec:
         Nor one on NCCL that this rank has not used: a warm-up may yet use it, and then it must connect at once.
         """
         return bool(self.backends) and (self.gpu is not None or not self.has_nccl)
+
+    def describe(self) -> str:
+        """The same in all members. Groups of the same ranks are numbered in the order in which they were made."""
+        spans = [range(*span) for span in to_spans(self.ranks)]
+        members = ", ".join([*map(_name_span, spans[:_MOST_SPANS_NAMED]), *["..."] * (len(spans) > _MOST_SPANS_NAMED)])
+        number = self.identity.rpartition("-")[2]
+        backends = "+".join(sorted(set(self.backends.values())))
+        return f"{backends} group{'' if number in ('', '0') else f' #{number}'} of ranks {members}"
+
+    def keep_tally_in(self, tally: Tally) -> None:
+        self.tally = tally
 
     def make_name_unique(self, use_count: int) -> None:
         """torch reuses names after `destroy_process_group()`, and gives one name to groups that don't overlap."""
@@ -79,3 +95,9 @@ class GroupSpec:
         self.is_closed = False
         for pair in self.pairs.values():
             pair.reopen()
+
+
+def _name_span(span: range) -> str:
+    if span.step == 1 and len(span) > 1:
+        return f"{span[0]}-{span[-1]}"
+    return ", ".join(map(str, span)) if len(span) < 5 else f"{span[0]}, {span[1]}, ..., {span[-1]}"

@@ -1,6 +1,7 @@
 """The worker's side of the commit and recovery protocol: events go in, and effects come out."""
 
 import logging
+from collections.abc import Callable
 
 from samestep._protocol import messages as m
 from samestep._protocol.points import Holdings, Point, Policy, Position
@@ -25,6 +26,7 @@ _NO_CALL = CallKind("", "", is_step=False, counts_as_step=False)
 # For the rest of a step that the lost worker had committed. It is not timed as a step, since it is only part of one.
 _PLAN_AFTER_COMMIT = CallPlan(is_logged=False, commits_at_end=False, copies_all_state=False, region=m.Region.BETWEEN)
 _IN_EVERY_STEP = (Trigger.ENTER_CALL, Trigger.BEGIN_BODY, Trigger.VOTE, Trigger.COMMIT, Trigger.LEAVE_CALL)
+_WITHIN_A_REGION = (Trigger.BEGIN_BODY, Trigger.VOTE, Trigger.COMMIT)
 _REGIONS = {
     State.BETWEEN_CALLS: m.Region.BETWEEN,
     State.FINISHED: m.Region.FINISHED,
@@ -61,6 +63,11 @@ class WorkerMachine:
         self._halted_for: int | None = None  # the generation of the recovery under way, once it knows of one
         self._hold_at_step: int | None = None
         self._votes: tuple[Vote, Vote] | None = None  # its own and the sum, until the call's fate is known
+        self._on_region: Callable[[m.Region], None] | None = None
+
+    def tell_regions_to(self, listener: Callable[[m.Region], None]) -> None:
+        """It is called in every step, so it must be quick."""
+        self._on_region = listener
 
     def _fire(self, trigger: Trigger) -> None:
         if (self.state, trigger) not in TRANSITIONS:
@@ -71,6 +78,8 @@ class WorkerMachine:
         self.state = target
         if target not in INTERRUPTIONS:
             self.base_state = target
+        if self._on_region and trigger not in _WITHIN_A_REGION:
+            self._on_region(self._region())
 
     @property
     def awaits_order(self) -> bool:
