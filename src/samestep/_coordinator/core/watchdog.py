@@ -123,16 +123,14 @@ class JobWatchdog:
         job = self._job
         membership = self._membership
         stored = describe_stacks(groups, STORED)
-        if isinstance(finding, hangs.Deadlock) and _are_at_different_calls(finding.by_rank):
-            reason = wording.describe_disagreement(hangs.diagnose(finding.by_rank))
-            job.begin_ending(Ending(1, reason.removesuffix("."), traceback=stored))
-            return
         text = f"{self._headline(finding)}:\n{describe_stacks(groups, BRIEF)}"
         if isinstance(finding, hangs.Standstill):
             self._told_standstill = finding
             self._least_standstill_s = min(2 * self._least_standstill_s, hangs.SLOW_WORK_DEFAULT_S)
             stalled_s = round(membership.now - finding.since, 3)
             membership.record(events.Stall(membership.step, stalled_s, is_over=False, stacks=stored))
+        elif isinstance(finding, hangs.Deadlock) and _are_at_different_calls(finding.by_rank):
+            job.begin_ending(Ending(1, wording.describe_disagreement(hangs.diagnose(finding.by_rank))))
         elif isinstance(finding, hangs.Deadlock):
             losses.on_collective_broke(job, CollectiveBroke(None))
         else:

@@ -44,7 +44,7 @@ def _as_record(attempt: RunAttempt) -> IncidentRecord:
     if pause is None or not pause.is_failure:
         cause = words.split_reason(ending.reason)[0] if ending else KILLED
         pause_s = pause.pause_s if pause else attempt.last_at - (attempt.advanced_at or attempt.last_at)
-        pause = e.OpenPause(True, cause, faults.ranks, pause_s)
+        pause = e.OpenPause(True, cause, faults.ranks, pause_s, stacks=pause.stacks if pause else "")
         if not faults.has_a_cause:
             faults = IncidentFaults()  # the end of the job itself makes collectives fail
     incident = e.Incident(
@@ -57,6 +57,7 @@ def _as_record(attempt: RunAttempt) -> IncidentRecord:
         pause_s=round(pause.pause_s, 4),
         steps_lost=0,
         spare_wait_s=pause.spare_wait_s,
+        stacks=pause.stacks,
         time=attempt.last_at,
     )
     began_at = max(attempt.began_at, attempt.last_at - pause.pause_s)

@@ -121,6 +121,7 @@ class RunAttempt:
     saved_step: int | None = None  # of the newest checkpoint, which may be an earlier attempt's
     holders: dict[int, e.RankAssigned] = field(default_factory=dict)
     stalls: list[StallSpan] = field(default_factory=list)  # they overlap neither each other nor an incident
+    stacks: str = ""  # of all ranks, if they have stopped together and have not got further since
     open_faults: IncidentFaults = field(default_factory=IncidentFaults)  # the job has not recovered from them
     last_incident: IncidentRecord | None = None  # the one in which it saved its step and ended
 
@@ -245,6 +246,8 @@ class RunHistory:
                     self.steps_dropped += max(0, self.step - step)
                     self.points += [(at, self.step)] if self.points else []  # nothing was done since the last run
                 attempt.end_stall(at)  # the coordinator that noticed it may be gone
+                if step != self.step:
+                    attempt.stacks = ""
                 self._advance(at, at, step, step)
                 self._plot(at, step)
             case e.Stall():
@@ -277,6 +280,7 @@ class RunHistory:
 
     def _add_stall(self, stall: e.Stall, at: float) -> None:
         attempt = self.attempts[-1]
+        attempt.stacks = stall.stacks or attempt.stacks
         if attempt.training_at is None:
             return
         if stall.is_over:

@@ -25,6 +25,8 @@ from samestep._tools.report.time_breakdown import DETAILED_PARTS, PHASES
 # What keeps the page small, however much happened: these are shared out among the incidents and the runs.
 _DETAIL_BYTES = 1_200_000
 _LANE_SHAPES = 12_000
+_MOST_STACKS = 20
+_STACK_BYTES = 24_000
 _MOST_VERDICTS = 200
 _MOST_CAUSE_CHARS = 240
 
@@ -93,6 +95,12 @@ def _row(history: RunHistory, record: IncidentRecord, budget_bytes: int) -> dict
     }
 
 
+def _fit_stacks(rows: Sequence[dict[str, Any]]) -> None:
+    """Only the latest hangs have theirs on the page."""
+    for index, row in enumerate(row for row in reversed(rows) if "stacks" in row):
+        row["stacks"] = _fit(row["stacks"], _STACK_BYTES) if index < _MOST_STACKS else "They are in --json."
+
+
 def _incidents_note(records: Sequence[IncidentRecord], status: m.Status | None) -> str:
     pauses_s = [record.incident.pause_s for record in records if not record.is_fatal]
     notes = []
@@ -131,6 +139,7 @@ def render_report(report: dict[str, Any], histories: Sequence[RunHistory], is_li
     budget_bytes = min(6000, _DETAIL_BYTES // max(1, len(records)))
     status = histories[0].live if len(histories) == 1 else None
     rows = [_row(history, record, budget_bytes) for history, record in records]
+    _fit_stacks(rows)
     phases = {*PHASES, *(phase for row in rows for phase in row["phases"])}
     timelines = []
     first_index = 1

@@ -100,6 +100,7 @@ def _describe_run(history: RunHistory, breakdown: TimeBreakdown) -> dict[str, An
         "state": ending.state if ending else None,
         "reason": ending.reason if ending else "",
         "first_cause": state.first_cause,
+        "stacks": history.attempts[-1].stacks if history.attempts and state.condition != "finished" else "",
         **describe_state(state),
         "wall_s": round(breakdown.wall_s, 4),
         "torn_lines": history.torn_lines,
@@ -132,6 +133,8 @@ def describe_incident(history: RunHistory, record: IncidentRecord) -> dict[str, 
         evidence.append(f"copied {name_bytes(incident.copied_bytes)} at {name_bytes(incident.copy_bytes_per_s)}/s")
     fields = structs.asdict(incident)
     del fields["verdict_reasons"]
+    if not incident.stacks:
+        del fields["stacks"]
     if record.is_fatal:
         fields |= {"number": None, "recovery": None, "unsaved_steps": record.unsaved_steps}
     return {

@@ -19,6 +19,7 @@ _MOST_RANK_SLOTS = 64  # a larger job has a row for each node
 _LATEST = 5
 _MOST_VERDICTS = 20
 _MOST_TRACEBACK_LINES = 20
+_MOST_STACK_LINES = 24
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -123,7 +124,14 @@ def _show_evidence(incident: dict[str, Any]) -> RenderableType:
     phases = ", ".join(f"{words.phase(name)} {words.seconds(seconds)}" for name, seconds in phases_s.items() if seconds)
     lines = [words.move(move) for move in incident["moves"]] + incident["evidence"]
     head = f"step {incident['step']}: {phases or words.seconds(incident['pause_s'])}"
-    return Group(plain(head), *(Padding(plain(line, "dim"), (0, 2), expand=False) for line in words.few(lines, 8)))
+    lines = [*words.few(lines, 8), *_first_stack_lines(incident.get("stacks", ""))]
+    return Group(plain(head), *(Padding(plain(line, "dim"), (0, 2), expand=False) for line in lines))
+
+
+def _first_stack_lines(stacks: str) -> list[str]:
+    """The odd ranks come first."""
+    lines = stacks.splitlines()
+    return lines if len(lines) <= _MOST_STACK_LINES else [*lines[:_MOST_STACK_LINES], "--json has all of the stacks"]
 
 
 def _show_verdicts(verdicts: list[dict[str, Any]]) -> RenderableType:
@@ -142,6 +150,7 @@ def _show_state(run: dict[str, Any], is_one_of_several: bool) -> RenderableType:
         lines.append(plain(words.sentence(run["first_cause"]["text"])))
     _, traceback = words.split_reason(run["reason"])
     lines += [plain(line, "dim") for line in traceback.splitlines()[-_MOST_TRACEBACK_LINES:]]
+    lines += [plain(line, "dim") for line in _first_stack_lines(run["stacks"])]
     return Group(*filter(None, lines))
 
 
