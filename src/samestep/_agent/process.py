@@ -125,7 +125,7 @@ class Process:
     async def take_stack(self) -> WorkerStack:
         if self._stack_taker is None:
             return WorkerStack(note="samestep takes no stacks under --transparent, --no-python or PYTHON_EXEC")
-        if not (self.pid and self.stream):
+        if not (self.pid and self._liveness_lock):  # which comes with its first heartbeat
             return WorkerStack(note="its process is starting")
         stack = await self._stack_taker.take(self.pid)
         return stack if stack.note else structs.replace(stack, is_waiting=self.activity.waiting)
