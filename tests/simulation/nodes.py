@@ -156,12 +156,7 @@ class Node:
         line = self.line
         if self.term and self.term.is_on:
             self.term.tick()
-        if any(
-            refuses and self in ends and all(end.holders for end in ends)
-            for ends, refuses in world.broken_links.items()
-        ):
-            for worker in list(self.holders.values()):
-                worker.after(0, 0, worker.on_peer_gone)
+        self.suffer_refusals()
         if line and line.is_up:
             if not line.has_answered:
                 self.greet()
@@ -176,6 +171,14 @@ class Node:
             self.line = Line(self, line.term)
         elif self.status is None:
             self.search()
+
+    def suffer_refusals(self):
+        """A link that refuses packets fails the collectives of the workers that have a peer at its other end."""
+        peers = [peer for ends, refuses in self.world.broken_links.items() if refuses and self in ends for peer in ends]
+        generations = {worker.generation for peer in peers if peer is not self for worker in peer.holders.values()}
+        for worker in self.holders.values():
+            if worker.generation in generations:
+                worker.after(0, 0, worker.on_peer_gone)
 
     def search(self):
         world = self.world
