@@ -3,6 +3,7 @@
 import os
 
 from samestep._agent.settings import AgentSettings
+from samestep._protocol import rank_variables
 from samestep._protocol.messages import Layout
 
 
@@ -26,13 +27,13 @@ def shared(settings: AgentSettings, nodes: int) -> dict[str, str]:
         variables["MASTER_ADDR"] = settings.master_addr
     if settings.workers > 1:
         variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
-    return variables
+    return variables | rank_variables.translate(os.environ, variables)
 
 
 def of_rank(settings: AgentSettings, layout: Layout, rank: int, error_file: str) -> dict[str, str]:
     assert layout.routes
     group, local_rank = divmod(rank, settings.workers)
-    return {
+    variables = {
         "MASTER_ADDR": layout.routes.store[0],
         **shared(settings, layout.nodes),
         "RANK": str(rank),
@@ -43,3 +44,4 @@ def of_rank(settings: AgentSettings, layout: Layout, rank: int, error_file: str)
         "TORCHELASTIC_RESTART_COUNT": str(layout.attempt),
         "TORCHELASTIC_ERROR_FILE": error_file,
     }
+    return variables | rank_variables.translate(os.environ, variables)

@@ -55,10 +55,16 @@ class AgentSettings:
 
     def uses_samestep(self) -> bool:
         """Judges by the main file alone. Workers tell the coordinator if they find more."""
-        if self.is_transparent or self.no_python:
+        if self.is_transparent:
             return False
+        source = self.main_file()
+        return source is not None and (mentions_samestep(source) or is_known_trainer(source))
+
+    def main_file(self) -> Path | None:
+        if self.no_python:
+            return None
         source = _module_source(self.command[0]) if self.is_module else Path(self.command[0])
-        return source is not None and source.is_file() and (mentions_samestep(source) or is_known_trainer(source))
+        return source if source and source.is_file() else None
 
 
 def _module_source(name: str) -> Path | None:

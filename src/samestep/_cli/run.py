@@ -11,7 +11,7 @@ from pathlib import Path
 
 from samestep._agent.cluster.node import run_node
 from samestep._agent.cluster.status_port import ANY_PORT
-from samestep._cli import cluster_settings, run_settings, torchrun_flags
+from samestep._cli import accelerate_config, cluster_settings, run_settings, torchrun_flags
 from samestep._cli.parsing import Parser, count, duration
 from samestep._protocol.cluster import Address
 from samestep._rundir.run_directory import RunDirectory
@@ -57,6 +57,8 @@ def add_options(parser: Parser, spares: int = 0) -> None:
         help="background checkpoints, for the loss of the whole job: a duration or auto (default: off)")  # fmt: skip
     add("--backup-every", "--backup_every", type=_steps_or_off, default=1, metavar="N",
         help="back up state with no replica every N steps, or off; a failure may redo N (default: 1)")  # fmt: skip
+    add("--accelerate-config", "--accelerate_config", metavar="FILE",
+        help="apply the YAML file that `accelerate launch --config_file` takes")  # fmt: skip
     torchrun_flags.add_to(parser)
 
 
@@ -113,7 +115,11 @@ def make_parser() -> Parser:
 
 def parse(parser: Parser, arguments: list[str]) -> tuple[Namespace, list[str]]:
     flags, command = torchrun_flags.split_at_script(parser, arguments)
-    return parser.parse_args(flags), command
+    options = parser.parse_args(flags)
+    options.accelerate_settings = {}
+    if options.accelerate_config is not None:
+        options.accelerate_settings = accelerate_config.apply(options, torchrun_flags.given_in(parser, flags))
+    return options, command
 
 
 def main(arguments: list[str]) -> int:

@@ -67,7 +67,7 @@ def agent_settings(options: Namespace, command: list[str]) -> AgentSettings:
         raise UsageError("--max-restarts can't be negative; use 0 or more")
     if options.logs_specs not in (None, "default"):
         raise UsageError("--logs-specs plugins are not supported; use --log-dir, --redirects and --tee")
-    workers = _count_workers(options.nproc_per_node)
+    workers = count_workers(options.nproc_per_node)
     run_id, master_addr, master_port = _rendezvous(options) if nodes[1] == 1 else (options.rdzv_id, "", 0)
     settings = AgentSettings(
         command=tuple(command),
@@ -122,7 +122,7 @@ def _check_script(command: list[str], is_module: bool, no_python: bool) -> None:
         raise UsageError(f"the script {command[0]!r} does not exist; check its path, or use -m for a module")
 
 
-def _count_workers(text: str) -> int:
+def count_workers(text: str) -> int:
     if text.strip().isdigit() and int(text) > 0:
         return int(text)
     if text not in ("auto", "cpu", "gpu"):

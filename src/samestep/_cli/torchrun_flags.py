@@ -74,6 +74,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
             )
 
 
+def given_in(parser: argparse.ArgumentParser, flags: Sequence[str]) -> set[str]:
+    """The options that a flag or a variable sets, even if to the default."""
+    names = [name.replace("-", "_") for name, *_ in _FLAGS]
+    options = parser.parse_args(flags, argparse.Namespace(**dict.fromkeys(names)))  # so they get no default
+    return {name for name in names if getattr(options, name) is not None or f"PET_{name.upper()}" in os.environ}
+
+
 def write(options: argparse.Namespace) -> list[str]:
     """The flags that would give these options again."""
     flags = []

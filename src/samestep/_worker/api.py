@@ -14,6 +14,7 @@ from samestep._worker.drill_probe import DrillProbe
 from samestep._worker.loop import Loop
 from samestep._worker.machine.progress import RankProgress
 from samestep._worker.marked import Marked, name_of
+from samestep._worker.other_launchers import warn_if_unprotected
 from samestep._worker.session import Session
 from samestep._worker.state.registry import Registry
 
@@ -86,6 +87,8 @@ class Job:
     def _run_plain(self, marked: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not marked.is_step or self._in_plain_step:
             return marked.body(*args, **kwargs)
+        if runtime.current is None:
+            warn_if_unprotected()
         self._in_plain_step = True
         try:
             result = marked.body(*args, **kwargs)
@@ -121,6 +124,8 @@ def attach(**state: Any) -> Job:
     """
     registry = Registry(state)
     worker = runtime.current
+    if worker is None:
+        warn_if_unprotected()
     if worker is None or worker.is_forked_child:
         job = Job(None)
     elif worker.has_native_groups:

@@ -15,11 +15,13 @@ from typing import Any
 
 from samestep._compat.process import fill_compiler_tables, has_started_cuda
 from samestep._protocol import messages as m
+from samestep._protocol import rank_variables
 from samestep._transport.blocking import Connection
 from samestep._worker.console import Console
 from samestep._worker.files import guard
 
-_RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK"})
+# Slurm's and Open MPI's count only under those launchers. Elsewhere, a library that asks for one rightly finds none.
+_RANK_VARIABLES = {"RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", *(rank_variables.OF_ONE_RANK & os.environ.keys())}
 # torch only asks whether there is one, and the integration with Lightning corrects the others.
 _TOLD_RANK_LATER = ("torch", "lightning", "lightning_fabric", "torchmetrics")
 _IDLE_AFTER_FORK_S = 0.5  # a spare may be wanted at once, and the recovery that used the last one comes first
@@ -88,6 +90,8 @@ def _fork_for_agent() -> int:
 
 
 def _import_ahead(imports: m.Imports, prepare_frameworks: Callable[[], None]) -> None:
+    for name in rank_variables.OF_ONE_RANK:
+        os.environ.pop(name, None)  # the agent's; the assignment brings the rank's
     # With this set, asking whether CUDA is there doesn't start it, which would tie us to a GPU.
     variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **imports.environment}
     console = Console(os.devnull)
