@@ -56,7 +56,6 @@ def fsdp1():
         ({"key": lambda: 0}, "can't be pickled"),
         (fsdp1(), "FSDP1"),
         (engine_from("deepspeed.runtime.engine"), "DeepSpeed"),
-        (engine_from("megatron.core.distributed"), "Megatron"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

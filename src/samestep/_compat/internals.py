@@ -26,6 +26,10 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
 def sum_of_versions(params: Iterable[torch.Tensor]) -> int:
     return sum(map(_version_of, params))
 

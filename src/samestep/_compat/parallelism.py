@@ -20,7 +20,7 @@ _live_ddps: list[weakref.ref[Any]] = []
 _REFUSED = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": "FSDP1 (FullyShardedDataParallel); use fully_shard (FSDP2)",
     "deepspeed": "DeepSpeed; use DDP, ZeroRedundancyOptimizer or fully_shard (FSDP2)",
-    "megatron": "Megatron; use torch's own tensor and pipeline parallelism",
+    "megatron": "this object of Megatron's; attach its model chunks, with their optimizers and schedulers",
     "fairscale": "FairScale; use ZeroRedundancyOptimizer or fully_shard (FSDP2)",
 }
 

@@ -18,7 +18,7 @@ _LOADER = "torch.utils.data.dataloader"
 PRIVATE_NAMES = {
     "torch._C": "_AutoDispatchBelowADInplaceOrView _len_torch_dispatch_stack",
     "torch._C:_dynamo.eval_frame": "set_code_exec_strategy _FrameAction _FrameExecStrategy",
-    "torch:Tensor": "_version _values",
+    "torch:Tensor": "_version _values _is_view",
     "torch.amp:GradScaler": "_per_optimizer_states _maybe_opt_step _scale _growth_tracker",
     "torch.cuda": "_is_in_bad_fork",
     "torch.nn:Module": "_buffers _save_to_state_dict _state_dict_hooks _state_dict_pre_hooks",

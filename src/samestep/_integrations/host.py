@@ -51,6 +51,12 @@ def assignment() -> m.Assignment:
     return _runtime().assignment
 
 
+def is_in_protected_worker() -> bool:
+    """False under plain torchrun, and in a script that samestep leaves alone."""
+    worker = runtime.current
+    return worker is not None and worker.started_driver is not None and not worker.is_forked_child
+
+
 def say(text: str) -> None:
     """One line on the job's console, however many ranks say it."""
     _runtime().control.send(m.WorkerNotice(text))

@@ -72,7 +72,7 @@ class GradientBackups:
                 unit.param.register_post_accumulate_grad_hook(partial(self._on_accumulated, number))
                 for number, run in enumerate(self._runs)
                 for unit in run
-                if is_trained(unit) and unit.param.is_leaf
+                if is_trained(unit) and unit.param.is_leaf and not unit.is_master
             ]
 
     def _on_accumulated(self, number: int, _: torch.Tensor) -> None:

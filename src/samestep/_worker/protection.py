@@ -16,7 +16,7 @@ from samestep._snapshots import digests, packing, tensors
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.driver import Driver
 from samestep._worker.slot_writer import OVERLAP_SHARE, staging_device
-from samestep._worker.state.bulk import Unit
+from samestep._worker.state.bulk import Unit, comparable
 from samestep._worker.state.registry import Registry
 from samestep._worker.transfers.channel import ChannelBroken
 
@@ -60,7 +60,11 @@ class Split:
 
 
 def is_trained(unit: Unit) -> bool:
-    return unit.param.requires_grad and bool(unit.optimizers)
+    return (unit.param.requires_grad or unit.is_master) and bool(unit.optimizers)
+
+
+def _changes(unit: Unit) -> bool:
+    return is_trained(unit) or unit.is_gathered
 
 
 def _updates_each_by_itself(optimizer: Any) -> bool:
@@ -70,8 +74,8 @@ def _updates_each_by_itself(optimizer: Any) -> bool:
 
 def sections_of(units: list[Unit]) -> list[list[Entry]]:
     """Runs of whole units. Frozen ones come first and apart, so that their chunks are the same in every step."""
-    frozen = [entry for unit in units if not is_trained(unit) for entry in unit.entries()]
-    trained = cut_into_runs([list(unit.entries()) for unit in units if is_trained(unit)], size_of)
+    frozen = [entry for unit in units if not _changes(unit) for entry in unit.entries()]
+    trained = cut_into_runs([list(unit.entries()) for unit in units if _changes(unit)], size_of)
     return ([frozen] if frozen else []) + [[entry for entries in run for entry in entries] for run in trained]
 
 
@@ -172,7 +176,7 @@ class Protection:
             self._updated_digest = self._digest()
 
     def _digest(self) -> int:
-        return digests.digest(unit.param for unit in self.split.backed_up)
+        return digests.digest(unit.param for unit in comparable(self.split.backed_up))
 
     def log_bytes(self) -> int | None:
         """How large the collective log may grow in this call. One of the first steps also has a copy of all state."""
@@ -189,7 +193,7 @@ class Protection:
         replica_bytes = size_of(registry.entries(split.replica_held))
         large_bytes = size_of(registry.capture().large)
         gradient_bytes = sum(tensors.local(unit.param).nbytes for unit in split.backed_up if is_trained(unit))
-        trained_bytes = size_of(registry.entries(filter(is_trained, split.backed_up)))
+        trained_bytes = size_of(registry.entries(filter(_changes, split.backed_up)))
         mates = len(self._driver.control.routes.mates)
         snapshot_bytes = max(snapshot.size() for snapshot in self._driver.snapshot_store.snapshots)
         memory_bytes = large_bytes * (2 if mates else 1) + 6 * snapshot_bytes * (1 + mates)

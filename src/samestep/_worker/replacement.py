@@ -20,7 +20,7 @@ from samestep._worker.recorded_results import GAP_BYTES, ResultPlayer
 from samestep._worker.restoring import Restorer
 from samestep._worker.state import iterators
 from samestep._worker.state.arguments import Arguments
-from samestep._worker.state.bulk import Unit
+from samestep._worker.state.bulk import Unit, comparable
 from samestep._worker.state.unattached.changes import Purpose
 from samestep._worker.warm_up import WarmUp
 
@@ -104,7 +104,7 @@ class Replacement:
         self._devices = {entry.name: entry.tensor.device for entry in entries}
         self._copied = self._checksums()
         expected = restorer.label.replica_checksum
-        from_replicas = self._registry.entries(restorer.replica_held(self._registry.units))
+        from_replicas = self._registry.entries(comparable(restorer.replica_held(self._registry.units)))
         if expected is not None and expected != digests.digest(entry.tensor for entry in from_replicas):
             self._driver.control.report_inexact("its weights came from a replica that turned out to hold other ones")
 
@@ -115,9 +115,8 @@ class Replacement:
     def _own_updated_units(self) -> list[Unit]:
         names = self._restorer.updated_names()
         replica_sets = self._restorer.label.replica_sets
-        return [
-            unit for name, unit in self._registry.units.items() if name in names and unit.replicas not in replica_sets
-        ]
+        units = comparable(self._registry.units.values())
+        return [unit for unit in units if unit.name in names and unit.replicas not in replica_sets]
 
     # The replay.
 

@@ -15,7 +15,7 @@ from samestep._snapshots import digests, tensors
 from samestep._snapshots.device_reads import DeviceReads, Later
 from samestep._snapshots.slots import Corrupt
 from samestep._worker.driver import Driver
-from samestep._worker.state.bulk import Unit
+from samestep._worker.state.bulk import Unit, comparable
 from samestep._worker.state.registry import Registry
 from samestep._worker.transfers.client import copy_live_units
 
@@ -63,7 +63,7 @@ class ReplicaCheck:
         if self._units is not self._registry.units:
             self._units = self._registry.units
             self._sets = defaultdict(list)
-            for unit in self._units.values():
+            for unit in comparable(self._units.values()):
                 if unit.param_replicas:
                     self._sets[unit.param_replicas].append(Unit(unit.name, unit.param) if unit.is_zero else unit)
         return self._sets

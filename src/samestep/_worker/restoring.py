@@ -18,7 +18,7 @@ from samestep._snapshots.store import SlotLabel, SnapshotLabel, find_sources
 from samestep._snapshots.tensor_records import GRADIENT
 from samestep._worker.driver import Driver
 from samestep._worker.slot_writer import SlotWriter, staging_device
-from samestep._worker.state.bulk import Unit, fill_units
+from samestep._worker.state.bulk import Unit, fill_units, masters_in_gathered
 from samestep._worker.transfers.client import Client, copy_live_units
 
 
@@ -101,10 +101,14 @@ class Restorer:
             donor = min(donors[unit.replicas], key=loads.__getitem__)
             shares[donor].append(unit)
             loads[donor] += tensors.local(unit.param).nbytes
+        last = {name: own.pop(name) for name in masters_in_gathered(units) & own.keys()}
         accelerator.synchronize()  # a warm-up's kernels may still be writing, on any stream
         with ThreadPoolExecutor(MOST_DONORS, initializer=accelerator.thread_initializer()) as pool:
             copies = [pool.submit(self._fetch, donor, share, resume) for donor, share in shares.items()]
             copied_bytes = fill_units(reader, own) + sum(copy.result() for copy in copies)
+        if last:
+            accelerator.synchronize()
+            copied_bytes += fill_units(reader, last)
         accelerator.synchronize()
         self.copy_s += time.monotonic() - started
         self.copied_bytes += copied_bytes

@@ -31,7 +31,7 @@ from samestep._worker.periodic_backups import PeriodicBackups
 from samestep._worker.protection import Protection, sections_of
 from samestep._worker.slot_writer import SlotWriter, stream_position
 from samestep._worker.snapshot_files import Needs, SnapshotFiles
-from samestep._worker.state.bulk import Unit, extras_of, own_share
+from samestep._worker.state.bulk import Unit, comparable, extras_of, own_share
 from samestep._worker.state.own_state import Surroundings
 from samestep._worker.state.parts import start_own_states
 from samestep._worker.state.registry import Registry, SmallState
@@ -120,7 +120,7 @@ class SnapshotWriter:
         if not (is_resumed and self._snapshot_store.find_snapshot(point)):
             label = self._files.label((point,), event.function, needs)
             if split.replica_held and not self._progress.is_settled:
-                entries = self._registry.entries(split.replica_held)
+                entries = self._registry.entries(comparable(split.replica_held))
                 label.replica_checksum = digests.digest(entry.tensor for entry in entries)
             self._files.write(snapshot_index(Phase.ENTRY, self._turn), event, label)
         undo = self.slots.label(UNDO_SLOT)

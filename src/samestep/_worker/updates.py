@@ -12,6 +12,7 @@ from samestep._compat.internals import version
 from samestep._compat.parallelism import is_local_sgd
 from samestep._snapshots import digests
 from samestep._worker.collectives.dispatcher import Dispatcher
+from samestep._worker.state.bulk import comparable
 from samestep._worker.state.optimizers import OptimizerPart, StepHook
 from samestep._worker.state.registry import Registry
 
@@ -78,7 +79,7 @@ class Updates:
         self._versions = self._registry.versions()
 
     def _weights_digest(self) -> int:
-        return digests.digest(unit.param for unit in self._registry.units.values())
+        return digests.digest(unit.param for unit in comparable(self._registry.units.values()))
 
     def weights_changed(self) -> bool:
         if self._registry.versions() != self._versions:

@@ -36,6 +36,8 @@ class Unit:
     is_zero: bool = False  # one rank alone updates it, and sends it to its replicas
     outcomes: dict[str, UpdateOutcome] = field(default_factory=dict)  # by keyword: those that are sent with this unit
     is_gathered: bool = False  # each update rewrites it from a framework's master weights
+    is_gathered_late: bool = False  # in the next forward pass, so that no checksum of it says anything
+    is_master: bool = False  # a framework updates it in a parameter's place, though it may require no gradient
     sharded_by: ShardedOptimizerPart | None = None  # which keeps its gradients elsewhere than in `grad`
 
     @property
@@ -127,6 +129,18 @@ def extras_of(units: Iterable[Unit]) -> dict[str, bytes]:
     return {unit.name: extras for unit in units if (extras := unit.extras())}
 
 
+def comparable(units: Iterable[Unit]) -> list[Unit]:
+    """Those that change only in an update, and are the same on all of their replicas."""
+    return [unit for unit in units if not unit.is_gathered_late]
+
+
+def masters_in_gathered(units: Mapping[str, Unit]) -> set[str]:
+    """Master weights that are views of gathered ones. Filling those overwrites them, so they are filled last."""
+    gathered = {unit.param.untyped_storage().data_ptr() for unit in units.values() if unit.is_gathered}
+    masters = (unit for unit in units.values() if unit.is_master)
+    return {unit.name for unit in masters if unit.param.untyped_storage().data_ptr() in gathered}
+
+
 def own_share(replicated: list[Unit], rank: int) -> list[Unit]:
     """Those that this rank stages for a checkpoint. Under ZeRO, a parameter's owner stages it with its own state."""
     sizes: dict[tuple[int, ...], dict[str, int]] = defaultdict(dict)
@@ -179,8 +193,11 @@ def find_units(parts: dict[str, Any], known: dict[str, Unit]) -> tuple[dict[str,
 def _describe_sharding(units: dict[str, Unit], frameworks: list[FrameworkPart], parts: Iterable[OptimizerPart]) -> None:
     sharded = [part for part in parts if isinstance(part, ShardedOptimizerPart)]
     owners = {id(param): part for part in sharded for param in part.params(part.optimizer)}
+    masters = {id(tensor) for framework in frameworks for tensor in framework.tensors().values()}
     for unit in units.values() if frameworks else ():
         unit.is_gathered = any(framework.is_gathered(unit.param) for framework in frameworks)
+        unit.is_gathered_late = any(framework.is_gathered_late(unit.param) for framework in frameworks)
+        unit.is_master = id(unit.param) in masters
         unit.sharded_by = owners.get(id(unit.param))
 
 

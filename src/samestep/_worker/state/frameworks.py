@@ -15,7 +15,7 @@ import torch
 from samestep._compat.parallelism import Wrappers
 
 # By the framework's package. They are loaded from here because `attach` needs them under plain torchrun too.
-_ADAPTERS: dict[str, str] = {}
+_ADAPTERS: dict[str, str] = {"megatron.core": "samestep._integrations.megatron"}
 
 Adapted = dict[str, dict[str, Any]]
 
@@ -58,6 +58,10 @@ class FrameworkPart:
 
     def is_gathered(self, param: torch.Tensor) -> bool:
         """Whether each update rewrites it from the master weights, so that it may be copied in any state meanwhile."""
+        return False
+
+    def is_gathered_late(self, param: torch.Tensor) -> bool:
+        """Whether only the next forward pass gathers it. It then changes before the commit, and replicas may differ."""
         return False
 
     def replicas(self, param: torch.Tensor) -> tuple[int, ...]:

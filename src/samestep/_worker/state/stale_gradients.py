@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from samestep._compat.internals import version
+from samestep._compat.internals import is_view, version
 from samestep._worker.state.optimizers import OptimizerPart
 
 
@@ -39,7 +39,8 @@ def naming_reuse(optimizers: Iterable[OptimizerPart], report: Callable[[str], No
         for part in optimizers:
             params = (param for group in part.optimizer.param_groups for param in group["params"])
             with_gradient = [param for param in params if param.grad is not None and not param.grad.is_sparse]
-            if with_gradient and with_gradient[-1].requires_grad:
+            # No backward pass reaches a shard that is a view of a parameter, and a hook on one can crash torch.
+            if with_gradient and with_gradient[-1].requires_grad and not is_view(with_gradient[-1]):
                 probes[part.key] = _Probe(with_gradient[-1])
                 stack.enter_context(with_gradient[-1].register_hook(probes[part.key].on_backward))
         yield

@@ -48,7 +48,7 @@ _CODE = (
 )
 # Their own variables are not the script's, even if they are installed from a checkout.
 _LIBRARIES = frozenset(
-    {"samestep", "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "torchtitan"}
+    {"samestep", "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "torchtitan", "megatron"}
 )
 # Their wrappers around a model keep facts about this process.
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "lightning.", "pytorch_lightning.")
@@ -242,8 +242,10 @@ def is_carried_member(owner: Any, key: Any) -> bool:
     if key in _OF_EVERY_MODULE:
         return False
     homes = [base.__module__ for base in type(owner).__mro__]
-    if homes[0].startswith(_WRAPPERS[:2]):
+    if homes[0].startswith((*_WRAPPERS[:2], "megatron.core.distributed.")):
         return False
+    if key == "input_tensor" and any(home.startswith("megatron.") for home in homes):
+        return False  # the activations that a pipeline stage was last given
     if key.startswith("_"):
         return not (homes[0].startswith("torch.") or any(home.startswith(_WRAPPERS) for home in homes))
     # weight_norm, spectral_norm and pruning compute it from parameters in every forward pass.
