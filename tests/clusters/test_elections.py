@@ -1,35 +1,29 @@
 """The coordinator's node dies in a job whose nodes share no directory."""
 
-import shutil
-import subprocess
-from contextlib import contextmanager
+import time
 
+from samestep._coordinator.core.election import RENEW_S
+from tests.clusters.etcd import PASSWORD, Etcd
 from tests.harness import fault, wait_until
-from tests.hosts import Cluster, Network, need, placement
+from tests.hosts import Cluster, Network, placement
 
 TRAIN = "train_layout.py"
 EPOCHS = 7
 
 
-@contextmanager
-def etcd(network, folder):
-    need(shutil.which("etcd"), "this needs etcd")
-    url = f"http://{network.endpoint('switch', 2379)}"
-    command = ["etcd", "--data-dir", folder / "etcd", "--listen-client-urls", url, "--advertise-client-urls", url]
-    with open(folder / "etcd.log", "w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+def has_stopped_growing(etcd):
+    before = etcd.revision()
+    time.sleep(4 * RENEW_S)
+    return etcd.revision() == before
 
 
 def test_etcd_elects_another_and_training_waits_for_neither(oracle, tmp_path):
     network = Network("abcd")
-    flags = ["--rdzv-backend", "etcd", "--rdzv-endpoint", network.endpoint("switch", 2379)]
-    cluster = Cluster(tmp_path, network, "count.py", nodes=2, flags=flags, gate=3, shared=False)
-    with network, etcd(network, tmp_path) as server, cluster as job:
+    etcd = Etcd(tmp_path / "etcd", network.address("switch"), has_tls=True, has_users=True)
+    members = f"{network.endpoint('switch', 1)},{etcd.endpoints}"  # the first is down
+    flags = ["--rdzv-backend", "etcd", "--rdzv-endpoint", members, "--rdzv-conf", etcd.conf]
+    options = {"nodes": 2, "flags": flags, "gate": 3, "shared": False, "env": {"SAMESTEP_ETCD_PASSWORD": PASSWORD}}
+    with network, etcd, Cluster(tmp_path, network, "count.py", **options) as job:
         job.start("a")
         wait_until(job.run.contact, "a first coordinator")
         job.start(*"bc")
@@ -41,7 +35,8 @@ def test_etcd_elects_another_and_training_waits_for_neither(oracle, tmp_path):
         assert sorted(placement(after)) == ["b", "c"]
         job.start("d")  # finds the job through etcd alone
         job.hold(7, spares=1)
-        server.kill()
+        wait_until(lambda: has_stopped_growing(etcd), "renewals that add no history")
+        etcd.kill(0)
         wait_until(lambda: "no node is replaced" in job.console, "the warning")
         job.set_gate(None)
         job.wait()

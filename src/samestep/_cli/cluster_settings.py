@@ -4,12 +4,14 @@ import os
 import re
 from argparse import Namespace
 
+from samestep._agent.cluster.etcd import EtcdClient
 from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._agent.schedulers import detection
 from samestep._agent.schedulers.slurm.scheduler import Slurm
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import UsageError
 from samestep._rundir.run_directory import RUN_VARIABLE, RUNS
+from samestep._transport import addresses
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 _LONGEST_DOMAIN = 200
@@ -95,8 +97,11 @@ def seconds(options: Namespace, *keys: str, default: float) -> float:
 
 
 def endpoint(options: Namespace) -> Address:
+    return _parse_endpoint(options, options.rdzv_endpoint.strip())
+
+
+def _parse_endpoint(options: Namespace, text: str) -> Address:
     default_port = _DEFAULT_PORTS[options.rdzv_backend]
-    text = options.rdzv_endpoint.strip()
     found = re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]+))(?::(\d+))?", text)
     if found:
         host = found[1] or found[2]
@@ -124,20 +129,42 @@ def rendezvous(options: Namespace) -> Rendezvous:
     if options.rdzv_backend not in _DEFAULT_PORTS:
         backends = ", ".join([*_DEFAULT_PORTS, "kubernetes"])
         raise UsageError(f"--rdzv-backend is {options.rdzv_backend!r}; use one of {backends}")
+    if options.rdzv_backend.startswith("etcd"):
+        return _on_etcd(options)
     address = endpoint(options)
     given = conf(options)
     if not address[1]:
         raise UsageError("the endpoint's port is 0, which other nodes can't find; give a fixed one")
-    is_etcd = options.rdzv_backend.startswith("etcd")
     is_static = _is_static(options)
-    if is_etcd and options.rdzv_id == "none":
-        raise UsageError("jobs share an etcd, so each needs its own --rdzv-id")
     may_host = not options.node_rank if is_static else given.get("is_host", "1").lower() not in ("0", "false", "no")
     timeout_s = seconds(options, "read_timeout", "join_timeout", "timeout", default=900.0 if is_static else 60.0)
     scheduler = Slurm() if detection.is_in_slurm_job() else None
-    if is_etcd:
-        return Rendezvous(address, "etcd", True, options.local_addr, timeout_s, given, scheduler)
-    return Rendezvous(address, "endpoint", may_host, options.local_addr, timeout_s, given, scheduler)
+    return Rendezvous(address, "endpoint", may_host, options.local_addr, timeout_s, None, scheduler)
+
+
+def _on_etcd(options: Namespace) -> Rendezvous:
+    if options.rdzv_id == "none":
+        raise UsageError("jobs share an etcd, so each needs its own --rdzv-id")
+    given = conf(options)
+    members = []
+    for text in [text for text in options.rdzv_endpoint.split(",") if text.strip()] or [""]:
+        scheme, _, address = text.strip().rpartition("://")  # etcdctl takes URLs
+        if scheme and given.setdefault("protocol", scheme).lower() != scheme.lower():
+            raise UsageError("--rdzv-endpoint and --rdzv-conf name several protocols; give every member the same")
+        members.append(_parse_endpoint(options, address.removesuffix("/")))
+    # The name of a member that is down may not resolve, and an address is needed to tell the job's network.
+    towards = next(filter(_resolves, members), members[0])
+    timeout_s = seconds(options, "read_timeout", "join_timeout", "timeout", default=60.0)
+    scheduler = Slurm() if detection.is_in_slurm_job() else None
+    return Rendezvous(towards, "etcd", True, options.local_addr, timeout_s, EtcdClient(members, given), scheduler)
+
+
+def _resolves(address: Address) -> bool:
+    try:
+        addresses.resolve(address[0])
+    except OSError:
+        return False
+    return True
 
 
 def _on_kubernetes(options: Namespace) -> Rendezvous:
@@ -150,7 +177,7 @@ def _on_kubernetes(options: Namespace) -> Rendezvous:
     may_borrow = conf(options).get("borrow", "1").lower() not in ("0", "false", "no")
     scheduler = Kubernetes(name, spares if may_borrow else None)
     timeout_s = seconds(options, "join_timeout", "timeout", default=options.spare_timeout)
-    return Rendezvous(detection.kubernetes_api(), "kubernetes", True, options.local_addr, timeout_s, {}, scheduler)
+    return Rendezvous(detection.kubernetes_api(), "kubernetes", True, options.local_addr, timeout_s, None, scheduler)
 
 
 def _under_srun(options: Namespace) -> Rendezvous:
@@ -161,7 +188,7 @@ def _under_srun(options: Namespace) -> Rendezvous:
     is_first = os.environ.get("SLURM_PROCID") == "0" and tasks >= count_nodes(options)[0]
     towards = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "localhost")
     timeout_s = seconds(options, "join_timeout", "timeout", default=120.0)
-    return Rendezvous((towards, 0), "directory", is_first, options.local_addr, timeout_s, {}, Slurm())
+    return Rendezvous((towards, 0), "directory", is_first, options.local_addr, timeout_s, None, Slurm())
 
 
 def token(options: Namespace) -> str | None:

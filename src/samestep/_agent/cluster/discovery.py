@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from samestep._agent.cluster.etcd_leases import EtcdLeases
 from samestep._agent.cluster.leader_endpoint import LeaderEndpoint
-from samestep._agent.cluster.leases import DirectoryLeases, EtcdValue, Leases, ServerLeases
+from samestep._agent.cluster.leases import DirectoryLeases, Leases, ServerLeases
 from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._coordinator.core.election import Candidacy
 from samestep._coordinator.core.job import Takeover
@@ -55,8 +56,9 @@ class LeaderSearch:
         self._rendezvous = rendezvous
         self.run = run
         entry = rendezvous.scheduler and rendezvous.scheduler.lease
-        entry = EtcdValue(rendezvous, leader_endpoint.settings.run_id) if rendezvous.meets_at == "etcd" else entry
         self._server = ServerLeases(entry) if entry else None
+        if rendezvous.etcd:
+            self._server = EtcdLeases(rendezvous.etcd, leader_endpoint.settings.run_id)
         self.candidacy = Candidacy()
 
     @property
@@ -107,6 +109,8 @@ class LeaderSearch:
         match self._rendezvous.meets_at:
             case "kubernetes" if self._server:
                 return self._server.name, "check the pod's Role, and that pods reach the API server and each other"
+            case "etcd" if self._server:
+                return self._server.name, "check --rdzv-endpoint, and the protocol and certificates in --rdzv-conf"
             case "directory" if self.run:
                 return f"the job in {self.run.path}", "give --run-dir a directory that all nodes share"
         return name_address(self._rendezvous.endpoint), "check --rdzv-endpoint, and that its node runs"

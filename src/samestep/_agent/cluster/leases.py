@@ -1,23 +1,15 @@
 """Compare-and-set on the job's lease, in a shared directory, etcd or Kubernetes. Calls block, and raise OSError."""
 
-import base64
-import http.client
-import json
-import ssl
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 from msgspec import structs
 
-from samestep._agent.cluster.rendezvous import Rendezvous
 from samestep._agent.schedulers.base import VersionedValue
 from samestep._protocol.cluster import Lease
 from samestep._rundir.run_directory import write_atomically
-from samestep._transport.addresses import name_address
-
-_ETCD_TIMEOUT_S = 2.0
 
 
 class Leases(Protocol):
@@ -83,48 +75,6 @@ class DirectoryLeases:
         return self._newest_term() == lease.leader.term
 
 
-class EtcdValue:
-    """One key, through the JSON gateway of etcd's v3 API."""
-
-    def __init__(self, rendezvous: Rendezvous, run_id: str) -> None:
-        self._address = rendezvous.endpoint
-        conf = rendezvous.conf
-        self._key = _base64(f"{conf.get('etcd_prefix', '/samestep')}/{run_id}/lease".encode())
-        self.name = f"etcd at {name_address(self._address)}"
-        self._tls: ssl.SSLContext | None = None
-        if conf.get("protocol") == "https":
-            self._tls = ssl.create_default_context(cafile=conf.get("cacert") or conf.get("ca_cert"))
-            certificate = conf.get("cert") or conf.get("ssl_cert")
-            if certificate:
-                self._tls.load_cert_chain(certificate, conf.get("key") or conf.get("ssl_cert_key"))
-
-    def _call(self, method: str, request: dict[str, Any]) -> Any:
-        connection = (
-            http.client.HTTPSConnection(*self._address, timeout=_ETCD_TIMEOUT_S, context=self._tls)
-            if self._tls
-            else http.client.HTTPConnection(*self._address, timeout=_ETCD_TIMEOUT_S)
-        )
-        try:
-            with closing(connection):
-                connection.request("POST", f"/v3/kv/{method}", json.dumps(request))
-                response = connection.getresponse()
-                if response.status != 200:
-                    raise OSError(f"it answered {response.status} {response.reason}")
-                return json.load(response)
-        except (http.client.HTTPException, ValueError):
-            raise OSError("it does not answer like etcd 3.4 or later") from None
-
-    def get(self) -> tuple[bytes | None, str]:
-        for found in self._call("range", {"key": self._key}).get("kvs", []):
-            return base64.b64decode(found["value"]), found["mod_revision"]
-        return None, "0"
-
-    def put(self, value: bytes, revision: str) -> bool:
-        compare = {"key": self._key, "target": "MOD", "result": "EQUAL", "mod_revision": revision}
-        put = {"request_put": {"key": self._key, "value": _base64(value)}}
-        return bool(self._call("txn", {"compare": [compare], "success": [put]}).get("succeeded"))
-
-
 class ServerLeases:
     """The lease as one value in etcd or Kubernetes."""
 
@@ -159,7 +109,3 @@ class ServerLeases:
                 return False
             if self._put(lease, revision):
                 return True
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()

@@ -2,9 +2,10 @@
 
 import os
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
+from samestep._agent.cluster.etcd import EtcdClient
 from samestep._agent.schedulers.base import Scheduler
 from samestep._protocol.cluster import Address
 from samestep._protocol.errors import SamestepError
@@ -22,7 +23,7 @@ class Rendezvous:
     may_host: bool = True
     local_addr: str | None = None
     patience_s: float = 60.0  # for the endpoint
-    conf: dict[str, str] = field(default_factory=dict)
+    etcd: EtcdClient | None = None
     scheduler: Scheduler | None = None
 
     @property

@@ -338,6 +338,7 @@ class Membership:
     def inherit_rank(self, slot: RankSlot, node_id: str, report: m.RankReport, incidents: int) -> None:
         """Takes in what an agent has of one rank from an earlier coordinator."""
         slot.on_holdings(report.holdings)
+        self.step = max(self.step, report.holdings.steps)  # in etcd, the job's record may have an old one
         self.leaving.update(dict.fromkeys(report.leaving, slot.rank))
         info = report.worker_info
         if info is None:
