@@ -1,6 +1,7 @@
 """A Slurm cluster whose nodes are test hosts, and a job that is submitted to it."""
 
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -12,9 +13,11 @@ EXAMPLES = ROOT / "deploy" / "slurm"
 
 
 class Slurm(Site):
-    def __init__(self, folder, hosts):
+    def __init__(self, folder, racks):
+        """`racks` has the hosts under each leaf switch."""
         need_programs("munged", "slurmctld", "slurmd", "sbatch")
-        super().__init__(folder, hosts)
+        super().__init__(folder, "".join(sorted("".join(racks.values()))))
+        self.racks = racks
         self.variables |= {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{Path(sys.executable).parent}:{PATH}"}
 
     def build(self):
@@ -42,6 +45,7 @@ class Slurm(Site):
             "MessageTimeout": 5,
             "KillWait": 120,
             "ReturnToService": 2,
+            "TopologyPlugin": "topology/tree",
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
         lines += [f"NodeName={host} NodeAddr={self.network.address(host)} CPUs=1" for host in hosts]
@@ -51,6 +55,9 @@ class Slurm(Site):
             "PartitionName=urgent Nodes=ALL PriorityTier=3 PreemptMode=OFF",
         ]
         (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
+        switches = [f"SwitchName={rack} Nodes={','.join(nodes)}" for rack, nodes in self.racks.items()]
+        switches.append(f"SwitchName=spine Switches={','.join(self.racks)}")
+        (folder / "topology.conf").write_text("\n".join(switches) + "\n")
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(64))
         files = [
@@ -82,6 +89,27 @@ class Slurm(Site):
 
     def await_state(self, job, state):
         wait_until(lambda: self.field(job, "State") == state, f"job {job} to be {state}", every_s=0.3)
+
+
+def stand_in_for_pyxis(folder):
+    """Returns a PATH whose `srun` writes down Pyxis's options, and hides Slurm's commands from the tasks."""
+    image = folder / "image"
+    image.mkdir()
+    (image / "samestep").symlink_to(Path(sys.executable).with_name("samestep"))
+    srun = folder / "host" / "srun"
+    srun.parent.mkdir()
+    srun.write_text(f"""#!/bin/bash
+for word; do
+    case $word in
+        --container-*) echo "$word" >>{folder}/container-options ;;
+        samestep) words+=({shutil.which("env")} PATH={image} samestep) ;;
+        *) words+=("$word") ;;
+    esac
+done
+exec {shutil.which("srun", path=PATH)} "${{words[@]}}"
+""")
+    srun.chmod(0o755)
+    return f"{srun.parent}:{PATH}"  # and the host has no samestep
 
 
 class Batch(ScheduledJob):

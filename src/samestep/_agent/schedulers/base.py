@@ -27,6 +27,7 @@ class Scheduler:
     location: str  # how the scheduler knows this agent: a pod's name, or a node and a job
     reconcile_every_s: float
     lease: VersionedValue | None = None
+    monitor_report = b""  # what the node's `samestep monitor` has published, as `watch` last saw it
     restarts_agents = False  # so an exit status must tell a node's end from the job's
 
     def find_token(self, patience_s: float) -> str | None:
@@ -42,6 +43,9 @@ class Scheduler:
 
     def on_joined(self, run: RunDirectory) -> None:
         """Before any worker is started."""
+
+    def on_exit(self, status: int) -> None:
+        """This agent has been in the job, and is about to exit. Never raises."""
 
     async def watch(self, on_change: Callable[[Reclaimed], None]) -> None:
         """On every node: tells when the scheduler wants this one back. Never raises."""

@@ -33,7 +33,8 @@ def on_reclaim(job: JobModel, node: Node, reclaim: Reclaimed) -> None:
     was_reclaimed = node.reclaim is not None
     node.on_reclaim(reclaim)
     if node.reclaim and not was_reclaimed:
-        outlook = "it is no longer a spare" if node.group is None else "its ranks move as soon as there is a spare node"
+        as_spare = "it is now a spare of last resort" if reclaim.may_stay else "it is no longer a spare"
+        outlook = as_spare if node.group is None else "its ranks move as soon as there is a spare node"
         job.membership.notice(f"node {node.name} {reclaim.cause}; {outlook}")
     elif was_reclaimed and not node.reclaim:
         job.membership.notice(f"node {node.name} is in service again")

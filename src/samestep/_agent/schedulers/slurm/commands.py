@@ -39,9 +39,3 @@ def call(*command: str) -> str:
         cause = (errors.strip() or output.strip() or "it was killed").splitlines()[-1]
         raise CommandFailed(command[0], cause)
     return output
-
-
-def drained_nodes() -> dict[str, str]:
-    """Returns the reason of each, by node."""
-    lines = call("sinfo", "--all", "--noheader", "--Node", "--states=drain,fail", "--format=%N %E").splitlines()
-    return {node: reason.strip() for node, _, reason in (line.partition(" ") for line in lines) if node}

@@ -1,6 +1,7 @@
 """Drains a bad node."""
 
-from samestep._agent.schedulers.slurm.commands import CommandFailed, call, drained_nodes
+from samestep._agent.schedulers.slurm.commands import CommandFailed, call
+from samestep._agent.schedulers.slurm.drained_nodes import NodeDrain, ask_sinfo
 
 _PREFIX = "samestep: "
 
@@ -13,14 +14,14 @@ class SlurmDrain:
         """The drain's reason is all that Slurm has for this."""
 
     def take_out_of_service(self, reason: str, limit: int) -> bool:
-        drained = drained_nodes()
+        drained = ask_sinfo()
         if self.node in drained:
             return True
         if _count_ours(drained) >= limit:
             return False
         self._update("State=DRAIN", f"Reason={_PREFIX}{reason}")
         # Slurm has no compare-and-set. A drain stops no job, so one that turns out too many can be taken back.
-        if _count_ours(drained_nodes()) > limit:
+        if _count_ours(ask_sinfo()) > limit:
             self._update("State=UNDRAIN")
             return False
         return True
@@ -37,5 +38,9 @@ class SlurmDrain:
             raise
 
 
-def _count_ours(drained: dict[str, str]) -> int:
-    return sum(reason.startswith(_PREFIX) for reason in drained.values())
+def is_ours(drain: NodeDrain) -> bool:
+    return drain.reason.startswith(_PREFIX)
+
+
+def _count_ours(drained: dict[str, NodeDrain]) -> int:
+    return sum(map(is_ours, drained.values()))
