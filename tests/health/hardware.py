@@ -21,7 +21,7 @@ def address(gpu):
 
 
 class Hardware:
-    def __init__(self, root, gpus=0, settings=""):
+    def __init__(self, root, gpus=0, settings="", is_newest=False):
         self.root = Path(root)
         self.variables = {}
         self.config = self.root / "health.toml"
@@ -33,13 +33,13 @@ class Hardware:
         self.set_port("phys_state", "5: LinkUp")
         self.set_port("counters/link_downed", 200)
         if gpus:
-            self._install_driver(gpus)
+            self._install_driver(gpus, is_newest)
 
-    def _install_driver(self, gpus):
+    def _install_driver(self, gpus, is_newest):
         need(shutil.which("cc"), "the stand-in for NVIDIA's driver needs a C compiler")
         source = Path(__file__).with_name("nvml.c")
         library = self.root / "libnvidia-ml.so.1"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+        subprocess.run(["cc", "-shared", "-fPIC", *["-DNEWEST"] * is_newest, "-o", library, source], check=True)
         for gpu in range(gpus):
             self.set_gpu(gpu, bus=FIRST_BUS + gpu)
         visible = ",".join(map(str, range(gpus)))
@@ -52,6 +52,11 @@ class Hardware:
     def set_gpu(self, gpu, **values):
         for name, value in values.items():
             put(self.root / str(gpu) / name, value)
+
+    def send_xid(self, gpu, code):
+        """Through NVML alone."""
+        number = len(list((self.root / str(gpu)).glob("xid*")))
+        self.set_gpu(gpu, **{f"xid{number}": code})
 
     def set_port(self, name, value):
         put(self.sysfs / "class/infiniband/mlx5_0/ports/1" / name, value)

@@ -70,6 +70,36 @@ def test_monitor_reads_every_value_of_the_driver_and_goes_on_while_it_hangs(tmp_
         assert monitor.wait(PATIENCE_S) == 0
 
 
+def test_monitor_sees_the_newest_gpus_without_the_kernel_log_and_says_what_it_cannot_read(tmp_path):
+    node = Hardware(tmp_path, gpus=3, settings="[limits]\nsustained_s = 0", is_newest=True)
+    node.set_gpu(0, **{"field208.0": 9000, "field215.0": 0, "field208.1": 0, "field215.1": 0})
+    node.send_xid(0, 79)  # before the monitor
+    node.set_gpu(2, events=-1, temperature=-1)
+    command = [*SAMESTEP, "monitor", "--json", "--health", node.config, "--kernel-log", tmp_path / "none"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | node.variables, **pipes) as monitor:
+        try:
+            assert "watching node" in monitor.stderr.readline()
+            assert sorted(monitor.stderr.readline().partition("run without ")[2].strip() for _ in range(3)) == [
+                "Xids from NVML for GPU 2 (Not Supported)",
+                "the GPUs' NVLink errors, temperature (NVML gives none)",
+                f"the kernel log ({tmp_path}/none: No such file or directory)",
+            ]
+            for strike, sign, action, gpu in [
+                (lambda: node.send_xid(1, 48), "Xid 48", "leave", 1),
+                (lambda: node.send_xid(0, 70), "Xid 70", "restart", 0),
+                (lambda: node.set_gpu(1, temperature=90), "heat", "move", 1),
+                (lambda: node.set_gpu(0, **{"field215.1": 100}), "NVLink errors", "move", 0),
+                (lambda: node.set_gpu(0, **{"field230.0": 2}), "recovery action 2", "leave", 0),
+            ]:
+                strike()
+                verdict = json.loads(monitor.stdout.readline())
+                assert (verdict["sign"], verdict["action"], verdict["subject"]) == (sign, action, f"GPU {address(gpu)}")
+        finally:
+            monitor.send_signal(signal.SIGTERM)
+        assert monitor.wait(PATIENCE_S) == 0 and not monitor.stderr.read()
+
+
 def test_the_fabric_check_names_a_slow_node_and_a_slow_link(tmp_path):
     with Network("abcd") as network:
         for host in "abcd":  # all are limited, as real adapters are, so that no rate depends on the CPU
@@ -106,10 +136,12 @@ def test_the_fabric_check_names_a_slow_node_and_a_slow_link(tmp_path):
 def test_bad_input_gets_one_line_with_its_cause(tmp_path):
     config = tmp_path / "health.toml"
     put(config, "[limits]\nlink_flap = 2")
+    put(tmp_path / "unwritable.toml", f"verdict_file = '{config}/verdicts.json'")
     alone = ["--nnodes", 2, "--rdzv-endpoint", f"localhost:{free_port()}", "--rdzv-conf", "join_timeout=1"]
     for arguments, token, status, cause in [
         (["run", "--health", config, __file__], "", 2, "line 2: there is no key 'link_flap' in [limits]"),
         (["monitor", "--health", tmp_path / "none"], "", 2, "can't read the health file"),
+        (["monitor", "--publish", "--health", tmp_path / "unwritable.toml"], "", 2, "or set verdict_file"),
         (["check", "--kernel-log", tmp_path], "", 2, "check --kernel-log"),
         (["check", "--sysfs", config], "", 2, "check --sysfs"),
         (["check", *alone], "", 2, "SAMESTEP_TOKEN"),

@@ -1,9 +1,10 @@
 """Signs of trouble in running jobs, which no one asks to move anything."""
 
 import json
+import subprocess
 
 from samestep._protocol.events import VerdictLogged
-from tests.harness import Job, fault
+from tests.harness import SAMESTEP, Job, fault
 from tests.health.hardware import Hardware, address, put
 from tests.hosts import Cluster, Loopback, placement
 
@@ -46,7 +47,7 @@ def test_each_sign_on_a_gpu_and_a_slow_worker_lead_to_one_planned_move(oracle, t
         await_incidents(job, 2)
         node.log_xid(20, 79)  # another job's GPU
         node.log_xid(3, 999)
-        node.log_xid(3, 48)
+        node.send_xid(3, 48)  # as a job that can't read the kernel log gets it
         status = await_incidents(job, 3)
         put(tmp_path / "slow.json", json.dumps({f"pid {status.ranks[1].pid}": 1.3, "rank 2": 1.5}))
         await_incidents(job, 5)
@@ -83,6 +84,29 @@ def test_a_flapping_port_moves_its_node_once_a_sound_spare_is_ready(oracle, tmp_
     (incident,) = job.assert_same_as(oracle(TRAIN, STEPS)).assert_lossless()
     assert (incident["kind"], incident["cause"]) == ("planned", "moved off node b (mlx5_0/1 has had 3 link flaps)")
     assert [(v.node, v.action, v.subject) for v in verdicts(job)] == [("c", "leave", "disk"), ("b", "move", "mlx5_0/1")]
+
+
+def test_a_job_moves_for_a_warning_that_only_its_nodes_monitor_can_see(oracle, tmp_path):
+    shared = f"verdict_file = '{tmp_path}/run-of-the-node/verdicts.json'"
+    seen_by_job = Hardware(tmp_path / "job", gpus=3, settings=shared)
+    seen_by_monitor = Hardware(tmp_path / "monitor", settings=shared)
+    command = [*SAMESTEP, "monitor", "--publish", "--health", seen_by_monitor.config]
+    options = {"flags": ["--spares", 1, "--health", seen_by_job.config], "env": seen_by_job.variables, "gate": 3}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as monitor:
+        try:
+            assert "watching node" in monitor.stderr.readline()
+            with Job(tmp_path, "count.py", ranks=2, **options) as job:
+                job.await_step(3, spares=1)
+                seen_by_monitor.log_xid(1, 63)
+                await_incidents(job, 1)
+                job.set_gate(None)
+                job.wait()
+        finally:
+            monitor.terminate()
+    assert job.final() == oracle("count.py", ranks=2).final()
+    (incident,) = job.assert_lossless()
+    assert (incident["kind"], incident["ranks"]) == ("planned", [1]) and "Xid 63" in incident["cause"]
+    assert [(verdict.action, verdict.sign) for verdict in verdicts(job)] == [("move", "Xid 63")]
 
 
 def test_a_flipped_bit_is_repaired_from_the_majority_and_never_copied(oracle, tmp_path):

@@ -1,16 +1,21 @@
 """From files and readings to verdicts."""
 
+import asyncio
 import os
+import queue
+import threading
+import time
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep._agent.health import active, exercise, network
-from samestep._agent.health.config import Config, read_config
+from samestep._agent.health import active, exercise, network, shared_verdicts
+from samestep._agent.health.config import Config, Limits, read_config
 from samestep._agent.health.kernel_log import KernelLog, parse
 from samestep._agent.health.nvml import CORRECTED
 from samestep._agent.health.ports import read_ports
@@ -18,6 +23,7 @@ from samestep._agent.health.readings import CheckResult, Gpu, Port, SourceUnavai
 from samestep._agent.health.rules import Rules
 from samestep._protocol.errors import UsageError
 from samestep._protocol.health import Action
+from samestep._transport.threads import in_thread
 from tests.health.hardware import put
 
 FALLEN = "NVRM: Xid (PCI:0000:05:00): 79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
@@ -244,3 +250,84 @@ def test_the_active_checks_see_one_wrong_bit_and_one_slow_gpu():
         {name: [CheckResult("bandwidth", True, "", rate)] for name, rate in rates.items()}, 1
     )
     assert [trial.ok for (trial,) in judged.values()] == [True, True, False]
+
+
+def test_every_xid_for_which_nvidia_names_an_action_gets_one():
+    restarts = "8 11 13 25 31 32 39 40 41 60 68 69 70 71 72 75 76 77 80 82 83 84 85 86 88 89 94 139"
+    resets = "46 48 54 62 64 79 95 109 110 119 120 136 140 143 151 155 156 158 167 169"
+    actions = {code: judge(xid(code))[0].action for code in range(1, 173)}
+    expected = dict.fromkeys([*map(int, restarts.split()), *range(96, 106), *range(126, 136)], "restart")
+    expected |= dict.fromkeys(map(int, resets.split()), "leave") | dict.fromkeys([63, 74, 92, 159], "move")
+    assert {code: action for code, action in actions.items() if action != "ignore"} == expected
+
+
+def test_a_ports_rate_is_judged_against_its_own_best_and_the_limit():
+    def ports(*rates):
+        return [Port("mlx5_1/1", rate != 10, "", rate_gbit_s=rate) for rate in rates]  # it says 10 while it is down
+
+    rules = Rules("n", Config())
+    assert activities(rules, "on_ports", ports(400, 10, 200, 200), every_s=30) == [[], [], [], ["link rate"]]
+    assert rules.active_verdicts(90)[0].reason == "mlx5_1/1 runs at 200 Gbit/s, and not at 400"
+    assert not rules.on_ports(ports(400), 120) and not rules.active_verdicts(120)
+    assert not any(activities(Rules("n", Config()), "on_ports", ports(200, 200, 400, 400), every_s=60))
+    strict = Rules("n", Config(limits=Limits(port_gbit_s=400)))
+    assert activities(strict, "on_ports", ports(200, 200), every_s=60) == [[], ["link rate"]]
+
+
+def test_corrupt_rdma_packets_move_a_node_and_lost_ones_are_only_logged(tmp_path):
+    rules = Rules("n", Config())
+
+    def verdicts_at(count):
+        for name in ("mlx5_0/ports/1/hw_counters/rx_icrc_encapsulated", "efa0/ports/1/hw_counters/rx_drops"):
+            put(tmp_path / name, count)
+        return [(v.subject, v.sign, v.action) for v in rules.on_ports(read_ports(str(tmp_path)), 0)]
+
+    for adapter, rate in [("mlx5_0", "2.5 Gb/sec (1X SDR)"), ("efa0", "100 Gb/sec (4X EDR)")]:
+        put(tmp_path / adapter / "ports/1/state", "4: ACTIVE")
+        put(tmp_path / adapter / "ports/1/rate", rate)
+    assert verdicts_at(5000) == []
+    assert verdicts_at(5100) == [("efa0/1", "lost packets", "ignore"), ("mlx5_0/1", "link errors", "move")]
+    assert [port.rate_gbit_s for port in read_ports(str(tmp_path))] == [100, 2.5]
+
+
+def test_the_monitors_verdicts_count_once_and_only_while_it_renews_them(monkeypatch):
+    reports = []
+    publisher = shared_verdicts.VerdictPublisher(reports.append)
+    found = judge(xid(63) + xid(31, bus=6) + xid(92, bus=7) + xid(74, bus=8))
+    publisher.update(found)
+    publisher.update(found)
+    (report,) = reports
+    passed = shared_verdicts.parse(report, "the job's name")
+    assert [(v.node, v.sign) for v in passed] == [("the job's name", f"Xid {code}") for code in (63, 92, 74)]
+
+    rules = Rules("n", Config(ignore=("Xid 92",)))
+    judge(xid(63), rules)
+    assert [verdict.sign for verdict in rules.on_monitor(passed, 1)] == ["Xid 74"]
+    assert [verdict.sign for verdict in rules.active_verdicts(1)] == ["Xid 63", "Xid 74"]
+    assert rules.is_known_from_monitor(*judge(xid(74, bus=8), rules)) and not rules.on_monitor(passed, 2)
+    assert [verdict.action for verdict in rules.on_monitor(judge(xid(74, "Fatal", bus=8)), 3)] == ["leave"]
+
+    later = time.time() + 3600
+    monkeypatch.setattr(shared_verdicts, "time", SimpleNamespace(time=lambda: later))
+    assert shared_verdicts.parse(report, "n") == []
+    publisher.update(found)
+    assert len(shared_verdicts.parse(reports[1], "n")) == 3
+    with pytest.raises(SourceUnavailable, match="the monitor's verdicts"):
+        shared_verdicts.parse(b"{}", "n")
+
+
+def test_a_probe_that_ends_after_its_reader_was_cancelled_prints_nothing(caplog):
+    is_cancelled = threading.Event()
+
+    async def cancel_in_a_read():
+        threads = queue.Queue()
+        reading = in_thread(lambda: (threads.put(threading.current_thread()), is_cancelled.wait()))
+        thread = threads.get()
+        reading.cancel()
+        await asyncio.sleep(0)
+        is_cancelled.set()
+        thread.join()
+        await asyncio.sleep(0)
+
+    asyncio.run(cancel_in_a_read())
+    assert not caplog.records

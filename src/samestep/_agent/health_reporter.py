@@ -4,12 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import structs
 
 from samestep._agent.children import Children
 from samestep._agent.devices import Devices
-from samestep._agent.health import active
+from samestep._agent.health import active, shared_verdicts
 from samestep._agent.health.monitor import Monitor
 from samestep._agent.health.readings import Gpu
 from samestep._agent.pool import Pool
@@ -43,6 +44,7 @@ class NodeHealth:
         self._pool = pool
         self._on_verdict = on_verdict
         self._monitor = Monitor(settings.node, settings.health, children.start, self._on_new_verdict)
+        self.follow_monitor(partial(shared_verdicts.read_file, settings.health.verdict_file))
         self._unreported: list[HealthVerdict] = []
         # By verdict: the workers that it concerned when it was new, or None for the whole node.
         self._concerned: dict[tuple[str, str], tuple[str, ...] | None] = {}
@@ -50,6 +52,9 @@ class NodeHealth:
         self._tested_at: float | None = None
         self._tested_gpus: set[int] = set()  # indices of those that have stayed idle since
         self._testing: asyncio.Task[object] | None = None
+
+    def follow_monitor(self, read_report: Callable[[], bytes]) -> None:
+        self._monitor.follow_monitor(read_report)
 
     async def run(self) -> None:
         await asyncio.gather(self._monitor.run(), self._keep_testing_spares())

@@ -91,7 +91,10 @@ async def _run_agent(
         agent = Agent(settings, run, leader_endpoint.id, secret, leader_endpoint.listen_on)
         try:
             await agent.start(leader_endpoint.port, job.checkpoint_dir)
-            return await _Follower(agent, leader_endpoint, search, run, scheduler).run(leader, settings.node)
+            status = await _Follower(agent, leader_endpoint, search, run, scheduler).run(leader, settings.node)
+            if scheduler:
+                scheduler.on_exit(status)
+            return status
         finally:
             if leader_endpoint.own_term:
                 await leader_endpoint.own_term.status_port.close_and_wait()
@@ -131,6 +134,8 @@ class _Follower:
         self._scheduler_bridge = SchedulerBridge(scheduler, leader_endpoint, agent.report) if scheduler else None
         if self._scheduler_bridge:
             agent.add_verdict_listener(self._scheduler_bridge.on_verdict)
+        if scheduler:
+            agent.health.follow_monitor(lambda: scheduler.monitor_report)
         self._leader_heard_at = time.monotonic()  # when any coordinator was last heard
         self._timekeeper = Timekeeper(agent, leader_endpoint.pace, self._tell_clocks)
 

@@ -27,6 +27,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     nvlink_errors: Count = 100
     link_errors: Count = 100
     link_flaps: Count = 3
+    port_gbit_s: Least = 0.0
     sustained_s: Least = 30.0
     gpu_temperature_c: Count | None = None  # None: where the GPU itself slows down
     probe_timeout_s: Seconds = 60.0
@@ -50,6 +51,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     spare_every_s: Seconds = 300.0
     kernel_log: Word = "/dev/kmsg"
     sysfs: Word = "/sys"
+    verdict_file: Word = "/run/samestep/verdicts.json"  # from `samestep monitor --publish`
     ignore: tuple[str, ...] = ()
     move_for_congestion: bool = False  # a job's own traffic fills queues too
     limits: Limits = Limits()

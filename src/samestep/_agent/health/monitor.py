@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from samestep._agent.health import commands
+from samestep._agent.health import commands, shared_verdicts
 from samestep._agent.health.config import Check, Config
 from samestep._agent.health.kernel_log import KernelLog
 from samestep._agent.health.nvml import Nvml
+from samestep._agent.health.nvml_events import XidEvents
 from samestep._agent.health.ports import read_ports
-from samestep._agent.health.readings import Gpu, SourceUnavailable
+from samestep._agent.health.readings import Gpu, SourceUnavailable, XidEntry
 from samestep._agent.health.rules import Rules
 from samestep._protocol.clock import Congestion
 from samestep._protocol.health import Action, HealthVerdict
@@ -43,10 +44,17 @@ class Monitor:
         self._rules = Rules(node, config, is_once)
         self._nvml = Nvml()
         self._log = KernelLog(config.kernel_log, is_following=not is_once)
+        self._xid_events = XidEvents()
+        self._nvml_xids: list[XidEntry] = []  # they wait for the next read of the log
+        self._read_reports: list[Callable[[], bytes]] = []
         self._hung: set[str] = set()
         self.gpus: list[Gpu] = []
         self.blind_spots: dict[str, str] = {}  # by source: why it can't be read
         self.has_polled = asyncio.Event()  # set once every source has been read
+
+    def follow_monitor(self, read_report: Callable[[], bytes]) -> None:
+        """Adopts the verdicts that the node's `samestep monitor` publishes there."""
+        self._read_reports.append(read_report)
 
     def active_verdicts(self) -> list[HealthVerdict]:
         return self._rules.active_verdicts(time.monotonic())
@@ -65,16 +73,17 @@ class Monitor:
 
     def _announce(self, verdicts: list[HealthVerdict]) -> None:
         for verdict in verdicts:
-            self._on_verdict(verdict)
+            if not self._rules.is_known_from_monitor(verdict):
+                self._on_verdict(verdict)
 
     async def poll(self, with_commands: bool = True) -> None:
         checks = map(self._run_check, self.config.checks if with_commands else ())
+        await self._poll_xid_events()
         await asyncio.gather(self._poll_gpus(), self._poll_log(), self._poll_ports(), *checks)
 
     async def run(self) -> None:
-        polls: list[tuple[Callable[[], Awaitable[None]], float]] = [
-            (poll, self.config.every_s) for poll in (self._poll_gpus, self._poll_log, self._poll_ports)
-        ]
+        sources = (self._poll_gpus, self._poll_xid_events, self._poll_log, self._poll_ports, self._poll_monitor)
+        polls: list[tuple[Callable[[], Awaitable[None]], float]] = [(poll, self.config.every_s) for poll in sources]
         polls += [(partial(self._run_check, check), check.every_s) for check in self.config.checks]
         unread = len(polls)
 
@@ -102,7 +111,7 @@ class Monitor:
             self.update_verdicts(
                 source, [HealthVerdict(self.node, Action.MOVE, "hung probe", reason, evidence, source)]
             )
-            reading.add_done_callback(partial(self._on_late, source))
+            reading.add_done_callback(lambda _: self._hung.remove(source))
             return None
         self.update_verdicts(source, [])
         try:
@@ -113,18 +122,35 @@ class Monitor:
             )
             return None
 
-    def _on_late(self, source: str, reading: "asyncio.Future[T]") -> None:
-        reading.exception()  # or asyncio would log it
-        self._hung.remove(source)
-
     async def _poll_gpus(self) -> None:
         gpus = await self._read("NVML", self._nvml.read)
         if gpus:
             self.gpus = gpus
+            unread = dict.fromkeys(name for gpu in gpus for name in gpu.unread)
+            if unread:
+                self.note_unavailable(f"NVML {list(unread)}", f"the GPUs' {', '.join(unread)} (NVML gives none)")
             self._announce(self._rules.on_gpus(gpus, time.monotonic()))
 
+    async def _poll_xid_events(self) -> None:
+        entries = await self._read("NVML's events", self._xid_events.read)
+        self._nvml_xids += entries or []
+        if self._xid_events.unwatched:
+            self.note_unavailable("NVML's events", self._xid_events.unwatched)
+
+    async def _poll_monitor(self) -> None:
+        def read() -> list[HealthVerdict]:
+            return [verdict for report in self._read_reports for verdict in shared_verdicts.parse(report(), self.node)]
+
+        if self._read_reports:
+            verdicts = await self._read("the monitor's verdicts", read)
+            for verdict in self._rules.on_monitor(verdicts or [], time.monotonic()):
+                self._on_verdict(verdict)
+
     async def _poll_log(self) -> None:
-        entries = await self._read("the kernel log", self._log.read)
+        """An Xid from both sources counts once, with the log's line, which says more."""
+        from_nvml = self._nvml_xids
+        self._nvml_xids = []
+        entries = [*(await self._read("the kernel log", self._log.read) or []), *from_nvml]
         if entries:
             self._announce(self._rules.on_log(entries, time.monotonic()))
 

@@ -8,6 +8,12 @@ from pathlib import Path
 from samestep._agent.health.readings import Port, SourceUnavailable
 
 _INFINIBAND_ERRORS = ("symbol_error", "port_rcv_errors", "link_error_recovery", "local_link_integrity_errors")
+# In hw_counters/: first mlx5's, for InfiniBand and RoCE, and then EFA's.
+_HARDWARE_ERRORS = ("rx_icrc_encapsulated",)
+_HARDWARE_LOSSES = (
+    "local_ack_timeout_err", "packet_seq_err", "req_transport_retries_exceeded",
+    "retrans_timeout_events", "unresponsive_remote_events", "impaired_remote_conn_events", "rx_drops",
+)  # fmt: skip
 _ETHERNET_ERRORS = ("rx_crc_errors", "rx_frame_errors", "tx_carrier_errors")  # of the wire, not of a full queue
 _IFF_UP = 1
 _ARPHRD_ETHER = 1
@@ -48,12 +54,17 @@ def _infiniband(adapters: Path) -> Iterator[Port]:
         state = _text(port / "state")
         if state:
             physical = _text(port / "phys_state")
+            rate = _text(port / "rate")
+            gbit_s = re.match(r"(\d+(?:\.\d+)?) Gb/sec", rate, re.IGNORECASE)
+            hardware = port / "hw_counters"
             yield Port(
                 name=f"{port.parent.parent.name}/{port.name}",
                 is_up="ACTIVE" in state and (not physical or "LinkUp" in physical),
-                state=f"state {state}, phys_state {physical}, rate {_text(port / 'rate')}",
+                state=f"state {state}, phys_state {physical}, rate {rate}",
                 flaps=_number(port / "counters" / "link_downed"),
-                errors=_counters(port / "counters", _INFINIBAND_ERRORS),
+                errors=_counters(port / "counters", _INFINIBAND_ERRORS) | _counters(hardware, _HARDWARE_ERRORS),
+                rate_gbit_s=float(gbit_s[1]) if gbit_s else None,
+                losses=_counters(hardware, _HARDWARE_LOSSES),
             )
 
 

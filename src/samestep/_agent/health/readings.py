@@ -25,6 +25,8 @@ class Gpu:
     used_bytes: int | None = None
     free_bytes: int | None = None
     is_exclusive: bool = False  # one process alone may use it
+    recovery_action: int = 0  # what the driver asks for, as in Xid 154
+    unread: tuple[str, ...] = ()  # the readings that the checks need and NVML does not give
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ class Port:
     state: str
     flaps: int | None = None
     errors: dict[str, int] = field(default_factory=dict)
+    rate_gbit_s: float | None = None
+    losses: dict[str, int] = field(default_factory=dict)  # these also rise if a peer dies or the fabric is congested
 
 
 @dataclass(frozen=True)
 class XidEntry:
-    """An Xid or SXid line of the kernel log."""
+    """An Xid or SXid line of the kernel log, or an Xid from NVML."""
 
     is_switch: bool  # an SXid
     code: int

@@ -4,6 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from samestep._agent.health import nvml, xids
 from samestep._agent.health.config import Config
 from samestep._agent.health.readings import Gpu, Port, XidEntry
@@ -14,6 +16,13 @@ BURST_S = 60.0  # lines closer than this are one event
 _MOST_LINES = 8
 _STUCK_FLAPS = 255
 _THROTTLES = {0x8: "hardware slowdown", 0x20: "thermal slowdown", 0x40: "thermal slowdown", 0x80: "power brake"}
+_RECOVERY_ACTIONS = {
+    1: (Action.LEAVE, "a reset"),
+    2: (Action.LEAVE, "a reboot of its node"),
+    3: (Action.MOVE, "an end to its peer-to-peer traffic"),
+    4: (Action.LEAVE, "a reset, once its work has ended"),
+}
+_MONITOR = "monitor"  # the source of verdicts that `samestep monitor` has passed on
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,10 @@ class _Classified:
 def name_gpu(address: str, index: int | None = None) -> str:
     """Prefers its address, which the kernel log and NVML agree on."""
     return f"GPU {address or index}" if address or index is not None else "a GPU"
+
+
+def _is_covered(verdict: HealthVerdict, others: dict[tuple[str, str], HealthVerdict]) -> bool:
+    return verdict.key in others and others[verdict.key].action.severity >= verdict.action.severity
 
 
 class Rules:
@@ -56,12 +69,28 @@ class Rules:
         self._rises: dict[tuple[str, str], deque[tuple[float, int]]] = defaultdict(deque)
         self._bad_since: dict[tuple[str, str], float] = {}
         self._congested_since: dict[tuple[str, str], float] = {}
+        self._best_rates: dict[str, float] = {}  # by port
         self._was_up: set[str] = set()
         self._falls: dict[str, tuple[int, bool]] = {}  # by port: how often we saw it go down, and if it is up
 
     def active_verdicts(self, now: float) -> list[HealthVerdict]:
-        """The verdicts that still call for an action."""
-        verdicts = [verdict for held in self._held.values() for verdict in held.values()]
+        """The verdicts that still call for an action. Of two on the same thing, the more severe counts."""
+        verdicts = {verdict.key: verdict for verdict in self._own_verdicts(now)}
+        verdicts |= {key: v for key, v in self._held[_MONITOR].items() if not _is_covered(v, verdicts)}
+        return list(verdicts.values())
+
+    def on_monitor(self, verdicts: Sequence[HealthVerdict], now: float) -> list[HealthVerdict]:
+        """Takes all of the node monitor's verdicts. Those that the job has come to by itself are not new."""
+        actions = {verdict.key: verdict.action for verdict in verdicts}
+        self._held[_MONITOR] = {key: v for key, v in self._held[_MONITOR].items() if actions.get(key) == v.action}
+        own = {verdict.key: verdict for verdict in self._own_verdicts(now)}
+        return [verdict for verdict in self.update_verdicts(_MONITOR, verdicts) if not _is_covered(verdict, own)]
+
+    def is_known_from_monitor(self, verdict: HealthVerdict) -> bool:
+        return _is_covered(verdict, self._held[_MONITOR])
+
+    def _own_verdicts(self, now: float) -> list[HealthVerdict]:
+        verdicts = [verdict for source, held in self._held.items() if source != _MONITOR for verdict in held.values()]
         verdicts += [verdict for verdict, until in self._logged.values() if now < until]
         return [verdict for verdict in verdicts if verdict.action != Action.IGNORE]
 
@@ -118,6 +147,10 @@ class Rules:
         most = {nvml.CORRECTED: limits.ecc_errors, nvml.NVLINK: limits.nvlink_errors}
         for sign, total in gpu.counters.items():
             yield from self._judge_counter(subject, sign, total, most.get(sign, 1), now)
+        if gpu.recovery_action:
+            action, cure = _RECOVERY_ACTIONS.get(gpu.recovery_action, (Action.IGNORE, "a recovery"))
+            evidence = f"NVML's recovery action is {gpu.recovery_action}"
+            yield self._verdict(subject, action, f"recovery action {gpu.recovery_action}", f"needs {cure}", evidence)
         rows = f"{gpu.counters.get(nvml.REMAPPED)} rows are remapped"
         if gpu.has_remap_failed:
             yield self._verdict(subject, Action.LEAVE, "failed remap", "could not remap a bad row of memory", rows)
@@ -164,6 +197,21 @@ class Rules:
         yield from self._judge_counter(
             subject, "link errors", sum(port.errors.values()), limits.link_errors, now, counts
         )
+        counts = ", ".join(f"{name} {count}" for name, count in port.losses.items())
+        losses = sum(port.losses.values())
+        for verdict in self._judge_counter(subject, "lost packets", losses, limits.link_errors, now, counts):
+            yield structs.replace(verdict, action=Action.IGNORE)  # the cause may be anywhere on the way
+        yield from self._judge_rate(subject, port, now)
+
+    def _judge_rate(self, subject: _Subject, port: Port, now: float) -> Iterator[HealthVerdict]:
+        """A link with a bad lane comes up again at a lower rate. Ports are not compared, since they may differ."""
+        rate = port.rate_gbit_s if port.is_up else None  # one that is down gives a default
+        best = max(self._best_rates.get(port.name, 0.0), rate or 0.0)
+        self._best_rates[port.name] = best
+        expected = max(best, self._limits.port_gbit_s)
+        if self._is_sustained(subject, "link rate", rate is not None and rate < expected, now):
+            what = f"runs at {rate:g} Gbit/s, and not at {expected:g}"
+            yield self._verdict(subject, Action.MOVE, "link rate", what, port.state)
 
     def on_congestion(self, congested_links: Sequence[Congestion], now: float) -> list[HealthVerdict]:
         self._congested_since = {

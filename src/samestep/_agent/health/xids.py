@@ -13,15 +13,28 @@ _MEANINGS = {
         109: "context switch timeout", 110: "security fault", 119: "GSP timeout", 120: "GSP error",
         136: "link training failed", 140: "unrecovered ECC error", 143: "GPU initialization error",
         155: "NVLink error", 156: "resource retirement", 158: "fatal timeout",
+        54: "auxiliary power is not connected", 151: "key rotation error", 167: "fatal PCIe timeout",
+        169: "micro-controller halt",
     },
-    Action.MOVE: {63: "a row was remapped", 74: "NVLink error", 92: "high rate of single-bit ECC errors"},
+    Action.MOVE: {
+        63: "a row was remapped", 74: "NVLink error", 92: "high rate of single-bit ECC errors",
+        159: "CHI non-data error",
+    },
     Action.RESTART: {
         8: "the GPU stopped processing", 11: "invalid push buffer", 13: "graphics engine exception",
         25: "invalid push buffer", 31: "memory page fault", 32: "invalid push buffer", 94: "contained memory error",
+        69: "graphics engine class error", 80: "corrupted data sent to the GPU",
+        **dict.fromkeys([39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136)], "copy engine error"),
+        **dict.fromkeys([60, 68, 82, 83, 84, 86, 88, 89, *range(96, 106), 139], "video or image engine error"),
     },
     Action.IGNORE: {
         14: "channel error", 43: "a process's own fault", 45: "clean-up after an earlier error",
         93: "InfoROM wear limit", 121: "corrected C2C error", 137: "NVLink privilege error",
+        37: "firmware error", 38: "firmware error", 44: "fault in a context switch", 66: "illegal access by the driver",
+        67: "illegal access by the driver", 106: "test message", 107: "test message", 141: "CUDA fast path error",
+        152: "DLA error", 153: "DLA timeout", 154: "the driver's recovery action has changed",
+        157: "resource retirement failed", 160: "channel retirement", 161: "channel retirement failed",
+        171: "details of an Xid 48", 172: "details of an Xid 48",
     },
 }  # fmt: skip
 _BY_CODE = {code: (action, meaning) for action, codes in _MEANINGS.items() for code, meaning in codes.items()}

@@ -54,7 +54,9 @@ async def read_labels(api: Api, name: str) -> dict[str, str]:
         await client.close()
 
 
-async def watch(api: Api, name: str, on_change: Callable[[Reclaimed], None]) -> None:
+async def watch(
+    api: Api, name: str, on_change: Callable[[Reclaimed], None], on_node: Callable[[Node], None] = lambda _: None
+) -> None:
     warning = FailureWarning(f"training goes on, but for now a cordon of {name} moves no rank")
     expiry = FailureWarning("starting another")  # never cleared: on a busy cluster that is routine
     wait_s = _FIRST_RETRY_S
@@ -67,6 +69,7 @@ async def watch(api: Api, name: str, on_change: Callable[[Reclaimed], None]) -> 
                     async for _, node in client.watch(Node, fields={"metadata.name": name}, resource_version="0"):
                         warning.clear()
                         wait_s = _FIRST_RETRY_S
+                        on_node(node)
                         on_change(notice_of(node))
         except OSError as error:
             if isinstance(error, Rejected) and error.code == HTTPStatus.GONE:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 
+from lightkube.resources.core_v1 import Node
+
 from samestep._agent.schedulers.base import FailureWarning, Scheduler
 from samestep._agent.schedulers.detection import pod_field
 from samestep._agent.schedulers.draining import LIMIT_VARIABLE, Drainer
-from samestep._agent.schedulers.kubernetes import node_watch, secret
+from samestep._agent.schedulers.kubernetes import monitor_report, node_watch, secret
 from samestep._agent.schedulers.kubernetes.api import Api, Unreachable, ignoring_status
 from samestep._agent.schedulers.kubernetes.cordon import KubernetesCordon
 from samestep._agent.schedulers.kubernetes.lease import LeaseAnnotation
@@ -68,7 +70,10 @@ class Kubernetes(Scheduler):
         return ""
 
     async def watch(self, on_change: Callable[[Reclaimed], None]) -> None:
-        await node_watch.watch(self._api, self.node, on_change)
+        await node_watch.watch(self._api, self.node, on_change, self._on_node)
+
+    def _on_node(self, node: Node) -> None:
+        self.monitor_report = monitor_report.read(node)
 
     def reconcile(self, census: Census) -> dict[str, Reclaimed]:
         self.reconcile_every_s = max(1.0, census.size / _PODS_LISTED_EACH_S)
