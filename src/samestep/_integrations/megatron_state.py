@@ -22,6 +22,7 @@ from samestep._integrations.megatron_objects import (
 from samestep._integrations.patching import replaced
 
 _RANDOM = "megatron.core.tensor_parallel.random"
+_RERUNS = "megatron.core.rerun_state_machine"
 _EXPERTS = "megatron.core.transformer.moe.moe_utils"
 _MULTI_TOKEN = "megatron.core.transformer.multi_token_prediction"
 
@@ -107,6 +108,7 @@ class MegatronPart(host.FrameworkPart):
             "chunks": [chunk.capture() for chunk in self._chunks],
             "aligned gathers": [config.param_sync_func is not None for config in self._configs],
             "timers": [name for name, timer in self._timers().items() if timer._started],
+            "reruns": _capture_reruns(),
             "losses": {name: log["values"] for name, log in _loss_logs().items() if "values" in log},
         }
 
@@ -119,6 +121,7 @@ class MegatronPart(host.FrameworkPart):
         self._restore_aligned_gathers(state["aligned gathers"])
         for name, timer in self._timers().items():  # it would refuse to start again after a dropped step
             timer._started = name in state["timers"]
+        _restore_reruns(*state["reruns"])
         _restore_loss_logs(state["losses"])
         self._are_shards_in_doubt = True
 
@@ -239,6 +242,19 @@ def _restore_generators(saved: dict[str, bytes]) -> None:
         current = states.get(name)
         states[name] = current.set_state(state) if isinstance(current, torch.Generator) else state
     tracker.set_states(states)
+
+
+def _capture_reruns() -> tuple[str, int]:
+    """Even when it is disabled, Megatron's loops ask this machine whether the step's passes have yet to run."""
+    machine = _global(_RERUNS, "_GLOBAL_RERUN_STATE_MACHINE")
+    return (machine.state.name, machine.current_iteration) if machine else ("NOT_RUNNING_YET", 0)
+
+
+def _restore_reruns(state: str, iteration: int) -> None:
+    machine = _global(_RERUNS, "_GLOBAL_RERUN_STATE_MACHINE")
+    if machine:
+        machine.state = type(machine.state)[state]
+        machine.current_iteration = iteration
 
 
 def _loss_logs() -> dict[str, dict[str, Any]]:

@@ -246,7 +246,7 @@ class Baseline:
         part = None if is_covered else _known_part(value)
         if part:
             self._watch(known, StateWatch(part.capture, part.restore))
-        if not (is_covered or part) and (is_plain(value) or _is_megatrons_scheduler(value)):
+        if not (is_covered or part) and (is_plain(value) or _is_megatrons_helper(value)):
             self._watch_members(known, value, lambda _: True)
             return
         # Its other members are the library's business.
@@ -330,9 +330,9 @@ def _known_part(value: Any) -> Any:
     return next(iter(parts.make_parts("", value)))[1] if names & {"Accelerator", "GradScaler"} else None
 
 
-def _is_megatrons_scheduler(value: Any) -> bool:
-    """It is only values, beside an optimizer that is not one of torch's."""
-    return any(base.__name__ == "OptimizerParamScheduler" for base in type(value).__mro__)
+def _is_megatrons_helper(value: Any) -> bool:
+    """They are only values, beside an optimizer or an iterator that `is_plain` would take for a connection."""
+    return any(base.__name__ in ("OptimizerParamScheduler", "RerunDataIterator") for base in type(value).__mro__)
 
 
 def is_plain(value: Any, depth: int = _PLAIN_DEPTH) -> bool:
