@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.megatron.launch import on_cpus
 from benchmarks.titan import launch
 
 
@@ -28,6 +29,18 @@ def add_gpt_options(parser):
 def sized_gpt(options, arguments):
     sizes = {"--width": options.width, "--layers": options.layers}
     return Gpt(options.ranks, [*arguments, *(word for pair in sizes.items() if pair[1] for word in pair)])
+
+
+@dataclass
+class Megatron:
+    """Megatron-Core's GPT on CPUs, under its distributed optimizer."""
+
+    ranks: int = 4
+    replica_size = 1
+
+    def command(self, arm, replica=0):
+        sizes = ["--width", 128, "--layers", 4, "--batch", 8]
+        return ["benchmarks.megatron.workload", "--steps", arm.steps, *sizes], on_cpus()
 
 
 @dataclass

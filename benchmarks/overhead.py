@@ -9,7 +9,7 @@ from statistics import mean, median
 
 from benchmarks.arms import Arm, take_turns
 from benchmarks.figures import print_table, ratio_of_turns
-from benchmarks.models import Llama4, add_gpt_options, sized_gpt
+from benchmarks.models import Llama4, Megatron, add_gpt_options, sized_gpt
 from benchmarks.titan import launch
 
 # The steps in a turn, and the model. A window has 64 tokens.
@@ -18,11 +18,14 @@ CASES = {
     "backups": (2, ["--layout", "fsdp", "--batch", 32]),
     "short": (20, ["--batch", 4, "--layers", 2]),
     "titan": (8, None),
+    "megatron": (4, None),
 }
 _UNCOUNTED_STEPS = 16
 
 
 def model_of(out, case, options):
+    if case == "megatron":
+        return Megatron(options.ranks)
     arguments = CASES[case][1]
     return sized_gpt(options, arguments) if arguments else Llama4(launch.write_assets(out / "assets"), options.ranks)
 
