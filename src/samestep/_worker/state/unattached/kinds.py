@@ -46,9 +46,10 @@ _CODE = (
     classmethod,
     staticmethod,
 )
+_MEGATRON_CORE = "megatron.core"
 # Their own variables are not the script's, even if they are installed from a checkout.
 _LIBRARIES = frozenset(
-    {"samestep", "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "torchtitan", "megatron"}
+    {"samestep", "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "torchtitan", _MEGATRON_CORE}
 )
 # Their wrappers around a model keep facts about this process.
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "lightning.", "pytorch_lightning.")
@@ -95,9 +96,14 @@ _by_base: list[tuple[Any, Kind]] = [
 _script_packages: set[str] = {"__main__"}
 
 
+def _package_of(name: str) -> str:
+    """Megatron's library shares its package with the training loops that users edit."""
+    return _MEGATRON_CORE if f"{name}.".startswith(f"{_MEGATRON_CORE}.") else name.partition(".")[0]
+
+
 def add_script_module(name: str) -> None:
     """The package that holds the training loop is the script, even if pip has installed it."""
-    package = name.partition(".")[0]
+    package = _package_of(name)
     if package not in _LIBRARIES | _script_packages:
         _script_packages.add(package)
         is_script_module.cache_clear()
@@ -106,7 +112,7 @@ def add_script_module(name: str) -> None:
 
 @functools.cache
 def is_script_module(name: str | None) -> bool:
-    package = (name or "").partition(".")[0]
+    package = _package_of(name or "")
     if package in _script_packages:
         return True
     path = getattr(sys.modules.get(name or ""), "__dict__", {}).get("__file__")
@@ -118,7 +124,7 @@ def is_script_frame(frame: types.FrameType) -> bool:
 
 
 def is_of_framework(cls: type) -> bool:
-    return any(base.__module__.partition(".")[0] in _LIBRARIES for base in cls.__mro__)
+    return any(_package_of(base.__module__) in _LIBRARIES for base in cls.__mro__)
 
 
 def kind_of(value: object) -> Kind:
