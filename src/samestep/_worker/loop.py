@@ -2,6 +2,7 @@
 
 import dis
 import gc
+import inspect
 import sys
 from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType
@@ -22,6 +23,7 @@ from samestep._worker.state import items, iterators, rng, variables
 from samestep._worker.state.sources import Source, describe_item, length_of
 from samestep._worker.state.unattached import bytecode, changes
 from samestep._worker.state.unattached.scopes import OpenLoop, Scopes
+from samestep._worker.while_loops import CallSite, find_call_site
 
 _VARIABLE_BYTES = 1 << 20
 _GET_ITER = dis.opmap["GET_ITER"]
@@ -57,6 +59,7 @@ class Loop:
         self._fetched: list[Fetched] = []
         self._last_event: Advanced | None = None
         self._scope: tuple[Scopes, OpenLoop] | None = None
+        self._call_site = CallSite((), [])  # for the `while` loops around this one
         changes.in_loops.add(id(iterable))
 
     def __len__(self) -> int:
@@ -128,7 +131,11 @@ class Loop:
         unattached = self._attached.registry.unattached
         assert unattached
         frame = self._frame()
-        self._scope = unattached.scopes, unattached.scopes.open_loop((self._code, frame.f_lasti if frame else 0))
+        head = self._code, frame.f_lasti if frame else 0
+        if self._is_in_for and not self._code.co_flags & inspect.CO_GENERATOR:
+            outer = unattached.scopes.innermost_loop
+            self._call_site = find_call_site(outer.head if outer else None, own_head=head)
+        self._scope = unattached.scopes, unattached.scopes.open_loop(head)
 
     def _note_exit(self) -> None:
         assert self._scope
@@ -231,7 +238,10 @@ class Loop:
         self._note_exit()
         replay_log = self._attached.replay_log
         if replay_log.forget(self._number):  # if not, it went with another loop, as the second in a zip() does
-            replay_log.append(Ended(self._site, *self._capture(with_variables=True)))
+            event = Ended(self._site, *self._capture(with_variables=True))
+            replay_log.append(event)
+            self._session.while_loops.note_loop_end(event, self._call_site)
+            self._session.while_loops.shorten_log_to(event)
         self._close_scope()
 
     def _frame(self) -> FrameType | None:
@@ -265,6 +275,7 @@ class Loop:
         event = replacement.next_loop_event(self._site, self._line)
         if isinstance(event, Ended):
             self._has_ended = True
+            self._session.while_loops.note_loop_end(event, self._call_site)
             self._put_variables(event.variables)
             self._attached.restore(event.moment)
             self._note_exit()

@@ -37,7 +37,7 @@ class Session:
         self.attached = Attached(self.driver, registry)
         self._warm_up = WarmUp(self.attached)
         self.replacement = Replacement(self.attached, self._warm_up) if self._machine.is_catching_up else None
-        self._while_loops = WhileLoops(self.attached.replay_log)
+        self.while_loops = WhileLoops(self.attached.replay_log)
         self._call: Call | None = None
         self._is_retired = False
         self._earlier: Changes | None = None  # between `reattach` and `commit_new_state`
@@ -131,9 +131,9 @@ class Session:
             else:
                 result = self._run(Call(self.attached, self._warm_up, marked, arguments))
         calls = self.driver.progress.counters.calls
-        self._while_loops.note_return(calls, site)
+        self.while_loops.note_return(calls, site)
         if not self._machine.is_catching_up:
-            self._while_loops.shorten_log(calls)
+            self.while_loops.shorten_log(calls)
         return result
 
     def _refuse_step_in_protected(self, marked: Marked) -> None:
