@@ -88,3 +88,14 @@ def test_a_result_that_cannot_be_stored_is_refused_at_once(make, words, start):
 def test_a_value_in_place_of_a_function_is_refused():
     with pytest.raises(TypeError, match="a name and a function"):
         samestep.once("name", "folder")
+
+
+def test_a_kept_value_that_each_replacement_renews_takes_no_more_room():
+    store = SnapshotStore.create(0)
+    kept = KeptValues(store.paths(), is_first=True)
+    for key, value in [("marks", b"0"), ("marks", b"1000"), ("other", b"1000")]:
+        kept.put(key, value)
+    size = store.setup_log_file.size()
+    for number in range(1001, 1100):
+        KeptValues(store.paths(), is_first=False).put("marks", b"%d" % number)
+    assert (kept.get("marks"), kept.get("other"), store.setup_log_file.size()) == (b"1099", b"1000", size)

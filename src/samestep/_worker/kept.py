@@ -4,7 +4,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from samestep._snapshots.replay_log import RecordedResult, encode, read_setup_log
+from samestep._snapshots.files import frame
+from samestep._snapshots.replay_log import RecordedResult, RecordedStep, encode, read_setup_log
 from samestep._snapshots.store import SnapshotStore
 
 _PREFIX = "kept:"  # checkpoints store it
@@ -37,8 +38,18 @@ class KeptValues:
         return self._read().get(key)
 
     def put(self, key: str, value: bytes) -> None:
+        """A value as long as the key's last takes its place, so one that each replacement renews adds nothing."""
+        body = encode(RecordedResult(_PREFIX + key, value))
         with self._lock:
-            self._open().extend_setup_log([encode(RecordedResult(_PREFIX + key, value))])
+            store = self._open()
+            entries = read_setup_log(store)
+            bodies = store.setup_log()
+            earlier = [index for index, entry in enumerate(entries) if _key_of(entry) == key]
+            if earlier and len(bodies[earlier[-1]]) == len(body):
+                offset = sum(len(frame(before)) for before in bodies[: earlier[-1]])
+                store.setup_log_file.write(frame(body), offset)
+            else:
+                store.extend_setup_log([body])
 
     @contextmanager
     def outlasting_clear(self) -> Iterator[None]:
@@ -47,3 +58,9 @@ class KeptValues:
         yield
         for key, value in values.items():
             self.put(key, value)
+
+
+def _key_of(entry: RecordedResult | RecordedStep) -> str | None:
+    if isinstance(entry, RecordedResult) and entry.signature.startswith(_PREFIX):
+        return entry.signature.removeprefix(_PREFIX)
+    return None

@@ -14,6 +14,7 @@ from samestep._worker.collectives.sequences import SETUP, Origin
 _IN_LOGGED_CALL = 1 << 40
 _IN_FIRST_TRY = _IN_LOGGED_CALL + 1  # plus the generation, which sets a redo apart
 _AFTER_COMMIT = 2 << 40
+_MOST_TRIES_KEPT = 256  # no thread lags behind by so many recoveries
 _REHEARSAL = Origin(-2, 0)  # a replacement runs a step's body only to warm up, or to get to its commit
 
 
@@ -91,6 +92,8 @@ class OriginTracker:
         place = self._locate()
         if place.stretch is Stretch.BEFORE_VOTE:
             self._tries[place.calls] = Origin(place.calls, _IN_FIRST_TRY + generation)
+            if len(self._tries) > _MOST_TRIES_KEPT:
+                del self._tries[next(iter(self._tries))]
 
     def is_void(self, origin: Origin) -> bool:
         """Whether the work is from a run of a marked function's body that does not count."""
