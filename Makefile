@@ -60,6 +60,7 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.reported
+	$(BIN)/python -m benchmarks.age
 	$(BIN)/python -m benchmarks.size  # needs root
 	$(BIN)/python -m benchmarks.checkpoints sizes
 	$(BIN)/python -m benchmarks.checkpoints links  # needs root and SeaweedFS

@@ -137,6 +137,14 @@ def test_a_new_store_gets_the_latest_values_in_any_order(order):
     assert not store.check(["gone"])
 
 
+def test_the_journal_of_a_script_that_sets_a_key_in_each_step_stops_growing(monkeypatch):
+    monkeypatch.setattr(store_journal, "KEPT_BYTES", 3000)
+    journal = StoreJournal()
+    for step in range(10_000, 20_000):
+        journal.note_value(f"key {step}", b"value")
+    assert list(journal.writes) == [f"key {step}" for step in range(19_900, 20_000)]
+
+
 def test_a_snapshot_has_the_newest_writes_that_fit():
     journal = StoreJournal()
     for index in range(5000):

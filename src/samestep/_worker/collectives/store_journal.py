@@ -6,6 +6,7 @@ has written to the new store wins over all.
 
 import threading
 import time
+from collections import OrderedDict
 from typing import Any
 
 import msgspec
@@ -28,7 +29,8 @@ class StoreWrite(msgspec.Struct, array_like=True, frozen=True):
 
 class StoreJournal:
     def __init__(self) -> None:
-        self.writes: dict[str, StoreWrite] = {}  # oldest first
+        # Oldest first. A plain dict would take ever longer to find its first key, once it is full.
+        self.writes: OrderedDict[str, StoreWrite] = OrderedDict()
         self._bytes = 0
         self._encoded: bytes | None = b""  # None if it is out of date
         self._lock = threading.Lock()  # a snapshot must not wait for another thread's call to the store
