@@ -14,8 +14,8 @@ from tests.hosts import Cluster, Loopback
 
 TRAIN = "train_long.py"
 EPOCH = 10  # steps
-# One object for each step, or one event for each epoch, would be more. The replay log is shortened every few epochs, and
-# gloo keeps the files of a few old groups until its timeout.
+# One object for each step, or one event for each epoch, would be more. The replay log is shortened every few epochs,
+# and gloo keeps the files of a few old groups until its timeout.
 ALLOWED_GROWTH = {"objects": 900, "replay log events": 12, "snapshot bytes": 80_000, "threads": 12, "files": 24}
 
 
