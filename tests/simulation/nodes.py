@@ -1,6 +1,7 @@
 """A model of an agent. Its coordinator, its part in elections and what it remembers of workers are the real ones."""
 
 from collections import deque
+from dataclasses import replace
 from itertools import chain
 
 from msgspec import structs
@@ -70,7 +71,8 @@ class Term:
         self.node = node
         self.world = node.world
         self.leader = leader
-        membership = Membership(self.world.settings, leader.term, node.id, 0, self.world.now)
+        settings = replace(self.world.settings, program=node.program)
+        membership = Membership(settings, leader.term, node.id, 0, self.world.now)
         self.core = Coordinator(membership, self.world.history, takeover)
         self.lines = {}
         self.beat = 0
@@ -114,6 +116,7 @@ class Node:
     def __init__(self, world, name):
         self.world = world
         self.name = name
+        self.program = world.programs[name]
         self.id = f"{name}{len(world.nodes)}"
         self.is_alive = True
         self.is_frozen = False
@@ -230,6 +233,7 @@ class Node:
                 join,
                 nodes=(world.settings.nodes,) * 2,
                 spares=world.local_spares,
+                program=self.program,
                 is_strict=world.settings.is_strict,
                 checkpoint_step=world.checkpoint,
                 is_fresh=self.layout is None,

@@ -12,6 +12,7 @@ from functools import partial
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import Pace
 from samestep._protocol.health import Action, HealthIssue, HealthPolicySettings, HealthVerdict
+from samestep._protocol.program import Program
 from samestep._protocol.settings import History, JobSettings
 from samestep._worker.machine.votes import Vote
 from tests.simulation.invariants import Oracle
@@ -39,6 +40,7 @@ class World:
             health_policy=HealthPolicySettings(**health_policy),
         )
         self.history = History()
+        self.programs = defaultdict(Program)  # by the name of a node that has yet to start
         self.pace = Pace(nodes)
         self.ranks = nodes * workers
         self.now = 0.0

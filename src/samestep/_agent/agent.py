@@ -188,6 +188,7 @@ class Agent:
                 uses_samestep=self._uses_samestep,
                 is_transparent=settings.is_transparent,
                 is_strict=settings.is_strict,
+                program=settings.program,
                 checkpoint_step=self._checkpoint_step(),
                 is_fresh=self.layout is None,
                 group=self._group if is_placed else None,

@@ -1,12 +1,13 @@
 """What the command line settles for an agent."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from samestep._agent.health.config import Config
 from samestep._import_hooks import is_known_trainer, mentions_samestep
+from samestep._protocol.program import Program
 
 STDOUT = 1
 STDERR = 2
@@ -47,6 +48,7 @@ class AgentSettings:
     health: Config
     is_strict: bool = False
     is_transparent: bool = False
+    program: Program = field(default_factory=Program)
     domain: str = ""  # its NVLink domain or rack
 
     @property

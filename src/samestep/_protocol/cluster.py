@@ -6,6 +6,7 @@ from itertools import zip_longest
 from msgspec import Struct, field
 
 from samestep._protocol.exactness import ExactnessRecord
+from samestep._protocol.program import JobProgram
 
 Address = tuple[str, int]
 Stripe = tuple[int, ...]  # groups that keep each other's snapshots; each one's backup goes to the next
@@ -55,6 +56,7 @@ class JobRecord(Struct, frozen=True):
     exactness: ExactnessRecord = ExactnessRecord()
     domains: dict[str, tuple[int, ...]] = {}  # the groups in each that is known
     stripes: tuple[Stripe, ...] = ()  # empty if they follow from the number of groups alone
+    program: JobProgram | None = None
 
 
 class Leader(Struct, frozen=True):

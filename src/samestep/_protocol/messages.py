@@ -23,6 +23,7 @@ from samestep._protocol.events import OpenPause, RunOutcome
 from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.health import HealthIssue, HealthVerdict
 from samestep._protocol.points import Holdings, Point, Position, Spans
+from samestep._protocol.program import Program
 from samestep._protocol.stacks import StackGroup, ThreadStack, WorkerStack
 from samestep._protocol.urls import without_credentials
 
@@ -585,6 +586,7 @@ class Join(Message):
     released: bool = False
     domain: str = ""  # its NVLink domain or rack, if that is known
     stripe: Stripe = ()  # of its group
+    program: Program = Program()
 
 
 class Ready(Message):

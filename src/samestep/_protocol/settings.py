@@ -6,6 +6,7 @@ from typing import Literal
 from samestep._protocol.clock import Mode
 from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.health import HealthPolicySettings
+from samestep._protocol.program import Program
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class JobSettings:
     most_nodes: int = 1  # above `nodes` for --nnodes MIN:MAX
     spare_nodes: int | None = None  # how many the job is meant to have, if it has been told
     command: tuple[str, ...] = ()
+    program: Program = field(default_factory=Program)
     run_id: str = ""
     version: str = ""
     max_restarts: int = 0

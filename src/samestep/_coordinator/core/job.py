@@ -17,6 +17,7 @@ from samestep._coordinator.core.moves import Moves, PlannedMove
 from samestep._coordinator.core.recovery import Recovery
 from samestep._protocol import messages as m
 from samestep._protocol.cluster import JobRecord
+from samestep._protocol.program import JobProgram
 from samestep._protocol.settings import History
 
 _MOST_SILENT_FAULTS = 64
@@ -68,6 +69,7 @@ class JobModel:
         self.is_launching = False  # an attempt waits for its nodes to clean up after the last one
         self.launching_since = membership.now
         self.uses_samestep = False
+        self.program: JobProgram | None = None  # known once the job has started or been taken over
         self.has_trained = False
         self.is_released = False  # every rank has finished the script, and may exit
         self.ending: Ending | None = None
@@ -123,6 +125,7 @@ class JobModel:
             exactness=self.exactness.record,
             domains=membership.groups_by_domain,
             stripes=membership.recorded_stripes,
+            program=self.program,
         )
 
     # Starting and taking over.
@@ -132,7 +135,8 @@ class JobModel:
         if holds_group and join.released and not self.is_released:
             self.release()  # the earlier coordinator's order may not have reached the nodes that joined first
 
-    def start(self, nodes: list[Node]) -> None:
+    def start(self, nodes: list[Node], program: JobProgram) -> None:
+        self.program = program
         self.takeover = None
         self.membership.start(nodes)
 
@@ -147,6 +151,7 @@ class JobModel:
         last_heard_at = self.began_at - self.takeover.orphaned_s
         self.membership.inherit(record, last_heard_at, self.takeover.is_predecessor_gone)
         self.is_taking_over = True
+        self.program = record.program
         self.incidents = max(self.incidents, record.incidents)
         self.exactness.inherit(record.exactness, self.incidents)
         self.hold_step = record.gate

@@ -1,11 +1,11 @@
 """Nodes that join: to start the job, to wait as spares, or to find a new coordinator."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from itertools import count
 
 from msgspec import structs
 
-from samestep._coordinator.core import endings, placement, wording
+from samestep._coordinator.core import endings, placement, programs, wording
 from samestep._coordinator.core.causes import Ending, JobEvent, RankEvent
 from samestep._coordinator.core.job import JobModel
 from samestep._coordinator.core.members import Node
@@ -31,16 +31,23 @@ class Admission:
         self._enough_at: float | None = None  # when the least number of nodes had gathered
         self._imports: list[m.Imports] = []
         self._imported: set[str] = set()
+        self._own_refusal: str | None = None  # why this coordinator's node is no part of the job that it was to lead
 
     def on_join(self, join: m.Join) -> None:
         job = self._job
         membership = self._membership
         group = self._group_held_by(join)
+        if group is not None and not membership.groups:
+            self._own_refusal = self._own_refusal or self._why_own_node_refused(member=join)
+        if self._own_refusal:
+            if membership.coordinator_id in (join.id, *membership.nodes):  # else it would not hear yet
+                text = f"this node is refused: {self._own_refusal}"
+                membership.send(membership.coordinator_id, m.Shutdown(1, 0, text))
+                job.leave()
+            return
         refusal = self._why_refused(join, holds_group=group is not None)
         if refusal:
-            text = f"node {join.name} is refused: {refusal}"
-            membership.send(join.id, m.Shutdown(1, 0, text))
-            job.say_once(text)
+            self._refuse(join, refusal)
             return
         if group is not None and not membership.groups:
             self._take_over()
@@ -67,21 +74,57 @@ class Admission:
                 self._membership.send(node.id, news)
 
     def _why_refused(self, join: m.Join, holds_group: bool) -> str | None:
+        for what, theirs, ours in self._differing_options(join):
+            return _describe_option(what, theirs, ours)
+        if holds_group:
+            return None
+        failures = self._membership.node_failures[join.name]
+        if failures >= MOST_NODE_FAILURES and join.id != self._membership.coordinator_id:
+            return f"it has failed {failures} times in this job; once repaired, give it another --node-name"
+        return self._why_other_program(join)
+
+    def _differing_options(self, join: m.Join) -> list[tuple[str, object, object]]:
+        """Each with that node's value and the coordinator's."""
         settings = self._membership.settings
-        for what, theirs, ours in (
+        options: list[tuple[str, object, object]] = [
             ("samestep version", join.version, settings.version),
             ("--rdzv-id", join.run_id, settings.run_id),
             ("--transparent", "on" if join.is_transparent else "off", "on" if settings.is_transparent else "off"),
             ("--strict", "on" if join.is_strict else "off", "on" if settings.is_strict else "off"),
             ("--nproc-per-node", join.workers, settings.workers),
             ("--nnodes", "{}:{}".format(*join.nodes), f"{settings.nodes}:{settings.most_nodes}"),
-        ):
-            if theirs != ours:
-                return f"its {what} is {theirs} and the job's is {ours}; give every node the same"
-        failures = self._membership.node_failures[join.name]
-        if failures >= MOST_NODE_FAILURES and join.id != self._membership.coordinator_id and not holds_group:
-            return f"it has failed {failures} times in this job; once repaired, give it another --node-name"
-        return None
+        ]
+        return [(what, theirs, ours) for what, theirs, ours in options if theirs != ours]
+
+    def _why_other_program(self, join: m.Join) -> str | None:
+        own = self._membership.settings.program
+        if self._job.program:
+            return programs.why_different(join.program, self._job.program, example=own)
+        if self._job.takeover:
+            return None  # the job in the lease may have stopped, and its script may have been edited since
+        return programs.why_other_script(join.program, own)
+
+    def _why_own_node_refused(self, member: m.Join) -> str | None:
+        """Any node may win an election, also one of a second job. A node with ranks shows that the job still runs."""
+        for what, members, own in self._differing_options(member):
+            return _describe_option(what, own, members)
+        record = self._job.takeover.job_record if self._job.takeover else None
+        if record is None or record.program is None:
+            return None
+        return programs.why_different(self._membership.settings.program, record.program, example=member.program)
+
+    def _refuse(self, join: m.Join, why: str) -> None:
+        text = f"node {join.name} is refused: {why}"
+        self._membership.send(join.id, m.Shutdown(1, 0, text))
+        self._job.say_once(text)
+
+    def _refuse_early_nodes(self, why_refused: Callable[[m.Join], str | None]) -> None:
+        """Those that joined before it was known what the job runs."""
+        for node in list(self._membership.nodes.values()):
+            why = why_refused(node.join) if node.join else None
+            if node.join and why:
+                self._refuse(node.join, why)
+                self._membership.dismiss(node)
 
     def _unique_name(self, join: m.Join) -> str:
         """Agents on one host have the same default name."""
@@ -128,6 +171,8 @@ class Admission:
         waited_s = membership.now - job.began_at
         has_enough = len(membership.nodes) >= settings.nodes and membership.coordinator_id in membership.nodes
         if has_enough and not (job.takeover and waited_s < GRACE_S):
+            if job.takeover:
+                self._refuse_early_nodes(self._why_unfit_to_start)
             chosen = self._choose_first_nodes()
             self._enough_at = None if len(chosen) < settings.nodes else self._enough_at or membership.now
             has_waited_for_more = self._enough_at and membership.now - self._enough_at > settings.last_call_s
@@ -139,6 +184,9 @@ class Admission:
             endings.end(job, Ending(endings.EXIT_NO_SPARE, f"{lack} within {settings.join_timeout_s:g} s"))
         elif waited_s > SAY_WAITING_AFTER_S and not job.takeover:
             job.say_once(f"{self._describe_lack()} yet")
+
+    def _why_unfit_to_start(self, join: m.Join) -> str | None:
+        return programs.why_other_script(join.program, self._membership.settings.program) if join.is_fresh else None
 
     def _describe_lack(self) -> str:
         node_ranks = {node.join.node_rank for node in self._membership.nodes.values() if node.join}
@@ -167,7 +215,8 @@ class Admission:
         membership.record(events.RunStarted(events.FORMAT_VERSION, settings.command, len(chosen) * settings.workers))
         if settings.most_nodes > settings.nodes:
             membership.say(f"the job keeps the size that it starts with, {len(chosen)} nodes")
-        job.start(chosen)
+        job.start(chosen, programs.common_to([settings.program, *(node.join.program for node in chosen if node.join)]))
+        self._refuse_early_nodes(self._why_other_program)
         placement.announce_domains(membership)
         placement.reroute(membership)
         for node in membership.nodes.values():
@@ -192,6 +241,7 @@ class Admission:
         assert takeover
         unknown_nodes = (("", "?"),) * takeover.nodes
         job.take_over(takeover.job_record or JobRecord(unknown_nodes, "", 0, has_committed=True))
+        self._refuse_early_nodes(self._why_other_program)
         for node in membership.nodes.values():
             self._make_spare(node)
         if takeover.job_record is None:
@@ -252,6 +302,10 @@ class Admission:
             if generation:
                 membership.adopt_generation(generation)
         return generations
+
+
+def _describe_option(what: str, nodes_value: object, jobs_value: object) -> str:
+    return f"its {what} is {nodes_value} and the job's is {jobs_value}; give every node the same"
 
 
 def _may_start_a_job(node: Node) -> bool:
