@@ -9,12 +9,16 @@ import shutil
 import sys
 import tarfile
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import httpx2
 from lightkube import Client, KubeConfig
+from lightkube.config.models import User
 from lightkube.resources.core_v1 import Node, Pod, ServiceAccount
+from lightkube.types import PatchType
 
+from samestep._agent.schedulers.kubernetes.api import Api
 from tests.clusters.machines import PATH, ScheduledJob, Site, need_programs
 from tests.harness import ROOT, SCRIPTS, wait_until
 from tests.hosts import ip, need
@@ -114,6 +118,7 @@ class Kubernetes(Site):
         alone = ["--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0"]
         self.start("scheduler", "kube-scheduler", *alone)
         used = "job,daemonset,disruption,garbagecollector,nodelifecycle,podgc,serviceaccount,root-ca-cert-publisher"
+        used += ",clusterrole-aggregation"
         self.start(
             "controllers", "kube-controller-manager", *alone, f"--controllers={used}", "--root-ca-file=server.crt"
         )
@@ -206,10 +211,28 @@ class Kubernetes(Site):
     def apply(self, manifest):
         self.kubectl("apply", "-f", "-", input=json.dumps(manifest))
 
-    def install(self, chart, name, values):
+    def make_namespace_admin(self, user):
+        self.kubectl("create", "rolebinding", user, "--clusterrole=admin", f"--user={user}")
+        asking = ("auth", "can-i", "create", "jobs", f"--as={user}")
+        wait_until(lambda: self.kubectl(*asking, check=False).stdout == "yes\n", "the admin's rights", every_s=0.2)
+
+    def api_of(self, account):
+        """What the pods of that service account have."""
+        user = User(token=self.kubectl("create", "token", account).strip())
+        return Api(KubeConfig.from_one(cluster=self.config.get().cluster, user=user, namespace="default"))
+
+    def fail_pod(self, name, status):
+        """In place of a kubelet, or of the controller that clears up after a node that is gone."""
+        ended = {"exitCode": status, "finishedAt": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+        container = {"name": "samestep", "image": IMAGE, "ready": False, "state": {"terminated": ended}}
+        patch = {"status": {"phase": "Failed", "containerStatuses": [container]}}
+        self.api.patch(Pod.Status, name, patch, patch_type=PatchType.MERGE)
+
+    def install(self, chart, name, values, user=None):
         # With no kube-proxy, the service's address leads nowhere.
         values["container"]["env"] += as_env({"KUBERNETES_SERVICE_HOST": self.address})
-        self.call("helm", "install", name, CHARTS / chart, "--values", "-", input=json.dumps(values))
+        who = [f"--kube-as-user={user}"] if user else []
+        self.call("helm", "install", name, CHARTS / chart, "--values", "-", *who, input=json.dumps(values))
 
     def condition(self, host, kind):
         with suppress(httpx2.HTTPStatusError):
@@ -228,10 +251,11 @@ class Kubernetes(Site):
 
 
 class Release(ScheduledJob):
-    def __init__(self, out, cluster, name, script, *arguments, nodes, gate=None, plan=(), **values):
+    def __init__(self, out, cluster, name, script, *arguments, nodes, gate=None, plan=(), user=None, **values):
         super().__init__(out, nodes, gate, plan)
         self.cluster = cluster
         self.name = name
+        self.user = user
         self.run = type(self.run)(self.out / name)
         self.values = from_this_host(self.out) | {"nodes": nodes, "runVolume": {"hostPath": {"path": str(self.out)}}}
         self.values |= {"args": [str(SCRIPTS / script), *map(str, arguments)], **values}
@@ -239,7 +263,7 @@ class Release(ScheduledJob):
         self.values["container"]["resources"] = {"limits": {DEVICE: 1}}
 
     def __enter__(self):
-        self.cluster.install("job", self.name, self.values)
+        self.cluster.install("job", self.name, self.values, self.user)
         return self
 
     def __exit__(self, kind, *_):

@@ -1,25 +1,39 @@
-"""The charts, on a cluster with real kubelets. Each test leaves it with four nodes or more that are free."""
+"""The charts, on a cluster with real kubelets. All but the last test leave it with four nodes or more that are free."""
 
 import json
+import random
+import time
 
+import msgspec
 import pytest
 import yaml
 from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.batch_v1 import Job
 from lightkube.resources.core_v1 import Event, Node, Pod
 
+from samestep._agent.cluster.leases import ServerLeases
+from samestep._agent.schedulers.kubernetes import pods as pod_keeping
+from samestep._agent.schedulers.kubernetes.api import Api
+from samestep._agent.schedulers.kubernetes.lease import LeaseAnnotation
+from samestep._coordinator.core.departures import Census
+from samestep._protocol.cluster import Endpoint, JobRecord, Leader, Lease
 from tests.clusters.kube import CHARTS, DEVICE, IMAGE, Kubernetes, Release, from_this_host
+from tests.clusters.prometheus import Prometheus
 from tests.harness import ROOT, wait_until
 from tests.hosts import placement
 
 TRAIN = ("train_layout.py", "fsdp", 14)
 AS_COUNT = "--as=system:serviceaccount:default:count"
+ADMIN = "namespace-admin"
+NOTICE_S = 30
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Kubernetes(tmp_path_factory.mktemp("kubernetes"), "abcdef") as cluster:
         cluster.add_nodes(*"abcde")
+        cluster.make_namespace_admin(ADMIN)
         yield cluster
 
 
@@ -57,7 +71,7 @@ def test_a_job_outlives_drains_a_power_cut_and_an_eviction(cluster, oracle, tmp_
         dead = job.pod_on(before.coordinator)
         gate = job.get_going(8)
         cluster.cut_power(before.coordinator)
-        cluster.api.delete(Pod, dead)
+        cluster.api.delete(Pod, dead, grace_period=3600)
         assert "e" in placement(job.await_incident(before))
         before = job.hold(gate)
 
@@ -162,10 +176,11 @@ def test_a_job_with_no_idle_spare_borrows_one_and_completes(cluster, oracle, tmp
     assert len(job.endings()) == 2 and job.final() == oracle("count.py", ranks=2).final()
 
 
-def test_a_bug_fails_the_job(cluster, tmp_path):
+@pytest.mark.parametrize("name", ["bug", "missing"])
+def test_a_bug_fails_the_job(cluster, tmp_path, name):
     (tmp_path / "bug.py").write_text("raise SystemExit(3)")
-    with Release(tmp_path, cluster, "bug", tmp_path / "bug.py", nodes=2, spares=0):
-        conditions = wait_until(lambda: cluster.api.get(Job, "bug").status.conditions, "the verdict", every_s=0.2)
+    with Release(tmp_path, cluster, name, tmp_path / f"{name}.py", nodes=2, spares=0):
+        conditions = wait_until(lambda: cluster.api.get(Job, name).status.conditions, "the verdict", every_s=0.2)
         assert (conditions[0].type, conditions[0].reason) == ("FailureTarget", "PodFailurePolicy")
 
 
@@ -205,6 +220,64 @@ def test_monitors_cordon_bad_nodes_up_to_the_limit(cluster, tmp_path):
     cluster.kubectl("uncordon", *hosts)
 
 
+def test_the_jobs_pods_are_replaced_after_a_stop_and_after_a_nodes_death(cluster, monkeypatch):
+    """Their node has no kubelet, so this test plays both that and the coordinator."""
+    cluster.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "dead"}})
+    values = {"image": IMAGE, "args": ["train.py"], "nodes": 8, "pod": {"nodeName": "dead"}, "container": {"env": []}}
+    values |= {"namespaceOnly": True, "podLabels": {"team": "a"}, "podAnnotations": {"networks": "rdma"}}
+    cluster.install("job", "idle", values, ADMIN)
+
+    def await_nine_pods(but):
+        def find():
+            names = {pod.metadata.name for pod in cluster.pods(job="idle") if "spare" not in pod.metadata.name} - but
+            return names if len(names) == 9 else None
+
+        return wait_until(find, "the Job's pods", every_s=0.2)
+
+    try:
+        # With one backoff for the whole Job, the new ones would come after ten minutes.
+        first = await_nine_pods(but=set())
+        for name in first:
+            cluster.fail_pod(name, 75)
+        second = await_nine_pods(but=first)
+
+        monkeypatch.setattr(pod_keeping, "_OVERDUE_S", 0)
+        lost, leaving, *others = sorted(second)
+        cluster.api.delete(Pod, leaving, grace_period=3600)
+        cluster.api.delete(Pod, lost, grace_period=1)
+        working = frozenset(f"id@{name}" for name in others)
+        census = Census(dict.fromkeys(working, ""), working, frozenset(), frozenset(), size=8, is_calm=False)
+        keeper = pod_keeping.Pods(cluster.api_of("idle"), "idle", spares=0)
+
+        def is_removed():
+            keeper.reconcile(census)
+            return lost not in {pod.metadata.name for pod in cluster.pods(job="idle")}
+
+        keeper.reconcile(census)
+        [borrowed] = cluster.pods(job="idle", borrowed="true")
+        assert (borrowed.metadata.labels["team"], borrowed.metadata.annotations["networks"]) == ("a", "rdma")
+        wait_until(is_removed, "the removal", every_s=0.5)
+        assert leaving in await_nine_pods(but=first | {lost})
+    finally:
+        cluster.call("helm", "uninstall", "idle")
+        cluster.api.delete(Node, "dead")
+
+
+def test_the_lease_has_room_for_the_largest_cluster(cluster):
+    chance = random.Random(0)
+    placement = tuple(
+        (
+            f"{chance.randbytes(8).hex()}@pretrain-llama-{index}-{chance.randbytes(3).hex()}",
+            f"gke-training-cluster-a3-megagpu-pool-{index // 500:08x}-{chance.randbytes(2).hex()}",
+        )
+        for index in range(5000)
+    )
+    lease = Lease(Leader("job", 0, Endpoint(("10.0.0.1",), 1), "run"), job_record=JobRecord(placement, "", 0))
+    assert len(msgspec.json.encode(lease)) > 256 * 1024
+    leases = ServerLeases(LeaseAnnotation(Api(cluster.config), "large", "pod"))
+    assert leases.renew(lease) and leases.read() == lease
+
+
 def render(cluster, **values):
     given = json.dumps({"image": "i", "args": ["train.py"], **values})
     return cluster.call("helm", "template", "demo", CHARTS / "job", "--values=-", input=given, check=False)
@@ -220,6 +293,8 @@ def dry_run(cluster, text):
 
 def test_the_chart_renders_for_other_schedulers(cluster):
     values = {"nodes": 8, "queue": "team", "container": {"resources": {"limits": {DEVICE: 8}}}}
+    on_gpus = {REQUIRED: {"nodeSelectorTerms": [{"matchExpressions": [{"key": "gpu", "operator": "Exists"}]}]}}
+    values["pod"] = {"affinity": {"nodeAffinity": on_gpus}}
     volcano, kueue, yunikorn = (
         dry_run(cluster, render(cluster, scheduler=name, **values).stdout) for name in ("volcano", "kueue", "yunikorn")
     )
@@ -231,12 +306,42 @@ def test_the_chart_renders_for_other_schedulers(cluster):
         "kueue.x-k8s.io/queue-name": "team"
     }
     gangs = yunikorn["Job"]["spec"]["template"]["metadata"]["annotations"]["yunikorn.apache.org/task-groups"]
-    assert json.loads(gangs) == [{"name": "nodes", "minMember": 8, "minResource": {DEVICE: "8"}}]
+    [gang] = json.loads(gangs)
+    assert (gang["name"], gang["minMember"], gang["minResource"]) == ("nodes", 8, {DEVICE: "8"})
+    for affinity, labels in [
+        (gang["affinity"], gang["labels"]),
+        (yunikorn["Job"]["spec"]["template"]["spec"]["affinity"], {"samestep/job": "demo"}),
+    ]:
+        assert affinity["nodeAffinity"] == on_gpus
+        assert [term["labelSelector"]["matchLabels"] for term in affinity["podAntiAffinity"][REQUIRED]] == [labels]
 
     example = dry_run(cluster, (ROOT / "deploy/kubeflow/trainjob.yaml").read_text())
     [part] = example["TrainingRuntime"]["spec"]["template"]["spec"]["replicatedJobs"]
     job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "demo"}, "spec": part["template"]["spec"]}
     dry_run(cluster, json.dumps(job))
+
+
+def test_the_chart_renders_the_same_every_time(cluster):
+    first = render(cluster).stdout
+    assert "Secret" in dry_run(cluster, first) and render(cluster).stdout == first
+    own = dry_run(cluster, render(cluster, tokenSecret="mine", borrow=False, metricsPort=0).stdout)
+    [container] = own["Job"]["spec"]["template"]["spec"]["containers"]
+    assert "Secret" not in own and "ports" not in container
+    assert {"name": "SAMESTEP_TOKEN", "valueFrom": {"secretKeyRef": {"name": "mine", "key": "token"}}} in container[
+        "env"
+    ]
+
+
+def test_the_monitor_takes_nvidias_runtime_class_if_there_is_one(cluster):
+    def runtime_class(*flags):
+        text = cluster.call("helm", "template", "m", CHARTS / "monitor", "--set=image=i", "--dry-run=server", *flags)
+        return dry_run(cluster, text)["DaemonSet"]["spec"]["template"]["spec"].get("runtimeClassName")
+
+    assert runtime_class() is None
+    nvidia = {"kind": "RuntimeClass", "metadata": {"name": "nvidia"}, "handler": "nvidia"}
+    cluster.apply({"apiVersion": "node.k8s.io/v1", **nvidia})
+    assert [runtime_class(), runtime_class("--set=pod.runtimeClassName=")] == ["nvidia", None]
+    cluster.kubectl("delete", "runtimeclass", "nvidia")
 
 
 @pytest.mark.parametrize(
@@ -247,9 +352,63 @@ def test_the_chart_renders_for_other_schedulers(cluster):
         {"spare": 1},
         {"args": ["--lr", 0.1]},
         {"scheduler": "slurm"},
+        {"podLabels": {"team": 1}},
+        {"metricsPort": 0, "podMonitor": {"enabled": True}},
         {"queue": "", "scheduler": "kueue"},
     ],
 )
 def test_the_chart_names_a_wrong_value(cluster, wrong):
     done = render(cluster, **wrong)
     assert done.returncode and "schema" in done.stderr and next(iter(wrong)) in done.stderr
+
+
+def test_a_spot_notice_on_every_node_and_then_a_power_cut_lose_only_the_steps_between(cluster, oracle, tmp_path):
+    """A namespace's admin installs the job, and Prometheus watches it."""
+    job = Release(tmp_path, cluster, "spot", *TRAIN, nodes=2, gate=4, user=ADMIN, spares=0)
+    job.values |= {"namespaceOnly": True, "disruptionBudget": True}
+    # For its alert. No such checkpoint is taken while the job waits before a step.
+    job.values["args"].insert(0, "--checkpoint-every=15")
+    cluster.kubectl("create", "clusterrole", "samestep-nodes", "--verb=watch", "--resource=nodes")
+    grant = ["--clusterrole=samestep-nodes", "--group=system:serviceaccounts:default"]
+    cluster.kubectl("create", "clusterrolebinding", "samestep-nodes", *grant)
+    hosts = [node.metadata.name for node in cluster.api.list(Node)]
+    for host in hosts:
+        cluster.api.patch(Node, host, {"metadata": {"labels": {"nvidia.com/gpu.clique": f"rack-{host}"}}})
+
+    def running():
+        return [pod for pod in cluster.pods(job="spot") if pod.status.phase == "Running" and pod.status.podIP]
+
+    with job, Prometheus(cluster) as prometheus:
+        before = job.await_start(4)
+        assert "the nodes are in 2 domains" in job.console
+        pods = wait_until(lambda: len(now := running()) == 2 and now, "the pods' addresses")
+        prometheus.scrape(pods)
+
+        # A pod whose node lacks the script must not exit with a status that fails the Job.
+        unfit = cluster.api.get(Job, "spot").spec.template.spec
+        unfit.containers[0].args = ["missing.py"]
+        cluster.api.create(Pod(metadata=ObjectMeta(name="unfit"), spec=unfit))
+        wait_until(lambda: cluster.api.get(Pod, "unfit").status.phase == "Failed", "its exit", every_s=0.2)
+        assert cluster.api.get(Pod, "unfit").status.containerStatuses[0].state.terminated.exitCode == 75
+        assert "SamestepNoSpare" not in prometheus.await_alert("SamestepCheckpointOld")
+
+        taint = "cloud.google.com/impending-node-termination"
+        cluster.kubectl("taint", "nodes", *hosts, f"{taint}:NoSchedule")
+        cut_at = time.monotonic() + NOTICE_S
+        job.await_notice("so the ranks pause to save the step")
+        job.hold(9)
+        time.sleep(max(0, cut_at - time.monotonic()))
+        for host in placement(before):
+            cluster.cut_power(host)
+        saved = job.run.checkpoint_step()
+        assert any(notice.startswith("step 4 is saved in") for notice in job.notices())
+        assert saved >= 4 and not job.endings()
+        prometheus.await_alert("SamestepCoordinatorUnreachable")
+
+        for pod in pods:
+            cluster.fail_pod(pod.metadata.name, 137)
+        cluster.kubectl("taint", "nodes", *set(hosts) - set(placement(before)), f"{taint}-")
+        wait_until(lambda: f"resumed from the checkpoint of step {saved}" in job.notices(), "new pods", every_s=0.5)
+        job.finish()
+    assert job.final() == oracle(*TRAIN, ranks=2).final()
+    assert job.report()["steps_lost"] <= 9 - 4
