@@ -96,6 +96,21 @@ def test_a_job_that_waits_for_a_spare_saves_and_stops_at_a_notice():
     assert job.saved[0] >= job.step - 1 and [ending.status for ending in job.world.oracle.endings] == [75]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_one_signalled_node_is_not_taken_for_all_by_a_new_coordinator(seed):
+    job = Job(seed, spares=3)
+    job.world.migrate(job.world.named("a"))
+    job.world.run(10)
+    job.world.cut_power(job.world.named("a"))  # the coordinator's, which now holds no rank
+    for node in job.world.living():
+        if node.name != "b":
+            job.world.lose_leases(node)  # so that b is elected, and is the first to join
+            job.world.after(3.5, lambda node=node: job.world.heal(node))
+    job.world.terminate(job.world.named("b"))
+    job.world.run(30)
+    assert len(job.world.terms) > 1 and not job.world.oracle.endings
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_notices_in_the_middle_of_a_recovery_or_a_move_lose_nothing(seed):
     chance = random.Random(seed)

@@ -112,7 +112,7 @@ def on_signal(job: JobModel, node: Node, number: int) -> None:
     is_second = node.signalled is not None
     node.on_signal(number, membership.now)
     concerns_all = node.group is not None and all(
-        other.signalled or group in membership.missing for group, other in enumerate(membership.groups)
+        other.signalled or other.is_declared_lost for other in membership.groups
     )
     if job.ending:
         if is_second:
@@ -126,6 +126,8 @@ def on_signal(job: JobModel, node: Node, number: int) -> None:
 def handle_signalled_nodes(job: JobModel) -> None:
     """Moves a node's ranks off it if there is the time and a spare, and then lets it exit."""
     membership = job.membership
+    if job.is_taking_over and not all(membership.groups[group].is_declared_lost for group in membership.missing):
+        return  # nodes that are still looking for this coordinator are not lost
     signalled = {node: node.signalled for node in membership.nodes.values() if node.signalled}
     with_ranks = sum(node.group is not None for node in signalled)
     for node, (since, number) in signalled.items():
