@@ -191,10 +191,11 @@ def _leave_failing_node(job: JobModel, recovery: Recovery) -> None:
     """A rank that dies again and again in one step may have a bad node, and not a bug."""
     membership = job.membership
     incident = recovery.incident
-    is_changing_nodes = incident.new_nodes or recovery.handover or membership.unfilled
+    is_changing_nodes = recovery.handover or membership.unfilled
     if recovery.is_for_saving or is_changing_nodes or len(membership.groups) == 1:
         return
-    failing = {membership.group_of(rank) for rank in incident.rank_causes if _is_node_to_blame(job, rank)}
+    is_to_blame = _has_raised_on_first_new_node if incident.new_nodes else _is_node_to_blame
+    failing = {membership.group_of(rank) for rank in incident.rank_causes if is_to_blame(job, rank)}
     if len(failing) != 1:
         return
     spares = placement.spare_nodes(membership, for_failure=True)
@@ -204,6 +205,8 @@ def _leave_failing_node(job: JobModel, recovery: Recovery) -> None:
     spare = placement.match_spares(membership, [group], spares)[group]
     old = membership.groups[group]
     why = "a worker died on the unhealthy node" if old.is_unfit else "workers keep dying on node"
+    if incident.new_nodes:
+        why = "the script raised on the new node"
     membership.notice(f"{why} {old.name}, so its ranks go to {spare.name}")
     job.moves.call_off(recovery)
     incident.on_node_left(membership.ranks_of(group), RankEvent.LEFT_FAILING_NODE)
@@ -225,6 +228,14 @@ def hand_to_spares(job: JobModel, recovery: Recovery, spares: dict[int, Node]) -
     if 0 in spares:
         _kill_workers_without_store(job, recovery)
     job.disrupt(recovery.incident.job_cause, recovery.incident.began_at)
+
+
+def _has_raised_on_first_new_node(job: JobModel, rank: int) -> bool:
+    """That node may lack a mount or a driver. So the one further try, which tells a bug, is made on another."""
+    assert job.recovery
+    slot = job.membership.rank_slots[rank]
+    is_there = job.recovery.incident.new_nodes == [job.membership.node_of(rank).name]
+    return is_there and slot.worker is None and slot.first_traceback is not None
 
 
 def _is_node_to_blame(job: JobModel, rank: int) -> bool:
