@@ -47,7 +47,8 @@ def test_with_no_election_the_survivors_save_the_step_and_stop(oracle, tmp_path)
     network = Network("abcd")
     plan = [fault("update", 0, 9, "stick")]
     with network, Cluster(tmp_path, network, TRAIN, "fsdp", EPOCHS, plan=plan, shared=False) as job:
-        job.start(*"abcd")
+        # The domains change who holds each backup, and the survivors have no job record to tell them.
+        job.agents = {host: job.launch(host, "--node-domain", rack) for host, rack in zip("abcd", "xxyy", strict=True)}
         wait_until((tmp_path / "fired-0").exists, "the moment")
         job.cut_power("a")
         job.wait(status=75)

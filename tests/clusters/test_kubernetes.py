@@ -1,5 +1,6 @@
 """The charts, on a cluster with real kubelets. All but the last test leave it with four nodes or more that are free."""
 
+import asyncio
 import json
 import random
 import time
@@ -12,14 +13,16 @@ from lightkube.resources.batch_v1 import Job
 from lightkube.resources.core_v1 import Event, Node, Pod
 
 from samestep._agent.cluster.leases import ServerLeases
+from samestep._agent.health import shared_verdicts
 from samestep._agent.schedulers.kubernetes import pods as pod_keeping
+from samestep._agent.schedulers.kubernetes import scheduler as job_side
 from samestep._agent.schedulers.kubernetes.api import Api
 from samestep._agent.schedulers.kubernetes.lease import LeaseAnnotation
 from samestep._coordinator.core.departures import Census
 from samestep._protocol.cluster import Endpoint, JobRecord, Leader, Lease
 from tests.clusters.kube import CHARTS, DEVICE, IMAGE, Kubernetes, Release, from_this_host
 from tests.clusters.prometheus import Prometheus
-from tests.harness import ROOT, wait_until
+from tests.harness import PATIENCE_S, ROOT, wait_until
 from tests.hosts import placement
 
 TRAIN = ("train_layout.py", "fsdp", 14)
@@ -184,7 +187,20 @@ def test_a_bug_fails_the_job(cluster, tmp_path, name):
         assert (conditions[0].type, conditions[0].reason) == ("FailureTarget", "PodFailurePolicy")
 
 
-def test_monitors_cordon_bad_nodes_up_to_the_limit(cluster, tmp_path):
+async def await_verdicts_as_a_job(cluster, host, monkeypatch):
+    monkeypatch.setenv("NODE_NAME", host)
+    monkeypatch.setenv("POD_NAME", "pod")
+    monkeypatch.setattr(job_side, "Api", lambda: Api(cluster.config))
+    scheduler = job_side.Kubernetes("job", None)
+    watching = asyncio.create_task(scheduler.watch(lambda _: None))
+    async with asyncio.timeout(PATIENCE_S):
+        while not (verdicts := shared_verdicts.parse(scheduler.monitor_report, host)):
+            await asyncio.sleep(0.1)
+    watching.cancel()
+    return verdicts
+
+
+def test_monitors_cordon_bad_nodes_up_to_the_limit(cluster, tmp_path, monkeypatch):
     values = from_this_host(tmp_path) | {"maxCordons": 2}
     values["health"] = f"""
         every_s = 0.5
@@ -203,8 +219,11 @@ def test_monitors_cordon_bad_nodes_up_to_the_limit(cluster, tmp_path):
         return now
 
     wait_until(lambda: cluster.logs("monitor").count("watching node") == len(hosts), "the monitors")
-    assert not cordoned()
-    (tmp_path / "kernel.log").write_text("NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.\n")
+    (tmp_path / "kernel.log").write_text("NVRM: Xid (PCI:0000:3b:00): 63, a row was remapped\n")
+    verdicts = asyncio.run(await_verdicts_as_a_job(cluster, hosts[0], monkeypatch))
+    assert [(verdict.sign, verdict.action) for verdict in verdicts] == [("Xid 63", "move")] and not cordoned()
+    with (tmp_path / "kernel.log").open("a") as log:
+        log.write("NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.\n")
     wait_until(lambda: len(cordoned()) == 2, "the cordons")
     wait_until(lambda: cluster.logs("monitor").count("allows only 2") >= len(hosts) - 2, "the others to hold back")
     assert [cluster.condition(host, "SamestepUnhealthy") for host in hosts] == ["True"] * len(hosts)
@@ -217,6 +236,8 @@ def test_monitors_cordon_bad_nodes_up_to_the_limit(cluster, tmp_path):
     wait_until(lambda: len(now := cordoned()) == 2 and repaired not in now, "the next in line")
     wait_until(lambda: cluster.condition(repaired, "SamestepUnhealthy") == "False", "the condition to clear")
     cluster.call("helm", "uninstall", "monitor")
+    wait_until(lambda: not cluster.pods(monitor="monitor"), "the monitors' end", every_s=0.2)
+    cluster.kubectl("annotate", "nodes", "--all", "samestep/verdicts-")  # or later jobs would shun these nodes
     cluster.kubectl("uncordon", *hosts)
 
 

@@ -109,6 +109,8 @@ def test_a_burst_is_one_verdict_for_each_gpu():
     assert "Xid 999 (unknown" in first.reason
     assert judge(xid(48), rules, now=30) == []
     assert rules.active_verdicts(now=10_000) == [first], "a warning lapses, and a GPU that needs a reset stays bad"
+    assert rules.verdicts_to_share(now=30) == [first, second]
+    assert rules.verdicts_to_share(now=10_000) == [], "a repaired node is shunned by every later job"
 
 
 def activities(rules, method, readings, every_s):

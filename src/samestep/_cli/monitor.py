@@ -81,7 +81,7 @@ async def _keep_publishing(monitor: Monitor, publisher: VerdictPublisher) -> Non
     await monitor.has_polled.wait()
     while True:
         with warning.tolerated():
-            await in_thread(partial(publisher.update, monitor.active_verdicts()))
+            await in_thread(partial(publisher.update, monitor.verdicts_to_share()))
         await asyncio.sleep(monitor.config.every_s)
 
 

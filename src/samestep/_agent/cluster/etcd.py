@@ -94,7 +94,11 @@ class EtcdClient:
                 body = response.read(_LONGEST_ANSWER)
             if response.status != HTTPStatus.OK:
                 raise self._explain(response.status, body)
-            return dict(json.loads(body))
+            # A streaming call has one object on each line, and may report its error with status 200.
+            answer = dict(json.JSONDecoder().raw_decode(body.decode())[0])
+            if "error" in answer:
+                raise self._explain(response.status, json.dumps(answer["error"]).encode())
+            return answer
         except ssl.SSLCertVerificationError as error:
             raise EtcdRefused(f"its certificate is refused ({error.verify_message}); check cacert") from None
         except (http.client.HTTPException, ValueError, TypeError):

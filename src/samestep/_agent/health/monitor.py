@@ -59,6 +59,9 @@ class Monitor:
     def active_verdicts(self) -> list[HealthVerdict]:
         return self._rules.active_verdicts(time.monotonic())
 
+    def verdicts_to_share(self) -> list[HealthVerdict]:
+        return self._rules.verdicts_to_share(time.monotonic())
+
     def xid_pids(self, verdict: HealthVerdict) -> set[int] | None:
         return self._rules.xid_pids(verdict)
 

@@ -62,6 +62,7 @@ class Rules:
         self._is_once = is_once
         self._held: dict[str, dict[tuple[str, str], HealthVerdict]] = defaultdict(dict)  # by source
         self._logged: dict[tuple[str, str], tuple[HealthVerdict, float]] = {}  # with the time when it lapses
+        self._logged_at: dict[tuple[str, str], float] = {}  # by verdict
         self._xid_pids: dict[tuple[str, str], set[int]] = {}  # by verdict
         self._last_logged_at: dict[tuple[str, str, Action], float] = {}
         # The next three are by sign and subject.
@@ -78,6 +79,11 @@ class Rules:
         verdicts = {verdict.key: verdict for verdict in self._own_verdicts(now)}
         verdicts |= {key: v for key, v in self._held[_MONITOR].items() if not _is_covered(v, verdicts)}
         return list(verdicts.values())
+
+    def verdicts_to_share(self, now: float) -> list[HealthVerdict]:
+        """For other processes. An old Xid is left out, since nothing tells us when the GPU has been reset."""
+        window_s = self._limits.window_s
+        return [v for v in self.active_verdicts(now) if now - self._logged_at.get(v.key, now) < window_s]
 
     def on_monitor(self, verdicts: Sequence[HealthVerdict], now: float) -> list[HealthVerdict]:
         """Takes all of the node monitor's verdicts. Those that the job has come to by itself are not new."""
@@ -249,6 +255,7 @@ class Rules:
         for verdict in verdicts:
             if verdict.action != Action.IGNORE:
                 self._logged[verdict.key] = verdict, now + lasts_s.get(verdict.action, BURST_S)
+                self._logged_at[verdict.key] = now
         return verdicts
 
     def _judge_burst(self, subject: _Subject, burst: Iterable[_Classified]) -> HealthVerdict:
