@@ -22,6 +22,7 @@ from samestep._transport.streams import Stream
 
 _log = logging.getLogger(__name__)
 
+DEPARTED_AFTER_S = 600.0
 INBOUND_MESSAGES = m.FromAgent | m.Request | m.AskLeader | m.Attach | m.Rewind | m.Ack | FromClock | AskClock
 
 
@@ -30,6 +31,7 @@ class _AgentChannel:
     name: str
     channel: Channel = field(default_factory=Channel)
     node: str | None = None  # the agent's id, once it has joined
+    closed_at: float = field(default_factory=time.monotonic)  # when a connection of it last ended
 
 
 class CoordinatorServer:
@@ -76,6 +78,18 @@ class CoordinatorServer:
         while True:
             await asyncio.sleep(self.core.job.membership.pace.heartbeat_s)
             self._decide(self.core.tick)
+            self.forget_departed(time.monotonic())
+
+    def forget_departed(self, now: float) -> None:
+        """Drops the channels of agents that were refused or dismissed, once they have had time to hear that."""
+        members = self.core.job.membership.nodes
+        if len(self._channels) <= len(members):
+            return
+        for agent in list(self._channels.values()):
+            if agent.node not in members and not agent.channel.streams and now - agent.closed_at > DEPARTED_AFTER_S:
+                del self._channels[agent.name]
+                if agent.node and self._agents.get(agent.node) is agent:
+                    del self._agents[agent.node]
 
     async def serve_client(self, stream: Stream, request: m.Request) -> None:
         number = next(self._numbers)
@@ -110,6 +124,7 @@ class CoordinatorServer:
                 self._decide(self.core.from_agent, agent.node, message)
             elif agent.node and isinstance(message, FromClock) and not self._is_closed:
                 self.clocks.hear(agent.node, message)
+        agent.closed_at = time.monotonic()
         if agent.node and not agent.channel.streams and self._agents.get(agent.node) is agent:
             _log.debug("agent %s has closed its last connection", agent.node)
             self.core.on_closed(agent.node, time.monotonic())

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from samestep._protocol.exactness import ExactnessRecord
 from samestep._protocol.program import JobProgram
+from samestep._protocol.recent_counts import RecentCounts
 
 Address = tuple[str, int]
 Stripe = tuple[int, ...]  # groups that keep each other's snapshots; each one's backup goes to the next
@@ -54,6 +55,7 @@ class JobRecord(Struct, frozen=True):
     gate: int | None = None  # the step that the ranks wait before, for a drill
     strikes: dict[str, int] = {}  # by node name: how often it had to be replaced
     exactness: ExactnessRecord = ExactnessRecord()
+    recent: RecentCounts = field(default_factory=RecentCounts)
     domains: dict[str, tuple[int, ...]] = {}  # the groups in each that is known
     stripes: tuple[Stripe, ...] = ()  # empty if they follow from the number of groups alone
     program: JobProgram | None = None

@@ -17,6 +17,7 @@ from samestep._coordinator.core import (
     wording,
 )
 from samestep._coordinator.core.causes import CollectiveBroke, Ending
+from samestep._coordinator.core.count_keeper import CountKeeper
 from samestep._coordinator.core.criu_migration import CriuMigrations
 from samestep._coordinator.core.effects import Effect
 from samestep._coordinator.core.health_policy import HealthPolicy
@@ -64,6 +65,7 @@ class Coordinator:
         self._replicas = ReplicaChecker(self.job)
         self._holds = HoldRequests(self.job)
         self._notice_saves = NoticeSaves(self.job)
+        self._count_keeper = CountKeeper(self.job, self._health_policy, self.links, self._stragglers)
         self._boundary_reached_at = membership.now  # by the last worker to report one
 
     def from_agent(self, node: str, message: m.FromAgent, now: float) -> list[Effect]:
@@ -73,6 +75,7 @@ class Coordinator:
                 endings.tell_end(self.job, node)
         elif isinstance(message, m.Join):
             self._admission.on_join(message)
+            self._count_keeper.on_join(message.id)
             self._advance()
         elif node in self._membership.nodes:
             sender = self._membership.nodes[node]
@@ -136,7 +139,8 @@ class Coordinator:
         return self._membership.take_effects()
 
     def job_record(self) -> JobRecord | None:
-        return self.job.to_record()
+        record = self.job.to_record()
+        return structs.replace(record, recent=self._count_keeper.collect()) if record else None
 
     def is_weak(self) -> bool:
         return nodes.is_weak(self.job)

@@ -8,6 +8,7 @@ from samestep._coordinator.core.causes import RankCause, WorkerExited, WorkerRai
 SHORT_LIFE_STEPS = 25
 MOST_SHORT_LIVES = 5
 MOST_SHORT_LIVES_OF_A_FLAKY_SCRIPT = 20
+_MOST_TYPE_CHARACTERS = 100
 _SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -19,7 +20,7 @@ def is_own_fault(cause: RankCause) -> bool:
 
 
 def _exception_type(cause: RankCause | None) -> str:
-    return cause.summary.partition(":")[0] if isinstance(cause, WorkerRaised) else ""
+    return cause.summary.partition(":")[0][:_MOST_TYPE_CHARACTERS] if isinstance(cause, WorkerRaised) else ""
 
 
 @dataclass
@@ -28,7 +29,7 @@ class ShortLives:
 
     count: int = 0
     last_words: str = ""  # the traceback or output of the latest that left any
-    _first_cause: RankCause | None = None  # of the loss that the first of them made up for
+    first_exception: str = ""  # the type of the one that struck the worker before them, if one did
     _last_cause: RankCause | None = None
 
     def on_death(self, cause: RankCause, steps_lived: int | None) -> None:
@@ -39,7 +40,11 @@ class ShortLives:
         elif not (isinstance(cause, WorkerRaised) and cause.is_unfit):
             self.count = 0
             self.last_words = ""
-            self._first_cause = cause
+            self.first_exception = _exception_type(cause)
+
+    def inherit(self, count: int, first_exception: str) -> None:
+        self.count = count
+        self.first_exception = first_exception
 
     def on_last_words(self, text: str) -> None:
         self.last_words = text or self.last_words
@@ -48,5 +53,5 @@ class ShortLives:
     def is_crash_loop(self) -> bool:
         # An exception that also struck the worker before them is not one of replacements, and a new try may pass.
         raised = _exception_type(self._last_cause)
-        is_flaky = raised and raised == _exception_type(self._first_cause)
+        is_flaky = raised and raised == self.first_exception
         return self.count >= (MOST_SHORT_LIVES_OF_A_FLAKY_SCRIPT if is_flaky else MOST_SHORT_LIVES)

@@ -13,6 +13,7 @@ _MOST_TEXTS = 16  # of each kind
 _MOST_CHARACTERS = 600
 _MOST_RECOVERIES = 8
 _MOST_RANKS_LOGGED = 8  # that give one incident the same reason
+_MOST_REASONS_COUNTED = 64
 _LATEST_KEPT = 2  # recoveries whose checkpoints are kept besides the first one's
 _MOST_CHECKPOINTS = 16
 
@@ -108,6 +109,8 @@ class Exactness:
         """Training has gone on from that incident. Many ranks may say the same, and it is printed once."""
         logged = self._ranks_logged.get((incident, text), 0)
         self._ranks_logged[incident, text] = logged + 1
+        if len(self._ranks_logged) > _MOST_REASONS_COUNTED:
+            del self._ranks_logged[next(iter(self._ranks_logged))]
         reason = name_rank(rank, text)
         if logged < _MOST_RANKS_LOGGED:
             self._membership.record(events.Inexact(incident, reason))

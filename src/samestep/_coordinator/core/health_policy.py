@@ -71,13 +71,19 @@ class HealthPolicy:
         if health.blind_spots:
             self._job.say_once(f"health checks run without {' and '.join(health.blind_spots)}")
 
+    def recent_moves(self) -> list[float]:
+        """The times of those that count against the budget."""
+        return [at for at in self._moved_at if self._membership.now - at < _HOUR_S]
+
+    def inherit_moves(self, moved_at: list[float]) -> None:
+        self._moved_at = moved_at
+
     def is_within_budget(self) -> bool:
-        self._moved_at = [at for at in self._moved_at if self._membership.now - at < _HOUR_S]
-        return len(self._moved_at) < self._limits.moves_per_hour
+        return len(self.recent_moves()) < self._limits.moves_per_hour
 
     def request_move(self, what: int | Node, cause: RankCause) -> None:
         """Counts it against the budget."""
-        self._moved_at.append(self._membership.now)
+        self._moved_at = [*self.recent_moves(), self._membership.now]
         self._job.moves.request(what, cause)
 
     def on_tick(self) -> None:

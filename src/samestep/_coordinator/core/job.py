@@ -21,6 +21,7 @@ from samestep._protocol.program import JobProgram
 from samestep._protocol.settings import History
 
 _MOST_SILENT_FAULTS = 64
+_MOST_SAID = 4096
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class JobModel:
         self._recovered_at_step = 0
         self._regroup_step = 0
         self._regroups = 0
-        self._said: set[str] = set()
+        self._said: dict[str, None] = {}  # oldest first
         self._silent_faults: deque[SilentFault] = deque(maxlen=_MOST_SILENT_FAULTS)
 
     @property
@@ -321,7 +322,9 @@ class JobModel:
     def say_once(self, text: str, topic: str = "") -> None:
         """With a `topic`, no other text of that topic is said either."""
         if (topic or text) not in self._said:
-            self._said.add(topic or text)
+            self._said[topic or text] = None
+            if len(self._said) > _MOST_SAID:
+                del self._said[next(iter(self._said))]
             self.membership.notice(text)
 
     def note_inexact(self, worker: Worker, text: str) -> None:

@@ -28,6 +28,9 @@ class LinkMonitor:
         self._first_path_down_at = job.membership.now
         self.failovers = 0
 
+    def inherit_failovers(self, failovers: int) -> None:
+        self.failovers = failovers
+
     def on_outage(self, node: Node, outage: Outage) -> None:
         if not self._outages_s:
             self._first_outage_at = self._membership.now

@@ -7,6 +7,7 @@ from samestep._protocol import messages as m
 from samestep._protocol.cluster import Pace, merge_hosts
 from samestep._protocol.health import Action, HealthVerdict
 from samestep._protocol.points import Holdings, Position
+from samestep._protocol.recent_counts import NodeCounts, RankCounts
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -183,6 +184,12 @@ class RankSlot:
     def on_repaired(self) -> None:
         self.repairs += 1
 
+    def inherit_counts(self, counts: RankCounts) -> None:
+        self.deaths = counts.deaths
+        self.failing_since_call = counts.failing_since_call
+        self.repairs = counts.repairs
+        self.short_lives.inherit(counts.short_lives, counts.first_exception)
+
 
 @dataclass(frozen=True)
 class Spare:
@@ -335,3 +342,8 @@ class Node:
 
     def suspect(self) -> None:
         self.is_suspect = True
+
+    def inherit_counts(self, counts: NodeCounts, counted_at: float) -> None:
+        self.outages_at = [counted_at - age_s for age_s in counts.outage_ages_s]
+        self.is_last_resort = counts.is_last_resort
+        self.is_suspect = counts.is_suspect

@@ -13,6 +13,7 @@ from samestep._protocol.cluster import Address, JobRecord, Pace, Stripe, holder_
 from samestep._protocol.events import AnyEvent, Notice, RankAssigned
 from samestep._protocol.settings import JobSettings
 
+MOST_FAILED_NAMES = 256
 GENERATIONS_IN_A_TERM = 1_000_000  # so that no two coordinators use the same number
 
 
@@ -268,13 +269,20 @@ class Membership:
     def replace_failed_node(self, group: int, node: Node, only_to_save: bool) -> None:
         """With `only_to_save` the node hosts the group's snapshot stores for a last checkpoint, and not its ranks."""
         old = self.groups[group]
-        self.node_failures[old.name] += 0 if old.signalled else 1
+        if not old.signalled:
+            self._count_failure_of(old.name)
         old.give_up_group()
         self.groups[group] = node
         self.missing.discard(group)
         self.groups_without_backups.add(group)
         if not only_to_save:
             node.take_group(group)
+
+    def _count_failure_of(self, name: str) -> None:
+        """The name that failed longest ago is forgotten: the lease holds them all, and pods have ever new names."""
+        self.node_failures[name] = self.node_failures.pop(name, 0) + 1
+        while len(self.node_failures) > MOST_FAILED_NAMES:
+            del self.node_failures[next(iter(self.node_failures))]
 
     def move_group(self, group: int, node: Node) -> None:
         """The last step of a planned move."""

@@ -43,6 +43,14 @@ class StragglerDetector:
         self._times: WeakKeyDictionary[Worker, _WorkerTimes] = WeakKeyDictionary()
         self._baselines: WeakKeyDictionary[RankSlot, _RankBaseline] = WeakKeyDictionary()
 
+    def fair_ratio(self, slot: RankSlot) -> float:
+        baseline = self._baselines.get(slot)
+        return baseline.fair_ratio if baseline else 1.0
+
+    def inherit_fair_ratio(self, slot: RankSlot, ratio: float) -> None:
+        if ratio != 1:
+            self._baselines[slot] = _RankBaseline(ratio)
+
     def on_step_timed(self, worker: Worker, report: StepTimed) -> None:
         times = self._times.get(worker)
         if times is None:
