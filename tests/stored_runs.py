@@ -8,6 +8,7 @@ sample's file in samples/small-state/, if it needs one: make that a list of the 
 import json
 import os
 
+from benchmarks.megatron.launch import on_cpus
 from benchmarks.titan import launch
 from tests.harness import ROOT, SCRIPTS, Job, fault
 
@@ -19,6 +20,7 @@ COMMANDS = {
     "fsdp": ["loop.py", "fsdp"],
     "hugging-face": ["hugging_face.py"],
     "lightning": ["lightning_module.py"],
+    "megatron": ["megatron_loop.py"],
 }
 KINDS = [*COMMANDS, "torchtitan"]
 
@@ -27,7 +29,7 @@ def start(kind, out, scripts=SAMPLES / "scripts", **options):
     if kind == "torchtitan":
         return start_torchtitan(out, **options)
     script, *arguments = COMMANDS[kind]
-    env = {"PYTHONPATH": launch.python_path(SCRIPTS)}
+    env = on_cpus(SCRIPTS) if kind == "megatron" else {"PYTHONPATH": launch.python_path(SCRIPTS)}
     return _launch(out, scripts / script, *arguments, env=env, **options)
 
 

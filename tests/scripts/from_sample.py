@@ -51,7 +51,26 @@ def load_checkpoint(model, optimizers):
     dcp.load(tensors, storage_reader=reader, no_dist=True)
 
 
+def load_megatrons_shards():
+    """Each rank has its own part of the main weights and of their state, and some parameters have none here."""
+    script = vars(sys.modules["__main__"])
+    tensors = {}
+    for name, param in script["model"].named_parameters():
+        tensors[f"model.{name}"] = param.detach()
+        if param.main_param is not None:
+            tensors[f"optimizer.main.model.{name}"] = param.main_param
+            state = script["optimizer"].optimizer.state[param.main_param]
+            tensors |= {f"optimizer.0.state.main.model.{name}.{slot}": tensor for slot, tensor in state.items()}
+    reader = dcp.FileSystemReader(CHECKPOINT)
+    stored = reader.read_metadata().state_dict_metadata
+    own = {f"rank{RANK}.{key}" if f"rank{RANK}.{key}" in stored else key: tensor for key, tensor in tensors.items()}
+    dcp.load(own, storage_reader=reader, no_dist=True)
+
+
 def take_the_samples_numbers():
+    if KIND == "megatron":
+        load_megatrons_shards()
+        return
     model, optimizers, small = find_state()
     history = sys.modules["__main__"].trainer.state.log_history if KIND == "hugging-face" else []
     own = {"tensors": {name: tensor.tolist() for name, tensor in small.items()}, "log history": history}
