@@ -35,7 +35,7 @@ SEAMS = Seams(
         "megatron.core.tensor_parallel.random": "_CUDA_RNG_STATE_TRACKER",
         "megatron.core.transformer.moe.moe_utils": "_MOE_LAYER_WISE_LOGGING_TRACKER",
         "megatron.core.rerun_state_machine": "_GLOBAL_RERUN_STATE_MACHINE",
-        "megatron.core.rerun_state_machine:RerunStateMachine": "state current_iteration get_mode",
+        "megatron.core.rerun_state_machine:RerunStateMachine": "state current_iteration get_mode validate_result",
         "megatron.core.timers:Timer": "_started",
         "megatron.core.timers:Timers": "_timers",
         f"{_CHECKPOINTING}.strategies.async_utils:AsyncCallsQueue": "schedule_async_request call_idx",

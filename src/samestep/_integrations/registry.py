@@ -34,7 +34,7 @@ INTEGRATIONS = (
         in_workers={"lightning.pytorch": "patch_trainer", "pytorch_lightning": "patch_trainer"},
         in_plain_runs={"lightning.pytorch": "attach_result", "pytorch_lightning": "attach_result"},
     ),
-    Integration("megatron_checkpoints", in_workers={"megatron.core": "patch_checkpoints"}),
+    Integration("megatron_patches", in_workers={"megatron.core": "patch_core"}),
     Integration(
         "titan",
         in_workers={"torchtitan.distributed.utils": "patch_trainer"},

@@ -1,4 +1,4 @@
-"""Keeps Megatron-Core's distributed checkpoints working when a save is redone, or when a replacement loads alone."""
+"""Keeps Megatron-Core's checkpoints and checks working when a save is redone, or when a replacement runs alone."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ _PACKAGE = "megatron.core.dist_checkpointing"
 _LOCAL_CHECKS = {"log_all": "log_unexpected", "raise_all": "raise_unexpected", "return_all": "return_unexpected"}
 
 
-def patch_checkpoints(_core: Any) -> None:
+def patch_core(_core: Any) -> None:
     if release() not in SEAMS.tested and SEAMS.find_changes():
         return  # `attach` will say what has changed
     parallel = _module("strategies.fully_parallel")
@@ -25,6 +25,7 @@ def patch_checkpoints(_core: Any) -> None:
     _patch(parallel.FullyParallelSaveStrategyWrapper, "apply_saving_parallelization", _share_out_afresh)
     _patch(_module("strategies.torch").TorchDistSaveShardedStrategy, "async_save", _plan_afresh)
     _patch(_module("strategies.async_utils").AsyncCallsQueue, "schedule_async_request", _save_at_once)
+    _patch(import_module("megatron.core.rerun_state_machine").RerunStateMachine, "validate_result", _validate)
 
 
 def _module(name: str) -> Any:
@@ -39,6 +40,12 @@ def _patch(owner: Any, name: str, ours: Callable[..., Any]) -> None:
         return ours(native, *args, **kwargs) if host.is_in_protected_worker() else native(*args, **kwargs)
 
     setattr(owner, name, patched)
+
+
+def _validate(native: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """It raises at a NaN in the loss or the gradients, which a replacement computes from placeholders."""
+    if not host.is_catching_up():
+        native(*args, **kwargs)
 
 
 # A replacement's set-up may find a checkpoint that the lost worker's did not, and no peer will load it along.
