@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-all test-clusters test-torch gpu-wheels gpu-check lint experiment bench soak simulate
+.PHONY: demo test test-long test-all test-clusters test-torch test-newest gpu-wheels gpu-check lint experiment bench soak simulate
 
 demo: .venv/core
 	$(BIN)/samestep drill --nproc-per-node 4 examples/train_gpt.py
@@ -27,6 +27,11 @@ test-torch:  # what depends on the release of torch or Python, in an environment
 		tests/e2e/test_scripts.py::test_every_collective_goes_through_our_groups_and_survives_a_kill \
 		tests/e2e/test_torchrun.py::test_environment_logs_and_console_match \
 		tests/unit/test_command_line.py::test_each_torchrun_flag_parses_as_in_torch
+
+test-newest: .venv/newest/installed  # the integrations whose framework has a later release than constraints.txt
+	PYTHONPATH=$(CURDIR)/.venv/newest/site-packages $(BIN)/pytest --numprocesses 2 \
+		'tests/e2e/test_trainers.py::test_hugging_face_ends_with_the_same_bits[ddp]' \
+		'tests/e2e/test_framework_releases.py::test_the_installed_release_is_a_tested_one_and_has_every_seam[huggingface]'
 
 GPU_PYTHON_VERSION ?= 3.12
 gpu-wheels:  # all that gpu-check needs besides torch and NumPy, for a machine with no network
@@ -87,6 +92,11 @@ simulate: .venv/installed
 # Llama 4 is only in this release of TorchTitan, so it stands beside the current one.
 .venv/llama4: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/torchtitan-0.2.2/site-packages torchtitan==0.2.2
+	touch $@
+
+.venv/newest/installed: .venv/installed requirements-newest.txt
+	rm -rf .venv/newest
+	$(BIN)/pip install --quiet --no-deps --target .venv/newest/site-packages --requirement requirements-newest.txt
 	touch $@
 
 .venv/peers: .venv/llama4

@@ -40,6 +40,7 @@ THOROUGH = {
         "test_hugging_face_ends_with_the_same_bits[ddp]",
         "test_lightning_ends_with_the_same_bits[fsdp]",
     ],
+    "e2e/test_launchers.py": ["[empty]", "[no count]", "[uneven]", "[tpu]"],
     "e2e/test_releases.py": ["by_a_dropped_step"],
     "e2e/test_failures.py": ["test_every_kind_of_failure_and_a_move_of_every_rank[hsdp]", "starts_afresh[hsdp]"],
     "clusters/test_hosts.py": ["[hsdp-False]"],

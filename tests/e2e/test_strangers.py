@@ -35,6 +35,7 @@ def test_idle_callers_and_a_second_job_change_nothing_and_an_edited_script_resum
         with descriptor_limit(1024):  # as on most machines
             job.start("a", "b")
         job.await_step(3, spares=2)
+        script.write_text(original.replace("+= value", "-= value"))  # which the job's own replacement must not run
         with descriptor_limit(most), ExitStack() as callers:
             ports = {port for _, port in listening([job.agents["a"].pid])}
             assert len(ports) == 6  # the coordinator, the workers, the exchange, the snapshots, torch's store, the page
@@ -44,7 +45,6 @@ def test_idle_callers_and_a_second_job_change_nothing_and_an_edited_script_resum
             job.kill(0)
             job.hold(6)
 
-        script.write_text(original + "# edited\n")
         assert job.launch("x").wait() == 1
         assert f"node x is refused: its script {script} has other content than the job's" in job.console
         script.write_bytes(b"\xef\xbb\xbf" + original.replace("\n", "\r\n").encode())  # the same, to Python

@@ -38,7 +38,7 @@ def test_flags_win_over_the_files_counts_and_addresses(in_file, flags, expected,
 
 
 def test_a_missing_config_is_named(tmp_path):
-    with pytest.raises(UsageError, match="there is no file"):
+    with pytest.raises(UsageError, match="can't read"):
         run.parse(run.make_parser(), ["--accelerate-config", str(tmp_path), "train.py"])
 
 

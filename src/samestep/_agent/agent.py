@@ -383,6 +383,7 @@ class Agent:
             numa_binding=settings.numa_binding,
             line_pipe=self.logs.line_pipe,
             backup_every=order.backup_every,
+            source=settings.source,
         )
         try:
             self.pool.launch(order.worker, assignment, self._server.snapshot_stores[rank], view)

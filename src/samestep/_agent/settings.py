@@ -48,6 +48,7 @@ class AgentSettings:
     health: Config
     is_strict: bool = False
     is_transparent: bool = False
+    source: bytes | None = None  # of a protected script, so that editing its file can't change a replacement
     program: Program = field(default_factory=Program)
     domain: str = ""  # its NVLink domain or rack
 

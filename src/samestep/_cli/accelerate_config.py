@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from samestep import _text
 from samestep._cli import run_settings
 from samestep._protocol.errors import UsageError
 
@@ -53,17 +54,23 @@ def _take_meeting_place(options: Namespace, given: Set[str], launch: _Accelerate
 
 def _ask_accelerate(options: Namespace, given: Set[str]) -> _AccelerateLaunch:
     path = options.accelerate_config
-    if not os.path.isfile(path):
-        raise UsageError(f"--accelerate-config: there is no file {path!r}; check its path")
+    try:
+        text = _text.decode(Path(path).read_bytes())
+    except OSError as error:
+        raise UsageError(f"--accelerate-config: can't read {path!r} ({error.strerror}); check its path") from None
     nodes = options.nnodes.rpartition(":")[2] if "nnodes" in given else "0"
     workers = options.nproc_per_node.strip() if "nproc_per_node" in given else "0"
     # Accelerate needs the counts only to share out the CPUs' threads. Bad ones are refused later.
     counts = [count if count.isdecimal() else str(os.cpu_count()) for count in (nodes, workers)]
     python = os.environ.get("PYTHON_EXEC") or sys.executable
-    with tempfile.NamedTemporaryFile(prefix="samestep-") as file:
-        command = [python, "-P", "-m", "samestep._integrations.accelerate_launch", path, file.name, *counts]
+    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+        copy = Path(folder, f"config{Path(path).suffix}")  # Accelerate reads only UTF-8
+        copy.write_text(text, "utf-8")
+        answer_file = Path(folder, "answer")
+        answer_file.touch()
+        command = [python, "-P", "-m", "samestep._integrations.accelerate_launch", str(copy), str(answer_file), *counts]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-        answer = Path(file.name).read_bytes()
+        answer = answer_file.read_bytes()
     if not answer:
         last_line = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
         raise UsageError(f"--accelerate-config {path}: Accelerate failed on it ({last_line})")
@@ -72,7 +79,7 @@ def _ask_accelerate(options: Namespace, given: Set[str]) -> _AccelerateLaunch:
     except msgspec.ValidationError as error:
         raise UsageError(f"--accelerate-config {path}: a value has the wrong type ({error})") from None
     if launch.error:
-        raise UsageError(f"--accelerate-config {path}: {launch.error}")
+        raise UsageError(f"--accelerate-config {path}: {launch.error.replace(str(copy), path)}")
     return launch
 
 

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from samestep._agent.criu import cuda, self_test
 from samestep._agent.devices import find_gpus
 from samestep._agent.health.config import read_config
-from samestep._agent.program import describe_program
+from samestep._agent.program import with_program
 from samestep._agent.settings import STDERR, STDOUT, AgentSettings, LogSettings
 from samestep._cli import cluster_settings
 from samestep._protocol.errors import SamestepError, UsageError
@@ -96,8 +96,7 @@ def agent_settings(options: Namespace, command: list[str]) -> AgentSettings:
         logs=_log_settings(options, workers),
         health=read_config(getattr(options, "health", None)),  # a drill has no such flag
     )
-    if not settings.is_alone:
-        settings = replace(settings, program=describe_program(settings, options.accelerate_settings))
+    settings = with_program(settings, options.accelerate_settings)
     return _make_transparent(settings, options) if getattr(options, "transparent", False) else settings
 
 

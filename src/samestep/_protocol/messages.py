@@ -535,6 +535,7 @@ class Assignment(Message):
     last_words: str = ""  # where a replacement leaves its stack for the agent
     stack_file: str = ""  # where the agent reads its last collectives, and its stacks while it holds the GIL
     backup_every: int = 1
+    source: bytes | None = None  # of the script, as the agent found it at its start
 
 
 FromWorker = Report | Activity | Hello | Imports | Warmed | Forked | Dumpable | OwnStacks

@@ -31,7 +31,7 @@ def run_script(assignment: Assignment) -> None:
         path = os.path.abspath(target)
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
         vars(module).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        exec(compile(assignment.source or Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
 
 def without_our_frames(error: BaseException) -> BaseException:
