@@ -19,8 +19,8 @@ _live_ddps: list[weakref.ref[Any]] = []
 
 _REFUSED = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": "FSDP1 (FullyShardedDataParallel); use fully_shard (FSDP2)",
-    "deepspeed": "DeepSpeed; use DDP, ZeroRedundancyOptimizer or fully_shard (FSDP2)",
     "megatron": "this object of Megatron's; attach its model chunks, with their optimizers and schedulers",
+    "deepspeed": "this part of DeepSpeed by itself; attach the engine that deepspeed.initialize() returns",
     "fairscale": "FairScale; use ZeroRedundancyOptimizer or fully_shard (FSDP2)",
 }
 

@@ -6,40 +6,42 @@ The engine's state is in `deepspeed_zero.py`. No patch here changes a script tha
 import functools
 import itertools
 import os
+import pkgutil
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from samestep._integrations import deepspeed_adapter, host
-from samestep._integrations.deepspeed_limits import why_engine_refused, why_release_refused
+from samestep._integrations.deepspeed_limits import why_engine_refused
 from samestep._integrations.deepspeed_zero import capture_counters, restore_counters
 from samestep._protocol.errors import SamestepError
 
 _loads = itertools.count(1)
 
 
-def patch_package(package: Any) -> None:
-    if why_release_refused():
-        return  # `attach` will say why, if the script gets there
-    engine = package.DeepSpeedEngine
+def patch_package(_package: Any) -> None:
+    engine = "deepspeed.runtime.engine:DeepSpeedEngine"
+    partitions = "deepspeed.runtime.zero.partition_parameters"
     _around(engine, "__init__", _note_engine)
     _around(engine, "_broadcast_model", _unrecorded)
     _around(engine, "load_checkpoint", _load_checkpoint)
     _around(engine, "offload_states", _refuse_offload)
-    _around(package.zero.Init, "_zero_init_param", _unrecorded)
-    _around(package.zero.GatheredParameters, "__enter__", _unrecorded_if_modifying)
-    _around(package.zero.GatheredParameters, "__exit__", _unrecorded_if_modifying)
-    _around(import_module("deepspeed.monitor.monitor").MonitorMaster, "write_events", _write_true_events)
+    _around(f"{partitions}:Init", "_zero_init_param", _unrecorded)
+    _around(f"{partitions}:GatheredParameters", "__enter__", _unrecorded_if_modifying)
+    _around(f"{partitions}:GatheredParameters", "__exit__", _unrecorded_if_modifying)
+    _around("deepspeed.monitor.monitor:MonitorMaster", "write_events", _write_true_events)
     # These three move tensors between ranks without the process group, where no failure could be handled.
-    backend = import_module("deepspeed.comm.torch")
-    _around(backend, "build_shm_op", _leave_out)
-    _around(import_module("deepspeed.comm.custom_collective"), "initialize", _leave_out)
-    _around(import_module("deepspeed.comm.mori"), "init", _leave_out_sdma)
-    _around(backend.TorchBackend, "inference_all_reduce", _all_reduce_in_group)
+    _around("deepspeed.comm.torch", "build_shm_op", _leave_out)
+    _around("deepspeed.comm.custom_collective", "initialize", _leave_out)
+    _around("deepspeed.comm.mori", "init", _leave_out_sdma)
+    _around("deepspeed.comm.torch:TorchBackend", "inference_all_reduce", _all_reduce_in_group)
 
 
-def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    native = getattr(owner, name)
+def _around(path: str, name: str, wrapper: Callable[..., Any]) -> None:
+    try:
+        owner = pkgutil.resolve_name(f"{path}:" if ":" not in path else path)
+        native = getattr(owner, name)
+    except (ImportError, AttributeError):
+        return  # another release: `attach` checks its seams, if the script uses it at all
 
     @functools.wraps(native)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -69,7 +71,7 @@ def _unrecorded_if_modifying(native: Callable[..., Any], block: Any, *args: Any)
 
 def _load_checkpoint(native: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     """A replacement needs no checkpoint, only what the script learned from the one that the job began with."""
-    if not host.is_in_setup() or host.is_under_trainer() or why_engine_refused(engine):
+    if not host.is_in_setup() or host.has_begun_training() or why_engine_refused(engine):
         return native(engine, *args, **kwargs)
     key = f"DeepSpeed's checkpoint {next(_loads)}"
     first = host.same_as_first_worker(key, None) if host.is_catching_up() else None

@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +15,12 @@ from samestep._protocol.errors import AttachError
 
 # In a worker: those whose weights are partitioned, and so were never whole in this process.
 partitioned_engines: weakref.WeakSet[Any] = weakref.WeakSet()
+_has_attached_engine = False
+
+_OTHER_ENGINE = (
+    "samestep can't protect a second model under DeepSpeed's ZeRO 3 that is not attached, such as a reference model; "
+    "keep that model out of DeepSpeed, or use ZeRO 2"
+)
 
 
 def make_parts(objects: dict[str, Any]) -> host.Adapted:
@@ -34,16 +41,18 @@ def make_parts(objects: dict[str, Any]) -> host.Adapted:
             adapted[key] = {key: _scheduler_part(obj)}
         elif isinstance(obj, torch.nn.Module) and any(map(_is_under_zero, obj.parameters())):
             raise _refusal(key, "its parameters belong to a DeepSpeed engine; attach the engine itself")
-    _refuse_unattached_engines(known)
+    if _has_other_partitioned_engine(known):
+        raise AttachError(f"samestep.attach(): {_OTHER_ENGINE}")
     return adapted
 
 
 def _parts_of_engine(key: str, engine: Any) -> dict[str, Any]:
-    reason = (host.is_in_worker() and deepspeed_limits.why_release_refused()) or deepspeed_limits.why_engine_refused(
-        engine
-    )
+    global _has_attached_engine
+    reason = deepspeed_limits.why_release_refused() if host.is_in_worker() else ""
+    reason = reason or deepspeed_limits.why_engine_refused(engine)
     if reason:
         raise _refusal(key, reason)
+    _has_attached_engine = True
     part = Stage3Part(engine, key) if engine.zero_optimization_partition_weights() else Stage2Part(engine, key)
     # Checkpoints store these keys.
     parts = {
@@ -78,18 +87,17 @@ def _is_under_zero(param: torch.Tensor) -> bool:
     return hasattr(param, "ds_id") or hasattr(param, "_hp_mapping")
 
 
-def has_other_partitioned_engine(known: set[int]) -> bool:
+def _has_other_partitioned_engine(known: set[int]) -> bool:
     if any(id(engine) not in known for engine in partitioned_engines):
         gc.collect()
     return any(id(engine) not in known for engine in partitioned_engines)
 
 
-OTHER_ENGINE = (
-    "samestep can't protect a second model under DeepSpeed's ZeRO 3 that is not attached or has no optimizer, such as "
-    "a reference model; keep that model out of DeepSpeed, or use ZeRO 2"
-)
-
-
-def _refuse_unattached_engines(known: set[int]) -> None:
-    if has_other_partitioned_engine(known):
-        raise AttachError(f"samestep.attach(): {OTHER_ENGINE}")
+def why_training_refused(config: Mapping[str, Any] | None) -> str:
+    """For a trainer that is about to make its engine from `config`, or to train without DeepSpeed."""
+    if host.has_begun_training() and (config is not None or _has_attached_engine):
+        return "samestep protects only a script's first training if DeepSpeed takes part; give each a job of its own"
+    if config is None:
+        return ""
+    reason = deepspeed_limits.why_release_refused() or deepspeed_limits.why_config_refused(config)
+    return reason or (_OTHER_ENGINE if _has_other_partitioned_engine(set()) else "")

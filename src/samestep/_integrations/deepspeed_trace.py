@@ -31,6 +31,8 @@ class Trace:
         self._fields: Any = _PrivateFields(coordinator)
         self._model = model
         self._modules = {module.ds_id: module for module in model.modules() if "ds_id" in vars(module)}
+        # Another engine on the same model, as for Lightning's test(), would give the modules new numbers.
+        self._numbers = {id(module): number for number, module in self._modules.items()}
         self._params = {param.ds_id: param for param in model.parameters()}
         self._packed = b""
         self._packed_order: object = None
@@ -55,7 +57,7 @@ class Trace:
         fields = self._fields
         return {
             "mode": fields.trace_mode.name,
-            "modules": [module.ds_id for module in fields.submodule_order],
+            "modules": [self._numbers[id(module)] for module in fields.submodule_order],
             "params": [(entry.param.ds_id, entry.step_id_last_used_at) for entry in fields.param_order],
             "fetches": {number: list(steps) for number, steps in fields.step_id_module_fetched_for.items()},
             "releases": fields.params_to_release_cache,

@@ -73,6 +73,27 @@ def report_inexact(text: str) -> None:
 # Before training.
 
 
+def is_in_worker() -> bool:
+    """False under plain Python or torchrun."""
+    return runtime.current is not None
+
+
+def will_protect() -> bool:
+    """Whether the process groups are ours, or will be."""
+    worker = _runtime()
+    return not (worker.is_forked_child or worker.has_native_groups) and worker.will_protect()
+
+
+def is_in_setup() -> bool:
+    """Before the script's first loop or marked call."""
+    return _runtime().driver().machine.is_in_setup
+
+
+def has_begun_training() -> bool:
+    """Whether a trainer has been protected in this process."""
+    return _begun > 0
+
+
 def is_script_marked() -> bool:
     """Whether the script imports samestep itself."""
     return runtime.script_mentions_samestep()

@@ -6,7 +6,6 @@ It has no method for one step, so we let its `_run_epoch` run an epoch of one st
 
 import functools
 import inspect
-import os
 import pickle
 import sys
 import zlib
@@ -18,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from samestep._compat.internals import version
-from samestep._integrations import accelerate, host, side_effects
+from samestep._integrations import accelerate, deepspeed_adapter, host, side_effects
 from samestep._integrations.attributes import Attributes, CallbackState, callback_owners, callback_states
 from samestep._integrations.patching import replaced, why_unknown
 from samestep._integrations.seams import Seams
@@ -61,9 +60,8 @@ def patch_arguments(module: Any) -> None:
 
     @functools.wraps(native)
     def post_init(arguments: Any) -> None:
-        uses_deepspeed = arguments.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         is_unknown = _why_unknown()
-        host.announce_trainer(can_protect=not (is_unknown or uses_deepspeed or arguments.auto_find_batch_size))
+        host.announce_trainer(can_protect=not (is_unknown or arguments.auto_find_batch_size))
         native(arguments)
 
     module.TrainingArguments.__post_init__ = post_init
@@ -157,8 +155,11 @@ def _obstacle(stock: Any, trainer: Any, trial: Any) -> str:
     if reason:
         return reason
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else None
+    reason = deepspeed_adapter.why_training_refused(config)
+    if reason:
+        return reason
     obstacles = {
-        "samestep can't protect DeepSpeed; use DDP or FSDP2": trainer.is_deepspeed_enabled,
         "samestep can't protect FSDP1; set fsdp_version to 2": plugin and plugin.fsdp_version == 1,
         "auto_find_batch_size may begin the training again; set a batch size": trainer.args.auto_find_batch_size,
         "a hyperparameter search trains many times": trial is not None,

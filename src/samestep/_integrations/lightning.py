@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from samestep._compat.internals import count_pre_hooks
-from samestep._integrations import host, lightning_state, side_effects
+from samestep._integrations import deepspeed_adapter, host, lightning_state, side_effects
 from samestep._integrations.attributes import callback_states
 from samestep._integrations.patching import replaced, why_unknown
 from samestep._integrations.seams import Seams
@@ -106,7 +106,9 @@ def attach_result(package: Any) -> None:
         first_step = trainer.fit_loop.epoch_loop._batches_that_stepped
         native(trainer, *args, **kwargs)
         last_step = trainer.fit_loop.epoch_loop._batches_that_stepped
-        host.note_result(first_step, last_step, model=trainer.lightning_module, optimizer=trainer.optimizers)
+        has_engine = isinstance(trainer.strategy, package.strategies.DeepSpeedStrategy)
+        model = trainer.strategy.model if has_engine else trainer.lightning_module
+        host.note_result(first_step, last_step, model=model, optimizer=trainer.optimizers)
 
     package.Trainer.fit = fit
 
@@ -120,8 +122,12 @@ def _obstacle(package: Any, trainer: Any, model: Any) -> str:
     strategies = package.strategies
     strategy = trainer.strategy
     known = (strategies.DDPStrategy, strategies.ModelParallelStrategy, strategies.SingleDeviceStrategy)
-    if not isinstance(strategy, known) or isinstance(strategy, strategies.DeepSpeedStrategy):
+    if not isinstance(strategy, known):
         return f"samestep can't protect {type(strategy).__name__}; use DDP, or FSDP2 through ModelParallelStrategy"
+    config = strategy.config if isinstance(strategy, strategies.DeepSpeedStrategy) else None
+    reason = deepspeed_adapter.why_training_refused(config)
+    if reason:
+        return reason
     if strategy.launcher and not strategy.cluster_environment.creates_processes_externally:
         return "it starts processes of its own"
     if "dataloader_iter" in inspect.signature(model.training_step).parameters:

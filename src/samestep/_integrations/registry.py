@@ -24,6 +24,7 @@ class Integration:
 
 INTEGRATIONS = (
     Integration("accelerate", in_workers={"accelerate.accelerator": "patch_accelerator"}),
+    Integration("deepspeed", in_workers={"deepspeed": "patch_package"}),
     Integration(
         "huggingface",
         in_workers={"transformers.training_args": "patch_arguments", "transformers.trainer": "patch_trainer"},

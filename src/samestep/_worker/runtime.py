@@ -173,15 +173,15 @@ class Runtime:
         """A client that outlives rank 0's node. The script may have read the store's address at any time."""
         at_start = self._environment.get("MASTER_ADDR"), int(self._environment.get("MASTER_PORT", 0))
         is_job_store = (host, port) in (at_start, self.control.routes.store)
-        if is_job_store and not (self.is_forked_child or self.has_native_groups) and self._will_protect():
+        if is_job_store and not (self.is_forked_child or self.has_native_groups) and self.will_protect():
             return self.driver().job_store.new_store(timeout)
         return None
 
-    def _will_protect(self) -> bool:
+    def will_protect(self) -> bool:
         return "samestep._worker.api" in sys.modules or (not self._has_declined and self._expects_protection())
 
     def _choose_groups(self) -> None:
-        if self._will_protect():
+        if self.will_protect():
             self.driver().install_groups()
         else:
             self.has_native_groups = True
