@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -22,6 +23,9 @@ gc.disable()
 importlib.import_module("torch._dynamo")
 gc.freeze()
 gc.enable()
+# Accelerate imports DeepSpeed wherever it is installed, which takes every process two seconds.
+if "DS_ACCELERATOR" not in os.environ:
+    sys.modules.setdefault("deepspeed", None)
 
 
 def driver():

@@ -219,7 +219,9 @@ class ZeroOptimizerPart(host.ShardedOptimizerPart):
 
     def hook(self, before: host.StepHook, after: host.StepHook) -> list[host.Hooked]:
         arguments: tuple[Any, ...] = self.optimizer, (self.optimizer,), {}
-        update = _HookedUpdate(self._engine, functools.partial(before, *arguments), functools.partial(after, *arguments))
+        update = _HookedUpdate(
+            self._engine, functools.partial(before, *arguments), functools.partial(after, *arguments)
+        )
         return [update, *super().hook(before, after)]
 
 

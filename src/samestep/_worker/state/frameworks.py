@@ -15,13 +15,13 @@ import torch
 from samestep._compat.parallelism import Wrappers
 
 # By the framework's package. They are loaded from here because `attach` needs them under plain torchrun too.
-_ADAPTERS: dict[str, str] = {"megatron.core": "samestep._integrations.megatron"}
+_ADAPTERS = {"deepspeed": "samestep._integrations.deepspeed_adapter", "megatron.core": "samestep._integrations.megatron"}
 
 Adapted = dict[str, dict[str, Any]]
 
 
 def adapt(attached: dict[str, Any]) -> Adapted:
-    adapters = [import_module(adapter) for package, adapter in _ADAPTERS.items() if package in sys.modules]
+    adapters = [import_module(adapter) for package, adapter in _ADAPTERS.items() if sys.modules.get(package)]
     objects = dict(_flatten("", attached)) if adapters else {}
     return {key: parts for adapter in adapters for key, parts in adapter.make_parts(objects).items()}
 

@@ -49,10 +49,12 @@ _CODE = (
 _MEGATRON_CORE = "megatron.core"
 # Their own variables are not the script's, even if they are installed from a checkout.
 _LIBRARIES = frozenset(
-    {"samestep", "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "torchtitan", _MEGATRON_CORE}
+    {"samestep", "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "torchtitan"}
+    | {"deepspeed", _MEGATRON_CORE}
 )
 # Their wrappers around a model keep facts about this process.
 _WRAPPERS = ("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.", "lightning.", "pytorch_lightning.")
+_OF_ZERO_3 = ("ds_", "_external_params", "_original_parameters", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
 _IMMUTABLE_TYPE = 1 << 8  # a flag of most classes that are written in C
 _MIXINS = frozenset({"builtins", "abc", "typing", "collections.abc"})
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -248,7 +250,7 @@ def is_carried_member(owner: Any, key: Any) -> bool:
     if key in _OF_EVERY_MODULE:
         return False
     homes = [base.__module__ for base in type(owner).__mro__]
-    if homes[0].startswith((*_WRAPPERS[:2], "megatron.core.distributed.")):
+    if homes[0].startswith((*_WRAPPERS[:2], "megatron.core.distributed.")) or _is_deepspeeds(owner, key, homes):
         return False
     if key == "input_tensor" and any(home.startswith("megatron.") for home in homes):
         return False  # the activations that a pipeline stage was last given
@@ -257,6 +259,11 @@ def is_carried_member(owner: Any, key: Any) -> bool:
     # weight_norm, spectral_norm and pruning compute it from parameters in every forward pass.
     parameters = dict(owner.named_parameters(recurse=False))
     return f"{key}_orig" not in parameters and f"{key}_g" not in parameters
+
+
+def _is_deepspeeds(module: nn.Module, key: str, homes: list[str]) -> bool:
+    """Its adapter carries the engine, and what matters of all that ZeRO 3 leaves on the script's modules."""
+    return homes[0] == "deepspeed.runtime.engine" or ("ds_id" in instance_dict(module) and key.startswith(_OF_ZERO_3))
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

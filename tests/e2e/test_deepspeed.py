@@ -1,0 +1,67 @@
+"""DeepSpeed's ZeRO in a loop of one's own. Each layout is one job that meets a fault at every moment."""
+
+import pytest
+import torch
+
+from tests.harness import Job, fault
+
+TRAIN = "train_zero.py"
+EPOCHS = 7  # of four marked steps
+ON_CPUS = {"DS_ACCELERATOR": "cpu"}
+SPARE = ["--spares", 1]
+# With "micro", each micro-batch is a marked step, and the odd ones update. In fp16, steps 9 and 19 overflow.
+LAYOUTS = [
+    *("1:bf16:micro", "1:fp32:own optimizer", "1:fp16"),
+    *("2:fp16:micro", "2:fp32:timers", "2:bf16:fp32 sums:micro"),
+    *("3:bf16", "3:fp32:micro:own optimizer", "3:fp16:micro"),
+]
+EVERY_MOMENT = [
+    fault("update", 1, 1),
+    fault("saving", 0, 4),  # in a protected function
+    fault("forward", 1, 5),
+    fault("backward", 0, 6),
+    fault("evaluation", 1, 8),
+    fault("after vote", 0, 9),
+    fault("update", 1, 11),
+    fault("tail", 0, 13),
+    fault("saving", 1, 16),  # between two steps
+    fault("forward", 0, 16),  # while ZeRO 3 traces the modules again
+    fault("loop head", 1, 18, "move"),
+    fault("before vote", 0, 21),
+    fault("backward", 1, 23, "freeze"),
+    fault("update", 0, 27),
+    fault("before saving", 1),
+]
+
+
+def saved_tensors(run):
+    """What DeepSpeed's own checkpoints hold, by file."""
+
+    def tensors_in(value):
+        if isinstance(value, dict | list | tuple):
+            return [
+                found for item in (value.values() if isinstance(value, dict) else value) for found in tensors_in(item)
+            ]
+        return [value.tolist()] if isinstance(value, torch.Tensor) else []
+
+    files = sorted(run.out.glob("saved/*/*.pt"))
+    return {path.relative_to(run.out): tensors_in(torch.load(path, weights_only=False)) for path in files}
+
+
+def check_every_moment(layout, oracle, out, env, ranks=2):
+    plain = oracle(TRAIN, layout, EPOCHS, ranks=ranks, env=env)
+    job = Job(out, TRAIN, layout, EPOCHS, ranks=ranks, flags=SPARE, plan=EVERY_MOMENT, env=env).wait()
+    incidents = job.assert_same_as(plain).assert_lossless()
+    assert [incident["kind"] for incident in incidents].count("planned") == 1
+    assert "samestep: warning" not in job.console, job.console
+    skipped_steps = int(job.final()[0]["counters"][-1])
+    assert (skipped_steps > 0) == ("fp16" in layout)
+    return job, plain
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
+    job, plain = check_every_moment(layout, oracle, tmp_path, ON_CPUS, ranks=3 if layout == "3:fp16:micro" else 2)
+    saved = saved_tensors(job)
+    assert len(saved) >= 3 * EPOCHS
+    assert saved == saved_tensors(plain)
