@@ -80,8 +80,8 @@ optimizer.optimizer.register_step_post_hook(lambda *_: faults.strike("update", j
 write_file = engine.checkpoint_engine.save
 
 
-def write_file_and_strike(*args):
-    write_file(*args)
+def write_file_and_strike(*args, **kwargs):
+    write_file(*args, **kwargs)
     faults.strike("saving", job.steps_done)
 
 

@@ -5,7 +5,6 @@ import sys
 
 import deepspeed
 import outcome
-import torch
 
 ON_GPU = os.environ.get("DEVICE") == "cuda"
 
@@ -13,7 +12,8 @@ if not ON_GPU:
     # DeepSpeed wants native fp16 instructions for their speed. torch has kernels without them.
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
 if "samestep._worker.runtime" not in sys.modules:  # under plain torchrun
-    deepspeed.comm.torch.build_shm_op = lambda: None  # minutes of compiling, for an all-reduce that training never uses
+    # Or it compiles for minutes, for an all-reduce that training never uses.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
 
 def config(stage, precision):
@@ -45,5 +45,5 @@ def state_of(engine):
         "moments": [dict(sorted(zero.optimizer.state[master].items())) for master in masters],
         "counters": [engine.global_steps, engine.micro_steps, engine.global_samples, engine.skipped_steps],
         "scale": zero.loss_scale,
-        "shared memory": deepspeed.comm.comm.cdb.shm_comm_op,
+        "shared memory": sys.modules["deepspeed.comm.comm"].cdb.shm_comm_op,
     }
