@@ -1,9 +1,12 @@
 """DeepSpeed's ZeRO in a loop of one's own. Each layout is one job that meets a fault at every moment."""
 
+import shutil
+
 import pytest
 import torch
 
 from tests.harness import Job, fault
+from tests.hosts import Cluster, Loopback
 
 TRAIN = "train_zero.py"
 EPOCHS = 7  # of four marked steps
@@ -65,3 +68,63 @@ def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
     saved = saved_tensors(job)
     assert len(saved) >= 3 * EPOCHS
     assert saved == saved_tensors(plain)
+
+
+def test_a_lost_node_and_a_job_that_resumes_from_deepspeeds_checkpoint(oracle, tmp_path):
+    layout = "3:bf16"
+    plain = oracle(TRAIN, layout, EPOCHS, ranks=2, env=ON_CPUS)
+    shutil.copytree(plain.out / "saved" / "epoch-3", tmp_path / "saved" / "epoch-3")
+    (tmp_path / "saved" / "latest").write_text("epoch-3")
+    plan = [fault("update", 1, 5, "kill node"), fault("backward", 0, 9)]  # the job has saved newer ones by then
+    with Cluster(tmp_path, Loopback("abc"), TRAIN, layout, EPOCHS, nodes=2, plan=plan, env=ON_CPUS) as job:
+        job.start(*"abc")
+        job.outlive_a_node().wait()
+    assert len(job.assert_lossless()) == len(plan)
+    assert job.report()["steps"] == 12
+    assert job.final() == plain.final()
+
+
+@pytest.mark.parametrize("layout", ["2:fp16:micro", "3:bf16"])
+def test_a_stopped_job_goes_on_from_our_checkpoint(layout, oracle, tmp_path):
+    plan = [fault("update", 1, 3, "stop job"), fault("backward", 0, 15, "stop job")]
+    for _ in plan:
+        stopped = Job(tmp_path, TRAIN, layout, EPOCHS, ranks=2, plan=plan, env=ON_CPUS).wait(status=1)
+        assert "is saved in" in stopped.console, stopped.console
+    job = Job(tmp_path, TRAIN, layout, EPOCHS, ranks=2, plan=plan, env=ON_CPUS).wait()
+    job.assert_same_as(oracle(TRAIN, layout, EPOCHS, ranks=2, env=ON_CPUS)).assert_lossless(("live", "disk"))
+
+
+def check_trainer(command, plan, oracle, out, env):
+    job = Job(out, *command, ranks=2, flags=SPARE, plan=plan, env=env).wait()
+    incidents = job.assert_same_as(oracle(*command, ranks=2, env=env)).assert_lossless()
+    assert len(incidents) == len(plan)
+    assert "samestep: warning" not in job.console, job.console
+
+
+HUGGING_FACE_FAULTS = [
+    fault("accumulating", 1, 0),
+    fault("forward", 0, 3),
+    fault("evaluation", 1, 5),
+    fault("in backward", 0, 6),
+    fault("saving", 0, 10),
+    fault("in update", 1, 14),
+    fault("loop head", 1, 16, "move"),
+    fault("update", 0, 21),
+    fault("end", 0),  # after it has loaded the best checkpoint
+]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_hugging_face_needs_no_change(stage, oracle, tmp_path):
+    check_trainer(["train_hf.py", "zero", stage], HUGGING_FACE_FAULTS, oracle, tmp_path, ON_CPUS)
+
+
+def test_accelerate_needs_no_further_change(oracle, tmp_path):
+    plan = [
+        fault("forward", 1, 3),
+        fault("update", 0, 5),
+        fault("saving", 1, 8),
+        fault("backward", 0, 10),
+        fault("loop head", 1, 12, "move"),
+    ]
+    check_trainer(["train_zero_accelerate.py", 2], plan, oracle, tmp_path, ON_CPUS)

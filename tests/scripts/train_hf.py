@@ -45,6 +45,13 @@ def collate(samples):
 
 
 class Strike(TrainerCallback):
+    def on_train_begin(self, args, state, control, optimizer, **_):
+        if kind == "zero":  # DeepSpeed updates within the backward call, before `on_pre_optimizer_step`
+            model.lm_head.register_forward_hook(lambda *_: faults.strike("forward", state.global_step))
+            model.lm_head.weight.register_hook(lambda _: faults.strike("in backward", state.global_step))
+            inner = optimizer.optimizer.optimizer
+            inner.register_step_post_hook(lambda *_: faults.strike("in update", state.global_step))
+
     def on_substep_end(self, args, state, control, **_):
         faults.strike("accumulating", state.global_step)
 
@@ -80,7 +87,8 @@ class Average(TrainerCallback):
 
     def on_step_end(self, args, state, control, model, **_):
         self.updates += 1
-        first = next(model.parameters()).detach()
+        first = next(model.parameters())
+        first = getattr(first, "ds_tensor", first).detach()
         self.weights.mul_(0.9).add_(getattr(first, "to_local", lambda: first)().sum().cpu())
 
     def on_log(self, args, state, control, logs, **_):
@@ -99,10 +107,21 @@ more = {
     "accelerate fsdp": {"num_train_epochs": 4, "fsdp": True, "fsdp_config": {"version": 2}},
     "resumed": {"num_train_epochs": 6, "restore_callback_states_from_checkpoint": True},
     "stream": {"max_steps": 24, "load_best_model_at_end": True},
+    "zero": {"num_train_epochs": 2, "load_best_model_at_end": True},
 }[kind]
+if kind == "zero":
+    import zero
+
+    more["deepspeed"] = zero.config(int(sys.argv[2]), "bf16" if on_gpu else "fp32")
+    more["deepspeed"] |= {
+        "train_batch_size": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+    }
+    more["deepspeed"]["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
 arguments = TrainingArguments(
     output_dir="saved",
-    use_cpu=not on_gpu,
+    use_cpu=not on_gpu and kind != "zero",  # with it, Accelerate leaves DeepSpeed out
     ddp_backend="nccl" if on_gpu else "gloo",
     bf16=on_gpu,
     per_device_train_batch_size=2,
@@ -137,8 +156,8 @@ history = [
     for entry in trainer.state.log_history
 ]
 outcome.save(
-    model=model,
-    optimizer=trainer.optimizer.optimizer,
+    model=zero.state_of(trainer.model_wrapped) if kind == "zero" else model,
+    optimizer=None if kind == "zero" else trainer.optimizer.optimizer,
     scheduler=trainer.lr_scheduler,
     callbacks=[vars(average), trainer.pop_callback(EarlyStoppingCallback).early_stopping_patience_counter],
     history=history,

@@ -9,7 +9,7 @@ import outcome
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, Dataset
@@ -107,6 +107,13 @@ class Saving(ModelCheckpoint):
         faults.strike("saving", trainer.global_step)
 
 
+strategy = ModelParallelStrategy(4, 1) if kind == "fsdp" else "ddp"
+precision = "16-mixed" if (device, kind) == ("cuda", "ddp") else None  # which brings a GradScaler
+if kind == "zero":
+    import zero
+
+    strategy = DeepSpeedStrategy(stage=int(sys.argv[2]), reduce_bucket_size=1000, allgather_bucket_size=1000)
+    precision = "bf16-mixed"
 model = Model()
 watch = Watch()
 stopping = EarlyStopping("held_out", min_delta=1e9, patience=100)
@@ -114,21 +121,21 @@ best = Saving(monitor="held_out", save_top_k=2, save_last=True)
 periodic = Saving(every_n_train_steps=5, filename="every-{step}")
 trainer = L.Trainer(
     accelerator=device,
-    precision="16-mixed" if (device, kind) == ("cuda", "ddp") else None,  # which brings a GradScaler
-    devices=4,
-    strategy=ModelParallelStrategy(4, 1) if kind == "fsdp" else "ddp",
-    max_epochs=6 if "RESUME" in os.environ else 4,
+    precision=precision,
+    devices=int(os.environ["WORLD_SIZE"]),
+    strategy=strategy,
+    max_epochs=6 if "RESUME" in os.environ else 2 if kind == "zero" else 4,
     log_every_n_steps=1,
     logger=[CSVLogger("logs"), Log()],
     callbacks=[watch, stopping, best, periodic, *[LearningRateMonitor()] * (kind == "ddp")],
     **({} if kind == "manual" else {"accumulate_grad_batches": 2}),
-    gradient_clip_val=1.0 if kind == "ddp" else None,
+    gradient_clip_val=1.0 if kind in ("ddp", "zero") else None,
 )
 training = DataLoader(Noisy(104), batch_size=2, shuffle=True, num_workers=int(kind == "fsdp"))
 trainer.fit(model, training, DataLoader(Noisy(16), batch_size=2), ckpt_path=os.environ.get("RESUME"))
 outcome.save(
-    model=model.layers,
-    optimizer=trainer.optimizers[0],
+    model=zero.state_of(trainer.strategy.model) if kind == "zero" else model.layers,
+    optimizer=None if kind == "zero" else trainer.optimizers[0],
     scheduler=trainer.lr_scheduler_configs[0].scheduler,
     callbacks=[watch.total, stopping.wait_count, os.path.basename(best.best_model_path)],
     seen=model.seen,

@@ -10,6 +10,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from samestep._integrations import deepspeed_adapter, host
 from samestep._integrations.deepspeed_limits import why_engine_refused
 from samestep._integrations.deepspeed_zero import capture_counters, restore_counters
@@ -71,6 +73,10 @@ def _unrecorded_if_modifying(native: Callable[..., Any], block: Any, *args: Any)
 
 def _load_checkpoint(native: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     """A replacement needs no checkpoint, only what the script learned from the one that the job began with."""
+    if not host.is_in_setup():
+        # It writes through `.data`, and a changed version is what has the weights backed up again.
+        for masters in ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat"):
+            torch.autograd.graph.increment_version(getattr(engine.optimizer, masters, ()))
     if not host.is_in_setup() or host.has_begun_training() or why_engine_refused(engine):
         return native(engine, *args, **kwargs)
     key = f"DeepSpeed's checkpoint {next(_loads)}"
