@@ -32,6 +32,20 @@ def sized_gpt(options, arguments):
 
 
 @dataclass
+class DeepSpeed:
+    """The example's GPT under ZeRO."""
+
+    ranks: int
+    stage: int
+    replica_size = 1
+
+    def command(self, arm, replica=0):
+        sizes = ["--width", 128, "--layers", 4, "--batch", 32]
+        words = ["benchmarks.zero_workload", "--steps", arm.steps, "--stage", self.stage, *sizes]
+        return words, {"PYTHONPATH": launch.python_path()}
+
+
+@dataclass
 class Megatron:
     """Megatron-Core's GPT on CPUs, under its distributed optimizer."""
 

@@ -9,7 +9,7 @@ from statistics import mean, median
 
 from benchmarks.arms import Arm, take_turns
 from benchmarks.figures import print_table, ratio_of_turns
-from benchmarks.models import Llama4, Megatron, add_gpt_options, sized_gpt
+from benchmarks.models import DeepSpeed, Llama4, Megatron, add_gpt_options, sized_gpt
 from benchmarks.titan import launch
 
 # The steps in a turn, and the model. A window has 64 tokens.
@@ -19,11 +19,15 @@ CASES = {
     "short": (20, ["--batch", 4, "--layers", 2]),
     "titan": (8, None),
     "megatron": (4, None),
+    "deepspeed": (2, None),
+    "deepspeed-3": (2, None),
 }
 _UNCOUNTED_STEPS = 16
 
 
 def model_of(out, case, options):
+    if case.startswith("deepspeed"):
+        return DeepSpeed(options.ranks, stage=3 if case.endswith("3") else 2)
     if case == "megatron":
         return Megatron(options.ranks)
     arguments = CASES[case][1]

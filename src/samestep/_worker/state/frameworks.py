@@ -15,7 +15,10 @@ import torch
 from samestep._compat.parallelism import Wrappers
 
 # By the framework's package. They are loaded from here because `attach` needs them under plain torchrun too.
-_ADAPTERS = {"deepspeed": "samestep._integrations.deepspeed_adapter", "megatron.core": "samestep._integrations.megatron"}
+_ADAPTERS = {
+    "deepspeed": "samestep._integrations.deepspeed_adapter",
+    "megatron.core": "samestep._integrations.megatron",
+}
 
 Adapted = dict[str, dict[str, Any]]
 
