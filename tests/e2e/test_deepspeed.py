@@ -1,11 +1,13 @@
 """DeepSpeed's ZeRO in a loop of one's own. Each layout is one job that meets a fault at every moment."""
 
+import json
+import os
 import shutil
 
 import pytest
 import torch
 
-from tests.harness import Job, fault
+from tests.harness import ROOT, Job, fault, samestep
 from tests.hosts import Cluster, Loopback
 
 TRAIN = "train_zero.py"
@@ -128,3 +130,32 @@ def test_accelerate_needs_no_further_change(oracle, tmp_path):
         fault("loop head", 1, 12, "move"),
     ]
     check_trainer(["train_zero_accelerate.py", 2], plan, oracle, tmp_path, ON_CPUS)
+
+
+def test_what_is_not_protected_is_refused_by_name(tmp_path):
+    job = Job(tmp_path, "misuse_zero.py", ranks=1, env=ON_CPUS).wait()
+    said = json.loads((tmp_path / "said.json").read_text())
+    expected = {
+        "pipeline": "pipeline parallelism",
+        "experts": "MoE layers",
+        "stage 0": "without ZeRO",
+        "config": "take `flops_profiler` out of its config",
+        "model alone": "attach the engine itself",
+        "optimizer alone": "attach the engine that deepspeed.initialize() returns",
+        "second engine": "a second model under DeepSpeed's ZeRO 3",
+        "offload": "offload_states()",
+        "outside a step": "stepped outside @job.step",
+    }
+    assert {case: words in said.get(case, "") for case, words in expected.items()} == dict.fromkeys(expected, True), (
+        said
+    )
+    assert "inference_all_reduce() uses the process group and not shared memory" in job.console
+
+
+def test_the_example_passes_a_drill(tmp_path):
+    flags = ["--nproc-per-node", 2, "--faults", 4, "--kinds", "kill"]
+    example = [ROOT / "examples" / "train_deepspeed.py", "--stage", 3, "--steps", 40, "--save-dir", "saved"]
+    result = samestep("drill", *flags, *example, cwd=tmp_path, env=os.environ | ON_CPUS)
+    assert result.returncode == 0, result.stdout + result.stderr
+    (output,) = tmp_path.glob("samestep-runs/*/drill/faults/output.log")
+    assert output.read_text().count("killed by SIGKILL") == 4 and "samestep: warning" not in output.read_text()

@@ -7,7 +7,8 @@ import functools
 import itertools
 import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ def patch_package(_package: Any) -> None:
     _around(f"{partitions}:Init", "_zero_init_param", _unrecorded)
     _around(f"{partitions}:GatheredParameters", "__enter__", _unrecorded_if_modifying)
     _around(f"{partitions}:GatheredParameters", "__exit__", _unrecorded_if_modifying)
+    _around("deepspeed.runtime.dataloader:DeepSpeedDataLoader", "__iter__", _begin_pass)
     _around("deepspeed.monitor.monitor:MonitorMaster", "write_events", _write_true_events)
     # These three move tensors between ranks without the process group, where no failure could be handled.
     _around("deepspeed.comm.torch", "build_shm_op", _leave_out)
@@ -94,6 +96,17 @@ def _load_checkpoint(native: Callable[..., Any], engine: Any, *args: Any, **kwar
 
 def _refuse_offload(*_args: Any, **_kwargs: Any) -> None:
     raise SamestepError("samestep can't protect DeepSpeed's offload_states(); leave the state on its device")
+
+
+def _begin_pass(native: Callable[[Any], Any], loader: Any) -> Iterator[Any]:
+    """The loader is its own iterator. Each pass needs another, whose position can be followed."""
+    return _batches_of(native(loader))
+
+
+def _batches_of(loader: Any) -> Iterator[Any]:
+    with suppress(StopIteration):
+        while True:
+            yield next(loader)
 
 
 def _write_true_events(native: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -144,10 +144,15 @@ def kind_of_class(cls: Any) -> Kind:
         return Kind.OBJECT
     if cls.__module__.startswith("samestep."):
         return Kind.OF_PROCESS
-    if issubclass(cls, Iterator):
+    # DeepSpeed's loader has a `__next__`, but each iter() begins a new pass, which a stand-in would not do.
+    if issubclass(cls, Iterator) and "deepspeed.runtime.dataloader.DeepSpeedDataLoader" not in _names_of(cls):
         return Kind.ITERATOR
     is_in_python = all(map(_is_written_in_python, cls.__mro__[:-1]))
     return Kind.LIBRARY_OBJECT if is_in_python else Kind.OF_PROCESS
+
+
+def _names_of(cls: type) -> set[str]:
+    return {f"{base.__module__}.{base.__name__}" for base in cls.__mro__}
 
 
 def _is_written_in_python(cls: type) -> bool:
