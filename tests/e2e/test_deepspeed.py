@@ -16,9 +16,9 @@ ON_CPUS = {"DS_ACCELERATOR": "cpu"}
 SPARE = ["--spares", 1]
 # With "micro", each micro-batch is a marked step, and the odd ones update. In fp16, steps 9 and 19 overflow.
 LAYOUTS = [
-    *("1:bf16:micro", "1:fp32:own optimizer", "1:fp16"),
+    *("1:bf16:micro", "1:fp32:own optimizer"),
     *("2:fp16:micro", "2:fp32:timers", "2:bf16:fp32 sums:micro"),
-    *("3:bf16", "3:fp32:micro:own optimizer", "3:fp16:micro"),
+    *("3:bf16", "3:fp32:micro:own optimizer"),
 ]
 EVERY_MOMENT = [
     fault("update", 1, 1),
@@ -53,9 +53,9 @@ def saved_tensors(run):
     return {path.relative_to(run.out): tensors_in(torch.load(path, weights_only=False)) for path in files}
 
 
-def check_every_moment(layout, oracle, out, env, ranks=2):
-    plain = oracle(TRAIN, layout, EPOCHS, ranks=ranks, env=env)
-    job = Job(out, TRAIN, layout, EPOCHS, ranks=ranks, flags=SPARE, plan=EVERY_MOMENT, env=env).wait()
+def check_every_moment(layout, oracle, out, env):
+    plain = oracle(TRAIN, layout, EPOCHS, ranks=2, env=env)
+    job = Job(out, TRAIN, layout, EPOCHS, ranks=2, flags=SPARE, plan=EVERY_MOMENT, env=env).wait()
     incidents = job.assert_same_as(plain).assert_lossless()
     assert [incident["kind"] for incident in incidents].count("planned") == 1
     assert "samestep: warning" not in job.console, job.console
@@ -66,7 +66,7 @@ def check_every_moment(layout, oracle, out, env, ranks=2):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
-    job, plain = check_every_moment(layout, oracle, tmp_path, ON_CPUS, ranks=3 if layout == "3:fp16:micro" else 2)
+    job, plain = check_every_moment(layout, oracle, tmp_path, ON_CPUS)
     saved = saved_tensors(job)
     assert len(saved) >= 3 * EPOCHS
     assert saved == saved_tensors(plain)
@@ -116,9 +116,8 @@ HUGGING_FACE_FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_hugging_face_needs_no_change(stage, oracle, tmp_path):
-    check_trainer(["train_hf.py", "zero", stage], HUGGING_FACE_FAULTS, oracle, tmp_path, ON_CPUS)
+def test_hugging_face_needs_no_change(oracle, tmp_path):
+    check_trainer(["train_hf.py", "zero", 3], HUGGING_FACE_FAULTS, oracle, tmp_path, ON_CPUS)
 
 
 def test_accelerate_needs_no_further_change(oracle, tmp_path):

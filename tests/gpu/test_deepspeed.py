@@ -13,7 +13,7 @@ def environment():
     return machine.environment(gpus=3) | {"DS_ACCELERATOR": "cuda"}
 
 
-@pytest.mark.parametrize("layout", ["2:fp16:overlap", "3:bf16:micro"])
+@pytest.mark.parametrize("layout", ["2:bf16:overlap", "3:fp16:micro"])
 def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
     job, _ = check_every_moment(layout, oracle, tmp_path, environment())
     machine.assert_each_rank_kept_to_its_gpu(job)
