@@ -7,8 +7,11 @@ import shutil
 import pytest
 import torch
 
-from tests.harness import ROOT, Job, fault, samestep
+from benchmarks.titan.launch import python_path
+from tests.e2e.test_stored_runs import assert_resumed
+from tests.harness import ROOT, SCRIPTS, Job, fault, samestep
 from tests.hosts import Cluster, Loopback
+from tests.stored_runs import SAMPLES
 
 TRAIN = "train_zero.py"
 EPOCHS = 7  # of four marked steps
@@ -158,3 +161,14 @@ def test_the_example_passes_a_drill(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     (output,) = tmp_path.glob("samestep-runs/*/drill/faults/output.log")
     assert output.read_text().count("killed by SIGKILL") == 4 and "samestep: warning" not in output.read_text()
+
+
+def test_a_stored_run_resumes_to_the_same_bits(tmp_path):
+    samples = sorted(SAMPLES.glob("run-*-deepspeed"))
+    assert samples
+    options = {"ranks": 2, "env": ON_CPUS | {"PYTHONPATH": python_path(SCRIPTS)}}
+    for sample in samples:
+        out = tmp_path / sample.name
+        shutil.copytree(sample, out / "run")
+        job = Job(out, SAMPLES / "scripts" / "zero_loop.py", **options).wait()
+        assert_resumed(job, Job(out / "plain", "zero_from_sample.py", sample, plain=True, **options).wait())

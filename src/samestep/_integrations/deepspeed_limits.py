@@ -41,7 +41,6 @@ SEAMS = Seams(
     parameters={f"{_STAGE_2}._update_scale": "has_overflow", f"{_STAGE_3}._update_scale": "has_overflow"},
     mentions={
         f"{_STAGE_2}.step": "_update_scale scaled_global_grad_norm averaged_gradients all_gather_dp_groups",
-        f"{_STAGE_3}.step": "_loss_scale_update_and_overflow_cleanup scaled_global_grad_norm _post_step",
         f"{_STAGE_3}._loss_scale_update_and_overflow_cleanup": "_update_scale",
         "deepspeed.comm.torch:TorchBackend.__init__": "build_shm_op",
     },

@@ -26,7 +26,7 @@ class _PrivateFields:
         setattr(self.coordinator, COORDINATOR_PREFIX + name, value)
 
 
-class Trace:
+class ModuleTrace:
     def __init__(self, coordinator: Any, model: Any) -> None:
         self._fields: Any = _PrivateFields(coordinator)
         self._model = model

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from samestep._integrations import host
-from samestep._integrations.deepspeed_trace import Trace
+from samestep._integrations.deepspeed_trace import ModuleTrace
 from samestep._integrations.patching import replaced
 
 # Checkpoints store these names.
@@ -152,7 +152,7 @@ class Stage3Part(EnginePart):
     def __init__(self, engine: Any, key: str) -> None:
         super().__init__(engine, key)
         self.masters = self.zero.fp32_partitioned_groups_flat
-        self._trace = Trace(self.zero._get_param_coordinator(), engine.module)
+        self._trace = ModuleTrace(self.zero._get_param_coordinator(), engine.module)
         self._placeholders = {id(param) for param in engine.module.parameters()}
 
     def is_placeholder(self, param: torch.Tensor) -> bool:
