@@ -106,23 +106,6 @@ def check_trainer(command, plan, oracle, out, env):
     assert "samestep: warning" not in job.console, job.console
 
 
-HUGGING_FACE_FAULTS = [
-    fault("accumulating", 1, 0),
-    fault("forward", 0, 3),
-    fault("evaluation", 1, 5),
-    fault("in backward", 0, 6),
-    fault("saving", 0, 10),
-    fault("in update", 1, 14),
-    fault("loop head", 1, 16, "move"),
-    fault("update", 0, 21),
-    fault("end", 0),  # after it has loaded the best checkpoint
-]
-
-
-def test_hugging_face_needs_no_change(oracle, tmp_path):
-    check_trainer(["train_hf.py", "zero", 3], HUGGING_FACE_FAULTS, oracle, tmp_path, ON_CPUS)
-
-
 def test_accelerate_needs_no_further_change(oracle, tmp_path):
     plan = [
         fault("forward", 1, 3),

@@ -1,4 +1,4 @@
-"""DeepSpeed with a GPU for every rank. Lightning's DeepSpeedStrategy runs nowhere else."""
+"""DeepSpeed with a GPU for every rank. Neither Lightning's nor Hugging Face's trainer runs it on several CPUs."""
 
 import pytest
 
@@ -32,3 +32,19 @@ def test_lightning_needs_no_change(stage, oracle, tmp_path):
         fault("end", 0),
     ]
     check_trainer(["train_lightning.py", "zero", stage], plan, oracle, tmp_path, environment())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_hugging_face_needs_no_change(stage, oracle, tmp_path):
+    plan = [
+        fault("accumulating", 1, 0),
+        fault("forward", 0, 3),
+        fault("evaluation", 1, 5),
+        fault("in backward", 0, 6),
+        fault("saving", 0, 10),
+        fault("in update", 1, 14),
+        fault("loop head", 1, 16, "move"),
+        fault("update", 0, 21),
+        fault("end", 0),  # after it has loaded the best checkpoint
+    ]
+    check_trainer(["train_hf.py", "zero", stage], plan, oracle, tmp_path, environment())

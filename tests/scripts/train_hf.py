@@ -112,7 +112,7 @@ more = {
 if kind == "zero":
     import zero
 
-    more["deepspeed"] = zero.config(int(sys.argv[2]), "bf16" if on_gpu else "fp32")
+    more["deepspeed"] = zero.config(int(sys.argv[2]), "bf16")
     more["deepspeed"] |= {
         "train_batch_size": "auto",
         "gradient_accumulation_steps": "auto",
@@ -121,7 +121,7 @@ if kind == "zero":
     more["deepspeed"]["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
 arguments = TrainingArguments(
     output_dir="saved",
-    use_cpu=not on_gpu and kind != "zero",  # with it, Accelerate leaves DeepSpeed out
+    use_cpu=not on_gpu,
     ddp_backend="nccl" if on_gpu else "gloo",
     bf16=on_gpu,
     per_device_train_batch_size=2,

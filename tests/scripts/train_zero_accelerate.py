@@ -6,7 +6,7 @@ import faults
 import outcome
 import torch
 import zero
-from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -14,7 +14,11 @@ import samestep
 
 config = zero.config(int(sys.argv[1]), "fp32") | {"gradient_accumulation_steps": 2, "gradient_clipping": 0.1}
 config |= {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
-accelerator = Accelerator(gradient_accumulation_steps=2, deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
+accelerator = Accelerator(
+    gradient_accumulation_steps=2,
+    deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config),
+    kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")],
+)
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 16))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)

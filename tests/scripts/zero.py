@@ -11,6 +11,8 @@ ON_GPU = os.environ.get("DEVICE") == "cuda"
 if not ON_GPU:
     # DeepSpeed wants native fp16 instructions for their speed. torch has kernels without them.
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
+if "_simgpu" in sys.modules:
+    sys.modules["deepspeed.utils.nvtx"].enable_nvtx = False  # a CPU build of torch has none
 if "samestep._worker.runtime" not in sys.modules:  # under plain torchrun
     # Or it compiles for minutes, for an all-reduce that training never uses.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
