@@ -46,6 +46,7 @@ class Network:
         self.hosts = hosts
         self.paths = PATHS[:paths]
         self.ipv6 = ipv6
+        self._iptables = "ip6tables" if ipv6 else "iptables"
         self._prefix = f"samestep-{secrets.token_hex(3)}-"
 
     def namespace(self, host):
@@ -106,6 +107,19 @@ class Network:
             else:
                 ip(switch, *(f"link set port-{host}{path} master br{path}" for host in self.hosts))
                 ip(switch, f"link del island{path}")
+
+    def break_link(self, one, other, refuses):
+        """Only between these two. Each drops the other's packets as they arrive, or answers them with a reset."""
+        need(shutil.which("iptables"), "breaking one link needs iptables")
+        target = ["REJECT", "--reject-with", "tcp-reset"] if refuses else ["DROP"]
+        for host, peer in ((one, other), (other, one)):
+            for path in self.paths:
+                rule = ["-A", "INPUT", "-s", self.address(peer, path), "-p", "tcp", "!", "--tcp-flags", "RST", "RST"]
+                subprocess.run([*self.inside(host), self._iptables, *rule, "-j", *target], check=True)
+
+    def repair_links(self):
+        for host in self.hosts:
+            subprocess.run([*self.inside(host), self._iptables, "-F", "INPUT"], check=True)
 
     def throttle(self, host, mbit_s, outbound=False, queue_ms=50):
         """Gives one direction of the host's link a rate, and so a queue: at the switch, or in the host itself."""

@@ -126,3 +126,54 @@ def test_with_no_spare_a_cut_off_node_is_awaited_and_a_flapping_one_is_left(orac
         ("planned", [2, 3], "moved off node b, whose link keeps flapping"),
     ]
     assert incidents[0]["first_cause"]["text"] == "first cause: node b fell silent"
+
+
+def test_a_broken_link_between_two_workers_is_named_and_one_end_is_replaced(oracle, tmp_path):
+    network = Network("abcd")
+    with network, Cluster(tmp_path, network, TRAIN, "fsdp", 5, nodes=3, gate=4) as job:
+        job.start(*"abc")
+        before = job.await_step(4)
+
+        # With no spare, the job waits for the link.
+        network.break_link("b", "c", refuses=True)
+        job.set_gate(8)
+        job.await_notice("the link between nodes b and c is broken (connection refused); waiting")
+        assert job.status().condition == "waiting_for_spare"
+        network.repair_links()
+        job.await_notice("the link between nodes b and c works again")
+        assert job.await_step(8).ranks == before.ranks
+
+        job.start("d")
+        job.await_step(8, spares=1)
+        network.break_link("b", "c", refuses=False)
+        assert placement(job.hold(12, spares=1)) == list("abd")
+
+        # Now b is in two broken links, and c can take its place.
+        network.break_link("b", "d", refuses=True)
+        assert placement(job.hold(16)) == list("acd")
+        job.set_gate(None)
+        job.wait()
+    incidents = job.assert_same_as(oracle(TRAIN, "fsdp", 5, ranks=3)).assert_lossless()
+    assert [(incident["ranks"], incident["cause"]) for incident in incidents] == [
+        ([], "the link between nodes b and c is broken (connection refused)"),
+        ([2], "left node c, which could not reach node b"),
+        ([1], "left node b, which could not reach node d"),
+    ]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_a_link_that_stays_broken_ends_the_job_with_its_step_saved(layout, oracle, tmp_path):
+    network = Network("abc")
+    with network, Cluster(tmp_path, network, TRAIN, layout, 5, nodes=3, flags=["--spare-timeout", 5], gate=6) as job:
+        job.start(*"abc")
+        job.await_step(6)
+        network.break_link("b", "c", refuses=False)
+        job.set_gate(None)
+        job.wait(status=75)
+        report = job.report()
+        assert "the link between nodes b and c is broken (no answer)" in report["runs"][0]["reason"]
+        assert (report["failures"], job.run.checkpoint_step()) == (1, report["steps"])
+    with network, Cluster(tmp_path, network, TRAIN, layout, 5, nodes=3) as job:
+        job.start(*"abc")
+        job.wait()
+    job.assert_same_as(oracle(TRAIN, layout, 5, ranks=3))

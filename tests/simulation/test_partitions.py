@@ -155,3 +155,15 @@ def test_a_new_coordinator_finds_the_link_again():
     world.run(40)
     assert world.placement() == "xbcye"
     world.assert_trains()
+
+
+def test_a_link_is_not_called_repaired_because_one_end_was_lost():
+    world = Partitioned(spares=0)
+    world.cut("drop_packets", "b", "d")
+    world.run(20)
+    world.cut_power(world.named("d"))
+    world.run(10)
+    world.add("e")
+    world.run(15)
+    assert world.placement() == "abce" and not any("works again" in notice for notice in world.notices())
+    world.assert_trains()

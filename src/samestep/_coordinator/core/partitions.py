@@ -156,7 +156,10 @@ class PartitionMonitor:
         if in_use and (job.recovery or self._last_progress_at() <= survey.asked_at):
             self._on_broken(survey, broken, in_use)
         elif job.recovery and self._awaits_repair:
-            self._membership.notice(wording.describe_repaired_links(job.recovery.incident.broken_links))
+            placed = set(_names(self._membership.groups))  # an end may have been lost and replaced meanwhile
+            repaired = tuple(link for link in job.recovery.incident.broken_links if placed.issuperset(link.nodes))
+            if repaired:
+                self._membership.notice(wording.describe_repaired_links(repaired))
             job.recovery.incident.on_links_probed(())
 
     def _on_broken(self, survey: LinkSurvey, broken: Errors, in_use: Errors) -> None:
