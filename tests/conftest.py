@@ -48,7 +48,7 @@ THOROUGH = {
     ],
     "e2e/test_releases.py": ["by_a_dropped_step"],
     "e2e/test_failures.py": ["test_every_kind_of_failure_and_a_move_of_every_rank[hsdp]", "starts_afresh[hsdp]"],
-    "clusters/test_hosts.py": ["[hsdp-False]"],
+    "clusters/test_hosts.py": ["[hsdp-False]", "its_step_saved[ddp]", "its_step_saved[fsdp]"],
     "e2e/test_age.py": ["[long]"],
     "e2e/test_install.py": ["[git]"],
     "e2e/test_layouts.py": ["[hsdp]", "[tp]", "[pp]", "[compiled tp]"],
