@@ -85,6 +85,7 @@ def build_chunk(config, words, stage):
     ddp_config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=config.bf16,
         use_distributed_optimizer="zero" in words,
+        num_distributed_optimizer_instances=1 + ("instances" in words),
         overlap_grad_reduce="overlap" in words,
         overlap_param_gather="gather" in words,
         check_for_nan_in_grad=not config.fp16,
@@ -102,6 +103,7 @@ def build(words):
         config.tensor_model_parallel_size,
         config.pipeline_model_parallel_size,
         stages,
+        num_distributed_optimizer_instances=1 + ("instances" in words),
         expert_model_parallel_size=config.expert_model_parallel_size,
     )
     torch.manual_seed(0)

@@ -11,14 +11,17 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.serialization import get_default_load_sharded_strategy
+from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
 from megatron.core.dist_checkpointing.strategies.fully_parallel import (
     FullyParallelLoadStrategyWrapper,
     FullyParallelSaveStrategyWrapper,
 )
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+from megatron.core.rerun_state_machine import RerunDataIterator, get_rerun_state_machine
 from megatron.core.transformer.moe import moe_utils
 
 import samestep
+from samestep._protocol.points import Policy
 
 EVALUATE_EVERY = 6
 SAVE_EVERY = 8
@@ -76,7 +79,9 @@ def main():
         read_weights(chunks, folder)
     caching = TorchDistSaveShardedStrategy("torch_dist", 1, thread_count=1, cached_metadata=True)
     save_strategy = FullyParallelSaveStrategyWrapper(caching, parallel_state.get_data_parallel_group(), True)
-    job = samestep.attach(model=chunks, optimizer=optimizer, scheduler=scheduler)
+    batches = [megatron_layouts.batch_of(500 + step) for step in range(steps)]
+    data = RerunDataIterator(iter(torch.utils.data.DataLoader(batches, batch_size=None)))
+    job = samestep.attach(model=chunks, optimizer=optimizer, scheduler=None if "unattached" in words else scheduler)
     watch_moments(job, chunks, optimizer)
 
     @job.step
@@ -96,7 +101,9 @@ def main():
         if "accumulate" not in words:
             clear_gradients()
         overflows = "fp16" in words and step % 8 == 7  # the update is then skipped
-        losses = megatron_layouts.run_passes(chunks, batch, factor=1e6 if overflows else 1.0)
+        batch = next(data) if "unattached" in words else batch
+        while get_rerun_state_machine().should_run_forward_backward(None):
+            losses = megatron_layouts.run_passes(chunks, batch, factor=1e6 if overflows else 1.0)
         is_updated, gradient_norm, _ = optimizer.step()
         if is_updated:
             scheduler.step(1)
@@ -137,7 +144,9 @@ def main():
             faults.strike("written", job.steps_done)
 
         request.finalize_fns.insert(0, lambda: faults.strike("saving", job.steps_done))  # the metadata
-        request._replace(async_fn=write).execute_sync()
+        queue = AsyncCallsQueue()
+        queue.schedule_async_request(request._replace(async_fn=write))
+        queue.maybe_finalize_async_calls(blocking=True)
 
     @job.protect
     def read_back():
@@ -145,6 +154,9 @@ def main():
         faults.strike("loading")
         return [outcome.describe(read_weights(chunks, folder)) for folder in saved_folders()]
 
+    # As Megatron's own loops do, for the first step.
+    for chunk in chunks if "gather" in words else ():
+        chunk.disable_forward_pre_hook(param_sync=False)
     for step in job.iterate(range(steps)):
         if not faults.is_offline():
             outcome.announce()
@@ -157,12 +169,16 @@ def main():
                 name: each["values"] for name, each in moe_utils.get_moe_layer_wise_logging_tracker().items()
             }
             outcome.log(step, losses, gradient_norm, optimizer.get_loss_scale(), expert_losses)
+        for chunk in chunks if "gather" in words and step == 0 else ():
+            chunk.enable_forward_pre_hook()
         if job.steps_done % EVALUATE_EVERY == 0:
             outcome.log(f"evaluation {step}", evaluate())
         if job.steps_done % SAVE_EVERY == 0 and "save" in words:
             save()
 
     saved_weights = read_back()
+    if faults.driver():  # or each step would begin with a copy of all state
+        assert Policy.UNDO not in faults.driver().progress.policy
     inner = inner_optimizers(optimizer)
     outcome.save(
         model=chunks,
