@@ -52,6 +52,10 @@ THOROUGH = {
     "e2e/test_age.py": ["[long]"],
     "e2e/test_install.py": ["[git]"],
     "e2e/test_layouts.py": ["[hsdp]", "[tp]", "[pp]", "[compiled tp]"],
+    "e2e/test_megatron.py": [
+        *("[fp32]", "[bf16 overlap]", "[accumulate]", "[tp zero bf16 save]", "[pp ep bf16 save]"),
+        *("[zero bf16 instances]", "[zero overlap]", "in_a_drill"),
+    ],
     "e2e/test_soak.py": ["[pp+fsdp]"],
     "e2e/test_titan.py": ["[deepseek fsdp+tp+ep]"],
     "e2e/test_trainers.py": [
