@@ -1,12 +1,14 @@
 """Scripts and settings that were written for another launcher."""
 
+import json
 import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.harness import SCRIPTS, Job, fault, samestep
+from tests.harness import SAMESTEP, SCRIPTS, Job, fault, samestep
+from tests.hosts import free_port
 
 
 def test_slurms_variables_describe_the_rank_in_a_worker_and_in_its_replacement(tmp_path):
@@ -62,3 +64,20 @@ def test_a_config_that_cannot_be_used_gets_one_line(text, cause, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
     done = samestep("run", "--accelerate-config", "config.yaml", SCRIPTS / "probe.py", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and cause in done.stderr, done.stderr
+
+
+def test_deepspeeds_settings_reach_the_workers_as_under_accelerate_launch(tmp_path):
+    config = tmp_path / "config.yaml"
+    text = "distributed_type: DEEPSPEED\nmixed_precision: bf16\nnum_processes: 2\ndeepspeed_config:\n  zero_stage: 3\n"
+    config.write_text(text)
+    windows_copy = tmp_path / "windows.yaml"
+    windows_copy.write_text(text, "utf-16", newline="\r\n")
+    theirs = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", str(free_port())]
+    seen = []
+    for launcher in ([*theirs, "--config_file", config], [*SAMESTEP, "run", "--accelerate-config", windows_copy]):
+        env = os.environ | {"OUT": str(tmp_path), "DS_ACCELERATOR": "cpu"}
+        subprocess.run([*launcher, SCRIPTS / "probe.py"], cwd=tmp_path, env=env, check=True)
+        variables = json.loads((tmp_path / "seen-1.json").read_text())["environment"]
+        (tmp_path / "seen-1.json").unlink()
+        seen.append({name: variables[name] for name in variables if not name.startswith(("MASTER_", "TORCHELASTIC_"))})
+    assert seen[1] == seen[0] and seen[1]["ACCELERATE_DEEPSPEED_ZERO_STAGE"] == "3"
