@@ -40,7 +40,7 @@ THOROUGH = {
         "test_hugging_face_ends_with_the_same_bits[ddp]",
         "test_lightning_ends_with_the_same_bits[fsdp]",
     ],
-    "e2e/test_launchers.py": ["[empty]", "[no count]", "[uneven]", "[tpu]"],
+    "e2e/test_launchers.py": ["[empty]", "[no count]", "[uneven]", "[tpu]", "as_under_accelerate_launch"],
     "gpu/test_deepspeed.py": ["[2:bf16:overlap]", "[3:fp16:micro]", "[2]", "test_lightning_needs_no_change[3]"],
     "e2e/test_deepspeed.py": [
         *("own optimizer]", "[2:fp32:timers]", "[2:bf16:fp32 sums:micro]"),
