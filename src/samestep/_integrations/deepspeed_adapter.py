@@ -55,7 +55,7 @@ def _parts_of_engine(key: str, engine: Any) -> dict[str, Any]:
     _has_attached_engine = True
     part = Stage3Part(engine, key) if engine.zero_optimization_partition_weights() else Stage2Part(engine, key)
     # Checkpoints store these keys.
-    parts = {
+    parts: dict[str, Any] = {
         key: host.ModulePart(engine.module, key),
         f"{key}.zero": part,
         f"{key}.optimizer": ZeroOptimizerPart(part, f"{key}.optimizer"),

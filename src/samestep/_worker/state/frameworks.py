@@ -34,7 +34,7 @@ def _flatten(key: str, obj: Any) -> Iterator[tuple[str, Any]]:
         yield key, obj
         return
     for name, item in obj.items() if isinstance(obj, dict) else enumerate(obj):
-        yield from _flatten(f"{key}.{name}" if key else name, item)
+        yield from _flatten(f"{key}.{name}" if key else str(name), item)
 
 
 class FrameworkPart:
