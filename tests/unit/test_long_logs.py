@@ -84,6 +84,13 @@ def test_an_old_log_is_read_whole_once_and_never_again(old_run, tmp_path):
         run.claim(is_shared=True)
 
 
+def test_a_report_has_what_only_the_lease_knew_of_the_result(old_run, tmp_path):
+    run = copy_of(old_run, tmp_path)
+    known = History(exactness=ExactnessRecord(inexact=("from the lease",)))
+    CompactEventWriter(run.log, run.history(known)).close()
+    assert figures(EventReader(run.log, thins_progress=True).read())[0]["inexact"] == ["from the lease"]
+
+
 def test_a_summary_of_a_newer_format_is_refused(tmp_path):
     run = RunDirectory(tmp_path)
     EventWriter(run.log).append(e.LogSummary(2, 0, 0, ExactnessRecord()))

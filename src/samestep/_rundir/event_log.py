@@ -127,6 +127,8 @@ def fold_exactness(record: ExactnessRecord, event: AnyEvent) -> ExactnessRecord:
     """What is known after one more event. The logs of older releases have only `Inexact` events."""
     if isinstance(event, ExactnessChanged):
         return event.record
+    if isinstance(event, LogSummary):  # it may have come from the lease, and be in no line of this node's log
+        return event.exactness
     if isinstance(event, Inexact) and not record.inexact:
         return msgspec.structs.replace(record, inexact=(event.text,))
     return record
