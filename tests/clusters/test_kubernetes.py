@@ -20,6 +20,7 @@ from samestep._agent.schedulers.kubernetes.api import Api
 from samestep._agent.schedulers.kubernetes.lease import LeaseAnnotation
 from samestep._coordinator.core.departures import Census
 from samestep._protocol.cluster import Endpoint, JobRecord, Leader, Lease
+from samestep._protocol.events import Checkpointed
 from tests.clusters.kube import CHARTS, DEVICE, IMAGE, Kubernetes, Release, from_this_host
 from tests.clusters.prometheus import Prometheus
 from tests.harness import PATIENCE_S, ROOT, wait_until
@@ -422,7 +423,7 @@ def test_a_spot_notice_on_every_node_and_then_a_power_cut_lose_only_the_steps_be
         for host in placement(before):
             cluster.cut_power(host)
         saved = job.run.checkpoint_step()
-        assert any(notice.startswith("step 4 is saved in") for notice in job.notices())
+        assert 4 in [event.step for event in job.run.events() if isinstance(event, Checkpointed)]
         assert saved >= 4 and not job.endings()
         prometheus.await_alert("SamestepCoordinatorUnreachable")
 
