@@ -77,16 +77,17 @@ def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
 
 def test_a_lost_node_and_a_job_that_resumes_from_deepspeeds_checkpoint(oracle, tmp_path):
     layout = "3:bf16"
-    plain = oracle(TRAIN, layout, EPOCHS, ranks=2, env=ON_CPUS)
-    shutil.copytree(plain.out / "saved" / "epoch-3", tmp_path / "saved" / "epoch-3")
-    (tmp_path / "saved" / "latest").write_text("epoch-3")
+    first = oracle(TRAIN, layout, EPOCHS, ranks=2, env=ON_CPUS)
+    for out in (tmp_path, tmp_path / "plain"):
+        shutil.copytree(first.out / "saved" / "epoch-3", out / "saved" / "epoch-3")
+        (out / "saved" / "latest").write_text("epoch-3")
+    plain = Job(tmp_path / "plain", TRAIN, layout, EPOCHS, ranks=2, plain=True, env=ON_CPUS).wait()
     plan = [fault("update", 1, 5, "kill node"), fault("backward", 0, 9)]  # the job has saved newer ones by then
     with Cluster(tmp_path, Loopback("abc"), TRAIN, layout, EPOCHS, nodes=2, plan=plan, env=ON_CPUS) as job:
         job.start(*"abc")
         job.outlive_a_node().wait()
-    assert len(job.assert_lossless()) == len(plan)
+    assert len(job.assert_same_as(plain).assert_lossless()) == len(plan)
     assert job.report()["steps"] == 12
-    assert job.final() == plain.final()
 
 
 @pytest.mark.parametrize("layout", ["2:fp16:micro", "3:bf16"])

@@ -71,7 +71,7 @@ else:
     given = {"model_parameters": groups}
 engine, optimizer, _, scheduler = deepspeed.initialize(model=model, config=config, **given)
 loader = engine.deepspeed_io(samples, batch_size=4 * MICRO_BATCHES, pin_memory=False, num_local_io_workers=0)
-_, resumed = engine.load_checkpoint(os.environ.get("RESUME", "saved"))
+_, resumed = engine.load_checkpoint("saved")
 torch.manual_seed(100 + faults.RANK)
 also = {"model": model, "optimizer": [optimizer, inner], "scheduler": scheduler} if "own optimizer" in options else {}
 job = samestep.attach(trainee=engine, **also)
