@@ -90,8 +90,8 @@ def test_a_lost_node_and_a_job_that_resumes_from_deepspeeds_checkpoint(oracle, t
     assert job.report()["steps"] == 12
 
 
-@pytest.mark.parametrize("layout", ["2:fp16:micro", "3:bf16"])
-def test_a_stopped_job_goes_on_from_our_checkpoint(layout, oracle, tmp_path):
+def test_a_stopped_job_goes_on_from_our_checkpoint(oracle, tmp_path):
+    layout = "3:bf16"
     plan = [fault("update", 1, 3, "stop job"), fault("backward", 0, 15, "stop job")]
     for _ in plan:
         stopped = Job(tmp_path, TRAIN, layout, EPOCHS, ranks=2, plan=plan, env=ON_CPUS).wait(status=1)

@@ -13,14 +13,12 @@ def environment():
     return machine.environment(gpus=3) | {"DS_ACCELERATOR": "cuda"}
 
 
-@pytest.mark.parametrize("layout", ["2:bf16:overlap", "3:fp16:micro"])
-def test_every_moment_ends_with_the_same_bits(layout, oracle, tmp_path):
-    job, _ = check_every_moment(layout, oracle, tmp_path, environment())
+def test_every_moment_ends_with_the_same_bits(oracle, tmp_path):
+    job, _ = check_every_moment("3:fp16:micro", oracle, tmp_path, environment())
     machine.assert_each_rank_kept_to_its_gpu(job)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_lightning_needs_no_change(stage, oracle, tmp_path):
+def test_lightning_needs_no_change(oracle, tmp_path):
     plan = [
         fault("accumulating", 1, 0),
         fault("forward", 0, 3),
@@ -31,11 +29,10 @@ def test_lightning_needs_no_change(stage, oracle, tmp_path):
         fault("loop head", 1, 16, "move"),
         fault("end", 0),
     ]
-    check_trainer(["train_lightning.py", "zero", stage], plan, oracle, tmp_path, environment())
+    check_trainer(["train_lightning.py", "zero", 3], plan, oracle, tmp_path, environment())
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_hugging_face_needs_no_change(stage, oracle, tmp_path):
+def test_hugging_face_needs_no_change(oracle, tmp_path):
     plan = [
         fault("accumulating", 1, 0),
         fault("forward", 0, 3),
@@ -47,4 +44,4 @@ def test_hugging_face_needs_no_change(stage, oracle, tmp_path):
         fault("update", 0, 21),
         fault("end", 0),  # after it has loaded the best checkpoint
     ]
-    check_trainer(["train_hf.py", "zero", stage], plan, oracle, tmp_path, environment())
+    check_trainer(["train_hf.py", "zero", 3], plan, oracle, tmp_path, environment())

@@ -53,7 +53,6 @@ config = zero.config(int(stage), precision) | {
     "csv_monitor": {"enabled": "timers" in options, "output_path": "monitor"},
     "data_types": {"grad_accum_dtype": "fp32" if "fp32 sums" in options else None},
 }
-config["zero_optimization"]["overlap_comm"] = "overlap" in options or stage == "3"
 torch.manual_seed(faults.RANK)  # DeepSpeed gives all ranks the first one's weights
 with deepspeed.zero.Init(config_dict_or_path=config, enabled=stage == "3"):
     model = Model()
@@ -66,7 +65,7 @@ if "own optimizer" in options:
     inner = torch.optim.AdamW(groups, lr=1e-2)
     given = {"optimizer": inner, "lr_scheduler": torch.optim.lr_scheduler.StepLR(inner, 3, 0.9)}
 else:
-    config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-2, "torch_adam": "fused" not in options}}
+    config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-2, "torch_adam": True}}
     config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-2, "warmup_num_steps": 20}}
     given = {"model_parameters": groups}
 engine, optimizer, _, scheduler = deepspeed.initialize(model=model, config=config, **given)
