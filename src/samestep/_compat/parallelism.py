@@ -129,6 +129,20 @@ class Wrappers:
         """How many DDP wrappers have yet to settle their buckets, and with them the order of their sums."""
         return sum(map(_is_unbuilt, self._ddps))
 
+    def has_only_plain_ddps(self) -> bool:
+        """Whether the buckets are all that they change in their second step."""
+        return all(
+            type(ddp) is DistributedDataParallel
+            and not (ddp.static_graph or ddp.gradient_as_bucket_view or vars(ddp).get("_comm_hooks"))
+            for ddp in self._ddps
+        )
+
+    def rebuild_buckets(self) -> bool:
+        """As the next forward pass would, with the same collectives. Returns whether all are now settled."""
+        for ddp in filter(_is_unbuilt, self._ddps):
+            ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+        return not self.unbuilt()
+
     @contextmanager
     def noting_reductions(self, as_before: list[list[bool]] | None = None) -> Iterator[list[list[bool]]]:
         """For each DDP wrapper that has yet to settle its buckets: which forward passes were outside `no_sync()`.

@@ -16,9 +16,10 @@ _LOADER = "torch.utils.data.dataloader"
 
 # By their owner. An attribute of a class's instances counts if one of the class's methods sets it.
 PRIVATE_NAMES = {
-    "torch._C": "_AutoDispatchBelowADInplaceOrView _len_torch_dispatch_stack",
+    "torch._C": "_AutoDispatchBelowADInplaceOrView _last_executed_optimized_graph _len_torch_dispatch_stack",
     "torch._C:_dynamo.eval_frame": "set_code_exec_strategy _FrameAction _FrameExecStrategy",
-    "torch:Tensor": "_version _values _is_view",
+    "torch._dynamo.convert_frame": "FRAME_COMPILE_COUNTER",
+    "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks _version _values _is_view",
     "torch.amp:GradScaler": "_per_optimizer_states _maybe_opt_step _scale _growth_tracker",
     "torch.cuda": "_is_in_bad_fork",
     "torch.nn:Module": "_buffers _save_to_state_dict _state_dict_hooks _state_dict_pre_hooks",

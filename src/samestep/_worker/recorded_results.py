@@ -111,6 +111,17 @@ class ResultPlayer:
             self._on_missing = None
 
 
+def play_in_order(results: Iterable[bytes]) -> Callable[[Op], None]:
+    """For collectives that are not issued from the line where they were recorded."""
+    remaining = iter(results)
+
+    def answer(op: Op) -> None:
+        if not _fill(op, RecordedResult("", next(remaining, None))):
+            op.fill_placeholders()
+
+    return answer
+
+
 class ThreadResults:
     """The same for collectives of other threads that end before the script's thread has moved on."""
 

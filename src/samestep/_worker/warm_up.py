@@ -1,26 +1,31 @@
 """Records the first steps, and runs them again in a replacement to build what torch builds lazily.
 
 That is optimizer slots, DDP's final buckets (which set the order of its sums), pipeline shapes and compiled graphs.
+A step that was seen to build nothing but DDP's buckets is not run again. The buckets are then rebuilt directly.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from samestep._snapshots.replay_log import Counters, RecordedResult, RecordedStep, read_setup_log
 from samestep._snapshots.serialization import deserialize, serialize, try_serialize
 from samestep._worker import torch_caches
 from samestep._worker.attached import Attached
+from samestep._worker.collectives.ops import POINT_TO_POINT, Op
 from samestep._worker.machine.progress import FIRST_CALLS
 from samestep._worker.marked import Marked
-from samestep._worker.recorded_results import RECORDED_STEP_BYTES, ResultPlayer
-from samestep._worker.state import iterators
+from samestep._worker.recorded_results import RECORDED_STEP_BYTES, ResultPlayer, play_in_order
+from samestep._worker.state import iterators, lazy
 from samestep._worker.state.arguments import Arguments
 from samestep._worker.state.stale_gradients import naming_reuse
 from samestep._worker.state.unattached.changes import Purpose
 
 ARGUMENT_BYTES = 64 << 20
-_ENTRY = "the entry"  # the signature of a recorded result that is no collective's; checkpoints hold it
+# The signatures of recorded results that are no collective's. Checkpoints hold them.
+_ENTRY = "the entry"
+_ONLY_BUCKETS = "only buckets"  # the step built nothing else; with the results of the rebuild's collectives, if any
+_REBUILD = ["broadcast", "broadcast"]  # of rank 0's order of parameters, and of its buckets' sizes
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +46,9 @@ class WarmUp:
         self._noting = ExitStack()
         self._reductions: list[list[bool]] = []
         self._entry = b""
+        self._outline: lazy.ProcessOutline | None = None  # at the beginning of the step that is being recorded
+        self._first_collectives: dict[str, set[str]] = {}  # by function: the signatures of its first step's
+        self._has_run: set[str] = set()  # the functions that have been warmed up
 
     # In the rank's first worker.
 
@@ -50,6 +58,7 @@ class WarmUp:
         wrappers = self._attached.registry.wrappers
         self._unbuilt = wrappers.unbuilt()
         self._noting.close()  # of a step that raised
+        self._outline = self._look() if self._first_collectives else None
         self._reductions = self._noting.enter_context(wrappers.noting_reductions())
         if not self._attached.progress.counters.gradients_pending:
             optimizers = self._attached.registry.optimizers
@@ -68,10 +77,43 @@ class WarmUp:
         self._noting.close()
         is_building = attached.registry.wrappers.unbuilt() != self._unbuilt or any(map(any, self._reductions))
         if is_first or after.stepped != before.stepped or is_building:
+            rebuild = self._rebuild_if_only_work(step, before, after)
+            if not before.by_function.get(key):
+                self._first_collectives[key] = {reply.signature for reply in step.replies}
             step.replies.append(RecordedResult(_ENTRY, serialize((self._entry, self._reductions))))
+            if rebuild is not None:
+                step.replies.append(RecordedResult(_ONLY_BUCKETS, serialize(rebuild)))
             attached.extend_setup_log([step])
         self._caches.end_recording()
         self._entry = b""
+        self._outline = None
+
+    def _look(self) -> lazy.ProcessOutline | None:
+        """None where we could not tell what a step builds."""
+        registry = self._attached.registry
+        return lazy.outline(registry) if lazy.is_built_in_one_step(registry) else None
+
+    def _rebuild_if_only_work(self, step: RecordedStep, before: Counters, after: Counters) -> list[bytes] | None:
+        """The results of the collectives in which DDP rebuilt its buckets. None if the step may have built more."""
+        first = self._first_collectives.get(step.function)
+        if first is None:
+            return None
+        new = [reply for reply in step.replies if reply.signature not in first]
+        names = [reply.signature.partition(" ")[0] for reply in new]
+        results = [reply.outputs for reply in new if reply.outputs]
+        doubts = {
+            "its model or optimizer may build state late": self._outline is None,
+            "it has changed what the process is made of": self._outline is not None and self._look() != self._outline,
+            "an optimizer had its first update": after.stepped != before.stepped,
+            "it is part of an accumulation": before.gradients_pending or after.gradients_pending,
+            "DDP needs it": self._unbuilt > 1 or self._attached.registry.wrappers.unbuilt(),
+            "it may be part of a pipeline": any(signature.startswith(POINT_TO_POINT) for signature in first),
+            "it has new collectives": names != _REBUILD * self._unbuilt or len(results) != len(new),
+        }
+        reasons = [reason for reason, holds in doubts.items() if holds]
+        if reasons:
+            _log.debug("a replacement will run call %d again: %s", step.call, "; ".join(reasons))
+        return None if reasons else results
 
     # In a replacement.
 
@@ -85,6 +127,8 @@ class WarmUp:
         for step in list(self._pending.values()):
             marked = attached.functions.get(step.function)
             if marked is None:  # it is marked later
+                continue
+            if step.function not in self._needs_real_call and self._build_directly(step):
                 continue
             if step.arguments is None or step.function in self._needs_real_call:
                 self._needs_real_call.add(step.function)
@@ -119,30 +163,64 @@ class WarmUp:
 
     def _run_with(self, steps: list[RecordedStep], marked: Marked, arguments: Arguments) -> None:
         for step in steps:
+            if self._build_directly(step):
+                continue
             with self._running(step):
                 marked.body(*arguments.args, **arguments.kwargs)
             arguments.restore()
 
+    def _build_directly(self, step: RecordedStep) -> bool:
+        """Returns whether that has made it needless to run the step."""
+        stored = _find_note(step, _ONLY_BUCKETS)
+        if not stored or step.function not in self._has_run:
+            return False
+        registry = self._attached.registry
+        results = deserialize(stored)
+        # The script may have been edited since, if this is a resumed run.
+        if registry.wrappers.unbuilt() * len(_REBUILD) != len(results) or not lazy.is_built_in_one_step(registry):
+            return False
+        with self._apart(play_in_order(results)):
+            if not registry.wrappers.rebuild_buckets():
+                return False
+        self._note_done(step)
+        return True
+
     @contextmanager
     def _running(self, step: RecordedStep) -> Iterator[None]:
         before, _ = self._attached.capture()
+        replies = [reply for reply in step.replies if reply.signature not in (_ENTRY, _ONLY_BUCKETS)]
+        try:
+            with self._apart(ResultPlayer(replies)), self._as_recorded(step):
+                yield
+            self._note_done(step)
+        finally:
+            self._attached.restore(before)
+
+    def _note_done(self, step: RecordedStep) -> None:
+        del self._pending[step.call]
+        self._done.add(step.call)
+        self._has_run.add(step.function)
+
+    @contextmanager
+    def _apart(self, answer: Callable[[Op], None]) -> Iterator[None]:
         self._driver.machine.begin_warm_up()
         try:
-            with self._driver.dispatcher.offline(ResultPlayer(step.replies)), self._as_recorded(step):
+            with self._driver.dispatcher.offline(answer):
                 yield
-            del self._pending[step.call]
-            self._done.add(step.call)
         finally:
             self._driver.machine.end_interruption()
             self._attached.progress.tick()
-            self._attached.restore(before)
 
     @contextmanager
     def _as_recorded(self, step: RecordedStep) -> Iterator[None]:
         """What a step builds depends on the state that it begins with, and on whether it is under `no_sync()`."""
-        stored = next((reply.outputs for reply in step.replies if reply.signature == _ENTRY), None)
+        stored = _find_note(step, _ENTRY)
         entry, reductions = deserialize(stored) if stored else (None, None)
         if entry:
             self._attached.registry.restore(entry, purpose=Purpose.WARM_UP)
         with self._attached.registry.wrappers.noting_reductions(reductions), iterators.playing(step.drawn):
             yield
+
+
+def _find_note(step: RecordedStep, signature: str) -> bytes | None:
+    return next((reply.outputs for reply in step.replies if reply.signature == signature), None)

@@ -135,6 +135,14 @@ class Changes:
         background = self._background
         return [known for known in changed if not background.changes_contents(known.value)] if background else changed
 
+    def changed_types(self) -> dict[Path, type]:
+        """Of every variable and container that differs from the baseline, whether or not it is carried."""
+        changed = self._changed()
+        found = {known.path: type(known.value) for known in changed if known.watch}
+        for holder in self._holders(changed):
+            found |= {(*holder.path, key): type(value) for key, value in holder.changed.items()}
+        return found
+
     def _holders(self, changed: list[SetupObject]) -> Iterator[_Members]:
         for scope in self.scopes.running():
             yield self._holder_of_scope(scope, scope.differences(self.baseline.variables_of(scope.name)))
