@@ -119,9 +119,12 @@ def test_a_broken_connection_is_found_with_no_timeout(survive):
 
 
 @pytest.mark.simulator
-def test_a_slow_connection_is_waited_for_and_counts_in_the_pause(survive):
-    _, (incident,) = survive(fault("backward", 1, 5), flags=["--hang-timeout", 2], SIMGPU_CONNECT_MS="3000")
-    assert incident["pause_s"] >= 3
+def test_a_slow_connection_is_not_taken_for_a_hang(survive):
+    job, incidents = survive(fault("backward", 1, 5), flags=["--hang-timeout", 2], SIMGPU_CONNECT_MS="3000")
+    assert ranks_of(incidents) == [[1]]
+    assert [len(job.pids(rank)) for rank in range(RANKS)] == [1, 2, 1]
+    for notes in machine.simulator_notes(job):  # rank 1's are its replacement's, which connected in the recovery
+        assert notes["slow connections"] == notes["communicators"] > 0
 
 
 @pytest.mark.parametrize(("blocking_wait", "recoveries"), [("0", ["live", "memory"]), ("1", ["live"])])

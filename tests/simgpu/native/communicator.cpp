@@ -101,7 +101,10 @@ void Communicator::connect() {
       accept_one(pause);
     }
   }
-  std::this_thread::sleep_for(std::chrono::milliseconds(setting("SIMGPU_CONNECT_MS", 0)));
+  if (int delay_ms = setting("SIMGPU_CONNECT_MS", 0)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(delay_ms));
+    count("slow connections");
+  }
   is_connected_ = true;
   count("communicators");
 }
