@@ -12,6 +12,7 @@ _COMPILER_TABLES = (
     ("torch._inductor.codecache", "torch_key"),
     ("torch._inductor.cpu_vec_isa", "valid_vec_isa_list"),
 )
+_FUNCTION_NAMES = "torch._dynamo.funcname_cache"
 
 
 def fill_compiler_tables() -> None:
@@ -19,6 +20,15 @@ def fill_compiler_tables() -> None:
         for module, function in _COMPILER_TABLES:
             with suppress(Exception):  # torch will meet the same error, if it needs the answer
                 getattr(sys.modules[module], function)()
+
+
+def files_read_by_dynamo() -> list[str]:
+    """It tokenizes each file that it traces through, to name the functions in its stack traces."""
+    return list(getattr(sys.modules.get(_FUNCTION_NAMES), "cache", ()))
+
+
+def read_for_dynamo(path: str) -> None:
+    sys.modules[_FUNCTION_NAMES].get_funcname(path, 1)
 
 
 def has_started_cuda() -> bool:

@@ -421,6 +421,14 @@ class Hello(Message):
     pid: int
 
 
+class Parsed(Struct, frozen=True):
+    """Texts that a worker has parsed."""
+
+    functions: tuple[tuple[str, int], ...] = ()  # the script's running ones, by file and first line
+    patterns: tuple[tuple[str, int], ...] = ()  # regular expressions, with their flags
+    traced_files: tuple[str, ...] = ()  # by torch.compile
+
+
 class Imports(Message):
     """From a worker, passed on to all spares: the installed modules that the script loaded, and its variables."""
 
@@ -428,6 +436,7 @@ class Imports(Message):
     environment: dict[str, str]
     attached: bool
     uses_gpu: bool = False
+    parsed: Parsed = Parsed()
 
     def adds_to(self, earlier: "list[Imports]") -> bool:
         """Whether it says anything new, its modules apart."""

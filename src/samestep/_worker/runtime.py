@@ -21,7 +21,7 @@ from samestep._compat.process import bind_to_numa_node
 from samestep._import_hooks import after_import, is_installed, mentions_samestep, mentions_trainer
 from samestep._protocol import messages as m
 from samestep._protocol.errors import SamestepError
-from samestep._worker import spare
+from samestep._worker import first_uses, spare
 from samestep._worker.console import Console
 from samestep._worker.control import Control, flush_files
 from samestep._worker.files.guard import FileGuard
@@ -203,7 +203,8 @@ class Runtime:
         self._reported_modules.update(names)
         changed = {name: value for name, value in os.environ.items() if self._environment.get(name) != value}
         uses_gpu = attached and import_module("samestep._accelerator").is_in_use()
-        self.control.send(m.Imports(tuple(names), changed, attached, uses_gpu))
+        parsed = first_uses.list_parsed() if attached and names else m.Parsed()  # only news reaches the spares
+        self.control.send(m.Imports(tuple(names), changed, attached, uses_gpu, parsed))
 
     def move_on_sigterm(self) -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:

@@ -17,6 +17,7 @@ from samestep._compat.process import fill_compiler_tables, has_started_cuda
 from samestep._protocol import messages as m
 from samestep._protocol import rank_variables
 from samestep._transport.blocking import Connection
+from samestep._worker import first_uses
 from samestep._worker.console import Console
 from samestep._worker.files import guard
 
@@ -103,6 +104,7 @@ def _import_ahead(imports: m.Imports, prepare_frameworks: Callable[[], None]) ->
                 with suppress(Exception, SystemExit, _NeedsRank):  # the script will import it itself
                     importlib.import_module(name)
         fill_compiler_tables()
+        first_uses.parse_ahead(imports.parsed)
         if imports.attached:
             with suppress(Exception, SystemExit, _NeedsRank):
                 prepare_frameworks()
