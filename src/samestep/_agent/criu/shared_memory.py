@@ -26,6 +26,7 @@ class Files(Struct):
     filesystem: str  # tells one /dev/shm from another
     names: dict[int, list[str]]  # by inode
     remaps: dict[int, list[str]] = {}
+    deleted: set[str] = set()  # the names of files that are still in use
 
 
 def _filesystem_id() -> str:
@@ -71,6 +72,7 @@ def packing() -> Iterator[Files]:
             files.remaps = _find(_REMAP)
             files.names = _find(_PRIVATE_PREFIXES)
             _unlink(files.remaps)
+    files.deleted = {name for pid in processes.list_all() for name in processes.deleted_names_under(pid, _SHM)}
     for inode, (name, *_) in files.names.items():
         shutil.copy(_SHM / name, IMAGES / f"shm-{inode}")
 
@@ -88,12 +90,20 @@ def unpacking(files: Files) -> Iterator[None]:
                     for other in others:
                         os.link(_SHM / name, _SHM / other)
             _unlink(files.remaps)
+            _remove_ghosts(files.deleted)
             for inode in files.remaps.keys() & files.names.keys():
                 for remap in files.remaps[inode]:
                     os.link(_SHM / files.names[inode][0], _SHM / remap)
             yield
         finally:
             _unlink(files.remaps)
+
+
+def _remove_ghosts(deleted: set[str]) -> None:
+    """CRIU makes each deleted file again as NAME.cr.ID.ghost, and fails if a restore that was killed has left that."""
+    for path in _SHM.glob("*.cr.*.ghost"):
+        if path.name.rpartition(".cr.")[0] in deleted:
+            path.unlink(missing_ok=True)
 
 
 def _open_private(path: str, flags: int) -> int:

@@ -42,6 +42,16 @@ def inodes_under(pid: int, folder: Path) -> set[int]:
     return inodes
 
 
+def deleted_names_under(pid: int, folder: Path) -> set[str]:
+    """Of the files there that it has mapped or open, although they have been deleted."""
+    paths = list(open_files(pid).values())
+    with suppress(OSError):
+        lines = Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines()
+        paths += [line.split(maxsplit=5)[-1] for line in lines]
+    deleted = [path.removesuffix(" (deleted)") for path in paths if path.endswith(" (deleted)")]
+    return {path.removeprefix(f"{folder}/") for path in deleted if path.startswith(f"{folder}/")}
+
+
 def name_peers(pids: list[int]) -> list[str]:
     """Of their TCP connections."""
     connections = [each for each in psutil.net_connections("tcp") if each.pid in pids]
