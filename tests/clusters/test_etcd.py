@@ -13,6 +13,7 @@ from samestep._agent.cluster.etcd import EtcdRefused
 from samestep._agent.cluster.etcd_leases import EtcdLeases
 from samestep._coordinator.core.election import STALE_S, Candidacy
 from samestep._protocol.cluster import Endpoint, JobRecord, Leader, Lease
+from samestep._protocol.recent_counts import RecentCounts
 from tests.clusters.etcd import PASSWORD, Etcd, encode, once_it_answers
 from tests.harness import SCRIPTS, samestep, wait_until
 
@@ -48,10 +49,10 @@ def test_renewals_add_no_history_and_discard_none(etcd):
     old = etcd.client().call("kv/put", {**other_key, "value": encode("old")})["header"]["revision"]
     etcd.client().call("kv/put", {**other_key, "value": encode("new")})
     leases = EtcdLeases(etcd.client(), "growth")
-    assert leases.claim(Lease(FIRST)) and renew(leases, 1)
+    assert leases.claim(Lease(FIRST)) and renew(leases, 1, recent=RecentCounts(move_ages_s=(0.0,)))
     revision = etcd.revision()
     for beat in range(2, 100):
-        assert renew(leases, beat, step=beat)
+        assert renew(leases, beat, step=beat, recent=RecentCounts(move_ages_s=(beat / 2,)))
     assert etcd.revision() == revision
 
     assert renew(leases, 100, placement=(("a", "a"), ("c", "c")))
