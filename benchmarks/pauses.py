@@ -1,17 +1,20 @@
-"""The pause after a kill and in a move: against the peers', against the size of the state, and against the ranks."""
+"""The pause after a kill and in a move: against the peers', the size of the state and the ranks, and by stage."""
 
 import argparse
 import multiprocessing
+import os
 import socket
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
-from benchmarks import incidents
+from benchmarks import incidents, stages
 from benchmarks.arms import Arm, Failure, take_turns
 from benchmarks.figures import print_table, spread
-from benchmarks.models import Gpt, add_gpt_options, sized_gpt
+from benchmarks.models import Gpt, Llama4, add_gpt_options, sized_gpt
+from benchmarks.titan import launch
 
 TURN_STEPS = 12
 
@@ -108,13 +111,29 @@ def against_ranks(out, options):
     print_table(["Ranks", "Kill, s", ", ".join(incidents.PHASES).capitalize(), "A step, s"], map(row, (4, 8, 16)))
 
 
+def by_stage(out, options):
+    def row(name, model):
+        with patch.dict(os.environ, STAGES="1"):
+            (arm,) = run(out / name, ["samestep"], model, options.rounds)
+        times = stages.read_ms(arm.out)
+        cells = [f"{median(each[stage] for each in times):.0f}" for stage in stages.STAGES]
+        return [name, *cells, spread([sum(each.values()) for each in times], 0)]
+
+    models = {"eager": sized_gpt(options, [])}
+    if not options.eager:
+        models["compiled"] = sized_gpt(options, ["--compile"])
+        models["titan"] = Llama4(launch.write_assets(out / "assets"), options.ranks)
+    heads = ["A replacement's CPU, ms", *map(str.capitalize, stages.STAGES), "All"]
+    print_table(heads, (row(*case) for case in models.items()))
+
+
 def main():
-    tables = {"peers": against_peers, "size": against_size, "ranks": against_ranks}
+    tables = {"peers": against_peers, "size": against_size, "ranks": against_ranks, "stages": by_stage}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=f"any of {', '.join(tables)}")
     parser.add_argument("--rounds", type=int, default=3)
-    peers = parser.add_argument_group("for the table of peers")
-    peers.add_argument("--eager", action="store_true", help="leave out the compiled model")
+    peers = parser.add_argument_group("for the tables of peers and of stages")
+    peers.add_argument("--eager", action="store_true", help="leave out all but the eager GPT")
     add_gpt_options(peers)
     options = parser.parse_args()
     for name in options.tables:

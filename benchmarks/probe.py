@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import stages
+
 OUT = Path(os.environ["OUT"])
 ARM = os.environ["ARM"]
 TURN_STEPS = int(os.environ["TURN_STEPS"])
@@ -22,6 +24,10 @@ _notes = open(OUT / f"notes-{RANK}", "a", buffering=1)  # noqa: SIM115
 _phases_s = Counter(imports=_AGE_S)
 _first = {"born": time.time() - _AGE_S, "host": socket.gethostname(), "phases_s": _phases_s}
 _noted_by = None  # a process id, since a replacement gets the lost worker's variables
+
+
+if os.environ.get("STAGES"):
+    stages.install(OUT)
 
 
 def timing(owner, name, phase):
