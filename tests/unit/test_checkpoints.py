@@ -74,6 +74,17 @@ def test_a_deposed_coordinator_can_neither_add_a_checkpoint_nor_delete_one(direc
     assert directory.checkpoints() == kept
 
 
+def test_a_probe_tells_a_takeover_from_a_folder_that_is_gone(tmp_path):
+    directory = open_directory(str(tmp_path / "saved"))
+    directory.open_term(0)
+    directory.open_term(1)
+    with pytest.raises(Deposed):
+        directory.probe(0)
+    (tmp_path / "saved").rename(tmp_path / "elsewhere")
+    with pytest.raises(FileNotFoundError):
+        directory.probe(1)
+
+
 def test_another_programs_checkpoints_are_left_alone(tmp_path):
     (tmp_path / "step-1").mkdir()
     for step in (2, 3, 4):

@@ -113,7 +113,11 @@ class CheckpointDirectory(ABC):
 
     def probe(self, term: int) -> None:
         """Raises if a small file can't be written."""
-        self.write(f".term-{term}/probe", bytes(4096))
+        try:
+            self.write(f".term-{term}/probe", bytes(4096))
+        except FileNotFoundError:
+            self._check_term(term)  # a later coordinator removes this term's folder
+            raise
 
     def new_draft(self, term: int, step: int) -> tuple[str, str]:
         """An empty folder to write a checkpoint in, and a file by which other nodes can tell that they see it."""
