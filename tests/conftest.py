@@ -41,10 +41,10 @@ THOROUGH = {
         "test_lightning_ends_with_the_same_bits[fsdp]",
     ],
     "e2e/test_launchers.py": ["[empty]", "[no count]", "[uneven]", "[tpu]", "as_under_accelerate_launch"],
-    "gpu/test_deepspeed.py": ["with_the_same_bits", "test_lightning_needs_no_change"],
+    "gpu/test_deepspeed.py": ["[2:bf16:overlap]", "[3:fp16:micro]", "[2]", "test_lightning_needs_no_change[3]"],
     "e2e/test_deepspeed.py": [
         *("own optimizer]", "[2:fp32:timers]", "[2:bf16:fp32 sums:micro]"),
-        *("our_checkpoint", "needs_no_further_change", "passes_a_drill"),
+        *("our_checkpoint", "further_change[2]", "further_change[3]", "passes_a_drill"),
     ],
     "e2e/test_releases.py": ["by_a_dropped_step"],
     "e2e/test_failures.py": ["test_every_kind_of_failure_and_a_move_of_every_rank[hsdp]", "starts_afresh[hsdp]"],

@@ -107,15 +107,17 @@ def check_trainer(command, plan, oracle, out, env):
     assert "samestep: warning" not in job.console, job.console
 
 
-def test_accelerate_needs_no_further_change(oracle, tmp_path):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_accelerate_needs_no_further_change(stage, oracle, tmp_path):
     plan = [
         fault("forward", 1, 3),
         fault("update", 0, 5),
         fault("saving", 1, 8),
         fault("backward", 0, 10),
         fault("loop head", 1, 12, "move"),
+        fault("forward", 0, 14, "freeze"),
     ]
-    check_trainer(["train_zero_accelerate.py", 2], plan, oracle, tmp_path, ON_CPUS)
+    check_trainer(["train_zero_accelerate.py", stage], plan, oracle, tmp_path, ON_CPUS)
 
 
 def test_what_is_not_protected_is_refused_by_name(tmp_path):

@@ -53,6 +53,7 @@ config = zero.config(int(stage), precision) | {
     "csv_monitor": {"enabled": "timers" in options, "output_path": "monitor"},
     "data_types": {"grad_accum_dtype": "fp32" if "fp32 sums" in options else None},
 }
+config["zero_optimization"]["overlap_comm"] = "overlap" in options or stage == "3"
 torch.manual_seed(faults.RANK)  # DeepSpeed gives all ranks the first one's weights
 with deepspeed.zero.Init(config_dict_or_path=config, enabled=stage == "3"):
     model = Model()
