@@ -12,6 +12,7 @@ from samestep._snapshots import packing
 from samestep._snapshots.store import Chunk, SlotLabel
 from samestep._snapshots.tensor_records import Entry
 from samestep._worker.gradient_backups import GradientBackups
+from samestep._worker.state.bulk import Unit
 
 STEPS = 20
 BLANK = SlotLabel(Point(0, Phase.COMMIT), 0, [], {}, [])
@@ -27,7 +28,7 @@ def write_backup(blank, sections, after):
 )
 def test_early_copies_are_rare_while_they_are_in_vain(clipped_steps, expected, monkeypatch):
     monkeypatch.setattr(packing, "_HOST_CHUNK_BYTES", 4)
-    units = [SimpleNamespace(name=name, param=torch.ones((), requires_grad=True), optimizers=["sgd"]) for name in "ab"]
+    units = [Unit(name, torch.ones((), requires_grad=True), optimizers=["sgd"]) for name in "ab"]
     early = []
     backups = GradientBackups(
         SimpleNamespace(replicator=SimpleNamespace(holder=1)),
