@@ -28,6 +28,9 @@ _noted_by = None  # a process id, since a replacement gets the lost worker's var
 
 if os.environ.get("STAGES"):
     stages.install(OUT)
+if ARM in ("restart", "torchft"):
+    # torchrun crashes if it reads this file before a worker has finished writing its exception there.
+    os.environ.pop("TORCHELASTIC_ERROR_FILE", None)
 
 
 def timing(owner, name, phase):
