@@ -382,7 +382,7 @@ class Dispatcher:
         ours = _new_future(outputs)
         once = threading.Lock()
 
-        def complete(future: torch.futures.Future[Any] | None = None) -> None:
+        def complete(future: "torch.futures.Future[Any] | None" = None) -> None:
             if not once.acquire(blocking=False):
                 return
             link.cancel_callback(once)
