@@ -131,7 +131,7 @@ class Arm:
         restarting = [*TORCHRUN, "--max-restarts", 1000, "--monitor-interval", 0.02]
         # Without this, restarted workers on gloo connect to the addresses of those that are gone.
         fresh_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
-        if self.name in ("samestep", "counted"):
+        if self.name in ("samestep", "counted", "uncaptured"):
             flags = ["--run-dir", self.out / "run", "--spares", self.spares, "--hang-timeout", "1h"]  # for the turns
             self._launch([*SAMESTEP, "run", *flags], hosts, model.ranks, {"SAMESTEP_TOKEN": secrets.token_hex()})
         elif self.name == "torchft":

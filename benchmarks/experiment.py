@@ -102,6 +102,7 @@ def report(arms):
         row("Step time, ms", lambda arm, _: f"{1e3 * arm.step_s():.0f}"),
         row("Turns with no failure, over the plain run's", calm_ratio),
         row("Planned pause, s", pauses("pause", True, lambda values: spread(values, 2))),
+        row("· of it, the copy", pauses("copy", True)),
         row("Unplanned pause, s", pauses("pause", False, lambda values: spread(values, 2))),
         *(row(f"· {phase}", pauses(phase)) for phase in incidents.PHASES),
         row("· of the start, Python and its imports", pauses("imports")),

@@ -4,10 +4,11 @@ import argparse
 import json
 import os
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import mean, median
 
-from benchmarks.arms import Arm, take_turns
+from benchmarks.arms import Arm, hosts_in_namespaces, take_turns
 from benchmarks.figures import print_table, ratio_of_turns
 from benchmarks.models import DeepSpeed, Llama4, Megatron, add_gpt_options, sized_gpt
 from benchmarks.titan import launch
@@ -23,6 +24,7 @@ CASES = {
     "deepspeed-3": (2, None),
 }
 _UNCOUNTED_STEPS = 16
+_TITLES = {"control": "Control", "samestep": "samestep", "uncaptured": "With no captures", "torchft": "TorchFT"}
 
 
 def model_of(out, case, options):
@@ -34,9 +36,10 @@ def model_of(out, case, options):
     return sized_gpt(options, arguments) if arguments else Llama4(launch.write_assets(out / "assets"), options.ranks)
 
 
-def count_own_time(out, model, steps, average):
+def count_own_time(out, model, steps, average, hosts):
     """The milliseconds of each kind, for a rank and step."""
-    take_turns([Arm("counted", out / "counted", model, _UNCOUNTED_STEPS + steps, _UNCOUNTED_STEPS, spares=0)])
+    all_steps = _UNCOUNTED_STEPS + steps
+    take_turns([Arm("counted", out / "counted", model, all_steps, _UNCOUNTED_STEPS, spares=0, hosts=hosts)])
     own = [step for path in (out / "counted").glob("own-*") for step in json.loads(path.read_text())]
     kinds = sorted({kind for step in own for kind in step})
     return {kind: 1e3 * average([step.get(kind, 0) for step in own]) for kind in kinds}
@@ -48,27 +51,28 @@ def describe_own_time(own_ms):
     return f"{sum(own_ms.values()):.2f} ms: {kinds}", f"{vote_ms:.1f} ms"
 
 
-def measure_own(out, case, options):
+def measure_own(out, case, options, hosts):
     """The median leaves out the audits and full checksums, which are frequent only in a job's first steps."""
-    return [case, *describe_own_time(count_own_time(out, model_of(out, case, options), options.own, median))]
+    return [case, *describe_own_time(count_own_time(out, model_of(out, case, options), options.own, median, hosts))]
 
 
-def measure(out, case, options):
-    turns = options.turns
-    with_torchft = not options.no_torchft
+def measure(out, case, options, hosts):
     turn_steps = CASES[case][0]
     model = model_of(out, case, options)
     warm_up = -(-8 // turn_steps)
-    names = ["plain", "control", "samestep", *["torchft"] * (with_torchft and case == "short")]
-    arms = [Arm(name, out / name, model, (warm_up + turns) * turn_steps, turn_steps, spares=0) for name in names]
+    names = ["plain", "control", "samestep"]
+    if case in ("short", "titan"):
+        names += ["uncaptured"] if options.no_torchft else ["uncaptured", "torchft"]
+    steps = (warm_up + options.turns) * turn_steps
+    arms = [Arm(name, out / name, model, steps, turn_steps, spares=0, hosts=hosts) for name in names]
     take_turns(arms)
-    plain, *others = (arm.turns_s()[warm_up:] for arm in arms)
+    times = {arm.name: arm.turns_s()[warm_up:] for arm in arms}
     assert arms[0].digests() == arms[2].digests()
     return [
         case,
-        f"{1e3 * mean(plain) / turn_steps:.0f} ms",
-        *[*(ratio_of_turns(times, plain) for times in others), ""][:3],
-        *describe_own_time(count_own_time(out, model, 5 * turn_steps, mean)),
+        f"{1e3 * mean(times['plain']) / turn_steps:.0f} ms",
+        *(ratio_of_turns(times[name], times["plain"]) if name in times else "" for name in _TITLES),
+        *describe_own_time(count_own_time(out, model, 5 * turn_steps, mean, hosts)),
     ]
 
 
@@ -80,13 +84,15 @@ def main():
     parser.add_argument(
         "--parts", nargs="*", default=[], help="functions to count apart, as in _worker.call.Call.enter"
     )
+    parser.add_argument("--nodes", type=int, default=0, help="that many hosts in network namespaces; needs root")
     add_gpt_options(parser)
     options = parser.parse_args()
     os.environ["OWN_TIME_PARTS"] = " ".join(options.parts)
-    heads = ["", "Plain step", "Control", "samestep", "TorchFT", "Own CPU a rank and step", "Wait in the vote"]
-    with tempfile.TemporaryDirectory() as scratch:
+    heads = ["", "Plain step", *_TITLES.values(), "Own CPU a rank and step", "Wait in the vote"]
+    network = hosts_in_namespaces(options.nodes) if options.nodes else nullcontext()
+    with tempfile.TemporaryDirectory() as scratch, network as hosts:
         measure_case = measure_own if options.own else measure
-        rows = (measure_case(Path(scratch, case), case, options) for case in options.cases)
+        rows = (measure_case(Path(scratch, case), case, options, hosts) for case in options.cases)
         print_table(["", *heads[-2:]] if options.own else heads, rows)
 
 

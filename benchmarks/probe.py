@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import stages
+from benchmarks import stages, uncaptured
 
 OUT = Path(os.environ["OUT"])
 ARM = os.environ["ARM"]
@@ -28,6 +28,8 @@ _noted_by = None  # a process id, since a replacement gets the lost worker's var
 
 if os.environ.get("STAGES"):
     stages.install(OUT)
+if ARM == "uncaptured":
+    uncaptured.install()
 if ARM in ("restart", "torchft"):
     # torchrun crashes if it reads this file before a worker has finished writing its exception there.
     os.environ.pop("TORCHELASTIC_ERROR_FILE", None)

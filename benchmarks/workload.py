@@ -104,7 +104,7 @@ def train_with_samestep():
         own_time.save(probe.OUT / f"own-{probe.RANK}", options.steps - probe.TURN_STEPS)
 
 
-loops = {"torchft": train_with_torchft, "samestep": train_with_samestep, "counted": train_with_samestep}
+loops = {"torchft": train_with_torchft} | dict.fromkeys(["samestep", "counted", "uncaptured"], train_with_samestep)
 loops.get(probe.ARM, train_with_checkpoints)()
 probe.save_digest([bare], [optimizer])
 dist.destroy_process_group()

@@ -11,6 +11,7 @@ def test_the_benchmarks_find_the_names_that_they_use():
     modules = [f"benchmarks.{path.stem}" for path in commands]
     assert "benchmarks.overhead" in modules
     # In another process, since the counters replace methods of the worker.
-    program = f"import {', '.join(modules)}, benchmarks.own_time\nbenchmarks.own_time.install()"
+    program = f"import {', '.join(modules)}, benchmarks.own_time, benchmarks.uncaptured\n"
+    program += "benchmarks.own_time.install()\nbenchmarks.uncaptured.install()"
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
