@@ -2,8 +2,9 @@
 
 import hashlib
 import resource
-import shutil
 import signal
+import time
+from contextlib import suppress
 
 import psutil
 import torch
@@ -102,9 +103,12 @@ def test_checkpoints_go_on_after_a_save_is_lost_and_a_removed_directory_loses_no
         assert "checkpoints cover" in job.status().protection
         step = job.status().step
 
-        job.run.path.rename(tmp_path / "gone")
-        shutil.rmtree(tmp_path / "gone", ignore_errors=True)
-        wait_until(lambda: "can't be written" in job.console, "the warning")
+        def has_missed_its_directory():
+            with suppress(FileNotFoundError):  # a save that was already staged makes it again
+                job.run.path.rename(tmp_path / f"gone-{time.monotonic_ns()}")
+            return "can't be written" in job.console
+
+        wait_until(has_missed_its_directory, "the warning")
         job.process.terminate()
         job.wait(status=1)
     assert job.run.checkpoint_step() >= step

@@ -9,7 +9,9 @@ DOMAINS = {"a": "x", "b": "y", "c": "x", "d": "y", "e": "y", "f": "z"}
 
 
 def test_a_whole_domain_is_lost_and_no_step_with_it(oracle, tmp_path):
-    with Cluster(tmp_path, Loopback("abcdef"), *TRAIN, gate=6, flags=["--checkpoint-every", "0.01"]) as job:
+    # A job that has reached its gate stages no checkpoint, so the script waits for the proposal on its way there.
+    options = {"gate": 6, "flags": ["--checkpoint-every", "0.01"], "env": {"AWAIT_PROPOSAL_AT": "4"}}
+    with Cluster(tmp_path, Loopback("abcdef"), *TRAIN, **options) as job:
         for host in "abcd":
             job.agents[host] = job.launch(host, "--node-domain", DOMAINS[host])
         assert placement(job.await_step(6)) == list("acbd")
