@@ -2,6 +2,7 @@
 
 import hashlib
 import resource
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -105,7 +106,8 @@ def test_checkpoints_go_on_after_a_save_is_lost_and_a_removed_directory_loses_no
 
         def has_missed_its_directory():
             with suppress(FileNotFoundError):  # a save that was already staged makes it again
-                job.run.path.rename(tmp_path / f"gone-{time.monotonic_ns()}")
+                gone = job.run.path.rename(tmp_path / f"gone-{time.monotonic_ns()}")
+                shutil.rmtree(gone, ignore_errors=True)
             return "can't be written" in job.console
 
         wait_until(has_missed_its_directory, "the warning")

@@ -16,6 +16,7 @@ from samestep._transport.blocking import serve_in_threads
 from samestep._transport.outbox import Outbox
 
 SECRET = "secret"
+PIECE_BYTES = 64 << 10
 
 
 @pytest.fixture
@@ -45,10 +46,14 @@ def test_what_a_full_socket_refuses_follows_in_order(peer):
     connection = accept()
     assert [connection.receive(), connection.receive()] == ["first", "perhaps before it has connected"]
     for _ in range(3):
-        messages = [os.urandom(size) for size in (1, 32 << 20, 1, 1 << 20, 100)]
-        for message in messages:
-            outbox.send(message)
-        assert all(connection.read(len(message)) == message for message in messages)
+        large = os.urandom(32 << 20)
+        outbox.send(large)
+        later = b""
+        for start in range(0, len(large), PIECE_BYTES):  # each read makes room, which no later message may take
+            assert connection.read(PIECE_BYTES) == large[start : start + PIECE_BYTES]
+            later += (small := os.urandom(100))
+            outbox.send(small)
+        assert connection.read(len(later)) == later
     connection.send("answer")
     assert (outbox.receive(), outbox.error) == ("answer", "")
     outbox.end("done")
